@@ -1,0 +1,28 @@
+PYTHON ?= python3
+VENV := .venv
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+
+.PHONY: demo test lint
+
+demo: $(VENV)/.recipes
+	python examples/demo.py
+
+test: lint
+	pytest -q -n 2
+
+lint: $(VENV)/.dev
+	ruff check .
+	ruff format --check .
+	mypy
+	lint-imports
+
+# torch goes in first and alone, so that nothing else chooses its build.
+$(VENV)/.recipes: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install -q "$$(grep '^torch==' constraints.txt)"
+	$(VENV)/bin/pip install -q -c constraints.txt -e '.[recipes]'
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.recipes
+	$(VENV)/bin/pip install -q -c constraints.txt -e '.[recipes,dev]'
+	touch $@

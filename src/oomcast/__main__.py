@@ -1,0 +1,3 @@
+from oomcast.cli.main import main
+
+main()

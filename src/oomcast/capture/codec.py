@@ -1,0 +1,44 @@
+"""Dataclasses to and from JSON values. Unknown fields are ignored, so fields can be added."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import types
+import typing
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_hints = functools.cache(typing.get_type_hints)
+
+
+def dumps(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"), default=_plain)
+
+
+def _plain(value: Any) -> Any:
+    return vars(value) if dataclasses.is_dataclass(value) else str(value)
+
+
+def decode(kind: type[T], value: Any) -> T:
+    return typing.cast(T, _decode(kind, value))
+
+
+def _decode(kind: Any, value: Any) -> Any:
+    if not isinstance(value, (dict, list)):
+        return value
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        return _decode(arguments[0], value)
+    if origin is list:
+        return [_decode(arguments[0], item) for item in value]
+    if origin is tuple:
+        return tuple(_decode(arguments[0], item) for item in value)
+    if isinstance(value, dict):
+        if origin is dict:
+            return {key: _decode(arguments[1], item) for key, item in value.items()}
+        if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+            hints = _hints(kind)
+            return kind(**{k: _decode(hints[k], v) for k, v in value.items() if k in hints})
+    return value

@@ -1,0 +1,1 @@
+"""One set of rules from evidence to ranked causes."""

@@ -1,0 +1,1 @@
+"""Step templates, and the replay of a whole run."""

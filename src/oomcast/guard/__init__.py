@@ -1,0 +1,1 @@
+"""Makes a real job finish with the same training."""

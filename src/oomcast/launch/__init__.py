@@ -1,0 +1,1 @@
+"""Starts a command with the agent in each of its Python processes."""

@@ -1,0 +1,1 @@
+"""Turns pasted logs and memory snapshots into evidence."""

@@ -1,0 +1,1 @@
+"""Follows steps, batches and the owners of memory, on a virtual or a real GPU."""

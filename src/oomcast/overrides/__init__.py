@@ -1,0 +1,1 @@
+"""Changes a job's settings from outside."""

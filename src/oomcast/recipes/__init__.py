@@ -1,0 +1,1 @@
+"""Our own jobs, launched like anyone's."""

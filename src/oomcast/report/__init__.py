@@ -1,0 +1,1 @@
+"""Renders results for the terminal, JSON, HTML and PyTorch's snapshot viewer."""
