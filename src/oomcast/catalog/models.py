@@ -1,0 +1,146 @@
+"""The dimensions of popular models, as each one's public `config.json` gives them."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import re
+from dataclasses import dataclass
+from typing import Any
+
+_CLASSES = {
+    "llama": "Llama", "mistral": "Mistral", "mixtral": "Mixtral", "qwen2": "Qwen2",
+    "qwen3": "Qwen3", "qwen3_moe": "Qwen3Moe", "gemma2": "Gemma2", "gemma3_text": "Gemma3",
+    "glm": "Glm", "phi3": "Phi3", "opt": "OPT", "olmoe": "Olmoe",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str  # on the Hub
+    model_type: str
+    vocabulary: int
+    hidden: int
+    intermediate: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    context: int
+    extra: dict[str, Any]  # further keys of its config
+    aliases: str = ""  # other models of the same dimensions
+
+    @property
+    def short_name(self) -> str:
+        return self.name.rpartition("/")[2]
+
+    def config(self) -> dict[str, Any]:
+        """A `config.json` that builds tensors of the real model's shapes."""
+        return {
+            "model_type": self.model_type,
+            "architectures": [f"{_CLASSES[self.model_type]}ForCausalLM"],
+            "vocab_size": self.vocabulary,
+            "hidden_size": self.hidden,
+            "ffn_dim" if self.model_type == "opt" else "intermediate_size": self.intermediate,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "head_dim": self.head_size,
+            "max_position_embeddings": self.context,
+            "tie_word_embeddings": False,
+            "torch_dtype": "bfloat16",
+            **copy.deepcopy(self.extra),
+        }
+
+
+_TIED = {"tie_word_embeddings": True}
+_HALF = {"torch_dtype": "float16"}
+_GEMMA2 = {**_TIED, "sliding_window": 4096, "torch_dtype": "float32"}
+_GEMMA3 = {**_TIED, "sliding_window": 512, "sliding_window_pattern": 6}
+_MIXTRAL = {"num_local_experts": 8, "num_experts_per_tok": 2, "sliding_window": None}
+_QWEN_MOE = {
+    "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}  # fmt: skip
+_OLMOE = {"num_experts": 64, "num_experts_per_tok": 8}
+
+# name, type, vocabulary, hidden, intermediate, layers, heads, key/value heads, head size, context
+MODELS = (
+    Model("HuggingFaceTB/SmolLM2-135M", "llama", 49152, 576, 1536, 30, 9, 3, 64, 8192, _TIED),
+    Model("meta-llama/Llama-3.2-1B", "llama", 128256, 2048, 8192, 16, 32, 8, 64, 131072, _TIED),
+    Model("meta-llama/Llama-3.2-3B", "llama", 128256, 3072, 8192, 28, 24, 8, 128, 131072, _TIED),
+    Model("meta-llama/Llama-3.1-8B", "llama", 128256, 4096, 14336, 32, 32, 8, 128, 131072, {},
+          "Llama-3-8B Llama-8B"),
+    Model("meta-llama/Llama-3.1-70B", "llama", 128256, 8192, 28672, 80, 64, 8, 128, 131072, {},
+          "Llama-3-70B Llama-3.3-70B Llama-70B"),
+    Model("meta-llama/Llama-2-7b-hf", "llama", 32000, 4096, 11008, 32, 32, 32, 128, 4096, _HALF,
+          "Llama-2-7B vicuna-7b vicuna-7b-v1.5"),
+    Model("meta-llama/Llama-2-13b-hf", "llama", 32000, 5120, 13824, 40, 40, 40, 128, 4096, _HALF,
+          "Llama-2-13B vicuna-13b vicuna-13b-v1.5"),
+    Model("mistralai/Mistral-7B-v0.1", "mistral", 32000, 4096, 14336, 32, 32, 8, 128, 32768,
+          {"sliding_window": 4096}, "Mistral-7B zephyr-7b-beta"),
+    Model("mistralai/Mixtral-8x7B-v0.1", "mixtral", 32000, 4096, 14336, 32, 32, 8, 128, 32768,
+          _MIXTRAL, "Mixtral-8x7B"),
+    Model("Qwen/Qwen2.5-0.5B", "qwen2", 151936, 896, 4864, 24, 14, 2, 64, 32768, _TIED,
+          "Qwen2-0.5B"),
+    Model("Qwen/Qwen2.5-1.5B", "qwen2", 151936, 1536, 8960, 28, 12, 2, 128, 32768, _TIED,
+          "Qwen2-1.5B"),
+    Model("Qwen/Qwen2.5-3B", "qwen2", 151936, 2048, 11008, 36, 16, 2, 128, 32768, _TIED),
+    Model("Qwen/Qwen2.5-7B", "qwen2", 152064, 3584, 18944, 28, 28, 4, 128, 32768, {}, "Qwen2-7B"),
+    Model("Qwen/Qwen2.5-14B", "qwen2", 152064, 5120, 13824, 48, 40, 8, 128, 32768, {}),
+    Model("Qwen/Qwen2.5-32B", "qwen2", 152064, 5120, 27648, 64, 40, 8, 128, 32768, {}),
+    Model("Qwen/Qwen2.5-72B", "qwen2", 152064, 8192, 29568, 80, 64, 8, 128, 32768, {}, "Qwen2-72B"),
+    Model("Qwen/Qwen3-0.6B", "qwen3", 151936, 1024, 3072, 28, 16, 8, 128, 40960, _TIED),
+    Model("Qwen/Qwen3-1.7B", "qwen3", 151936, 2048, 6144, 28, 16, 8, 128, 40960, _TIED),
+    Model("Qwen/Qwen3-4B", "qwen3", 151936, 2560, 9728, 36, 32, 8, 128, 40960, _TIED),
+    Model("Qwen/Qwen3-8B", "qwen3", 151936, 4096, 12288, 36, 32, 8, 128, 40960, {}),
+    Model("Qwen/Qwen3-14B", "qwen3", 151936, 5120, 17408, 40, 40, 8, 128, 40960, {}),
+    Model("Qwen/Qwen3-32B", "qwen3", 151936, 5120, 25600, 64, 64, 8, 128, 40960, {}),
+    Model("Qwen/Qwen3-30B-A3B", "qwen3_moe", 151936, 2048, 6144, 48, 32, 4, 128, 40960, _QWEN_MOE),
+    Model("google/gemma-2-2b", "gemma2", 256000, 2304, 9216, 26, 8, 4, 256, 8192, _GEMMA2),
+    Model("google/gemma-2-9b", "gemma2", 256000, 3584, 14336, 42, 16, 8, 256, 8192, _GEMMA2),
+    Model("google/gemma-3-1b-it", "gemma3_text", 262144, 1152, 6912, 26, 4, 1, 256, 32768, _GEMMA3,
+          "gemma-3-1b"),
+    Model("zai-org/glm-4-9b-hf", "glm", 151552, 4096, 13696, 40, 32, 2, 128, 131072, {},
+          "glm-4-9b"),
+    Model("microsoft/Phi-3-mini-128k-instruct", "phi3", 32064, 3072, 8192, 32, 32, 32, 96, 131072,
+          {}, "Phi-3-mini Phi-3.5-mini"),
+    Model("allenai/OLMoE-1B-7B-0924", "olmoe", 50304, 2048, 1024, 16, 16, 16, 128, 4096, _OLMOE,
+          "OLMoE-1B-7B"),
+    Model("facebook/opt-1.3b", "opt", 50272, 2048, 8192, 24, 32, 32, 64, 2048, _TIED | _HALF),
+    Model("facebook/opt-6.7b", "opt", 50272, 4096, 16384, 32, 32, 32, 128, 2048, _TIED | _HALF),
+)  # fmt: skip
+
+_SAME_SHAPES = r"(?:[-_ ](?:instruct|chat|base|it|pt|hf))+$"
+
+
+def _key(name: str) -> str:
+    name = re.sub(_SAME_SHAPES, "", name.strip().lower()).removeprefix("meta-")
+    return re.sub(r"[-_ ]", "", name)
+
+
+_NAMES = {name: model for model in MODELS for name in (model.short_name, *model.aliases.split())}
+_BY_KEY = {_key(name): model for name, model in _NAMES.items()}
+
+
+def _within(name: str, words: str) -> bool:
+    pattern = "[-_]?".join(map(re.escape, name.lower().split("-")))
+    return re.search(rf"(?<![a-z0-9]){pattern}(?![a-z0-9])", words.lower()) is not None
+
+
+def find_model(name: str, *, exact: bool = False) -> Model | None:
+    """By Hub name or short name; unless `exact`, also within a path or a derived model's name.
+
+    A derived model may be quantized or have more tokens, so only an exact match can be forecast.
+    """
+    if model := _BY_KEY.get(_key(name.rstrip("/").rpartition("/")[2])):
+        return model
+    if exact:
+        return None
+    found = [known for known in _NAMES if _within(known, name)]
+    return _NAMES[max(found, key=len)] if found else None
+
+
+def nearest_models(name: str) -> list[str]:
+    keys = difflib.get_close_matches(_key(name.rpartition("/")[2])[:80], _BY_KEY, n=4, cutoff=0.6)
+    return list(dict.fromkeys(_BY_KEY[key].name for key in keys))
