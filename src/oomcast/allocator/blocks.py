@@ -1,0 +1,85 @@
+"""Blocks, and the pools that keep the free ones in order. `blocks.pxd` gives them C types."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+class Block:
+    """Part of a segment, linked to its neighbours there."""
+
+    def __init__(self, pool: Pool, address: int, size: int) -> None:
+        self.pool = pool
+        self.address = address
+        self.size = size
+        self.before: Any = None
+        self.after: Any = None
+        self.busy = False  # allocated, or waiting for another stream
+        self.mapped = True
+        self.expandable = False
+        self.shared = False  # another stream has used it
+        self.cached_at = 0
+
+
+class Pool:
+    """The free blocks of one stream and size class, by size and then address."""
+
+    def __init__(self, stream: int, small: bool) -> None:
+        self.stream = stream
+        self.small = small
+        self.blocks: list[Block] = []
+        self.unmapped: list[Block] = []
+
+    def search(self, size: int, address: int) -> int:
+        """The index of the first block that is not before (size, address)."""
+        blocks = self.blocks
+        low, high = 0, len(blocks)
+        while low < high:
+            middle = (low + high) >> 1
+            block = blocks[middle]
+            if block.size < size or (block.size == size and block.address < address):
+                low = middle + 1
+            else:
+                high = middle
+        return low
+
+    def add(self, block: Block) -> None:
+        self.blocks.insert(self.search(block.size, block.address), block)
+
+    def remove(self, block: Block) -> None:
+        self.blocks.pop(self.search(block.size, block.address))
+
+    def split(self, block: Block, size: int) -> Block:
+        """Keep the first `size` bytes in `block`, and return the rest. Neither is in the pool."""
+        rest: Block = Block.__new__(Block)
+        rest.pool, rest.address, rest.size = self, block.address + size, block.size - size
+        rest.mapped, rest.expandable = block.mapped, block.expandable
+        rest.busy = rest.shared = False
+        rest.before, rest.after = block, block.after
+        if block.after is not None:
+            block.after.before = rest
+        block.after, block.size = rest, size
+        return rest
+
+    def merge(self, block: Block) -> None:
+        """Let `block`, which is not in the pool, swallow the free neighbours of its own sort."""
+        other = block.before
+        if other is not None and not other.busy and other.mapped == block.mapped:
+            self._withdraw(other)
+            block.address, block.size = other.address, block.size + other.size
+            block.before = other.before
+            if block.before is not None:
+                block.before.after = block
+        other = block.after
+        if other is not None and not other.busy and other.mapped == block.mapped:
+            self._withdraw(other)
+            block.size += other.size
+            block.after = other.after
+            if block.after is not None:
+                block.after.before = block
+
+    def _withdraw(self, block: Block) -> None:
+        if block.mapped:
+            self.remove(block)
+        else:
+            self.unmapped.remove(block)
