@@ -1,0 +1,96 @@
+"""Copied to `sitecustomize.py`, and so run by every Python that the job starts, however old."""
+
+import os
+import sys
+
+SITE = os.path.dirname(os.path.abspath(__file__))
+SCRATCH = os.path.dirname(SITE)
+
+
+def _keep_bytecode_in(folder):  # type: (str) -> None
+    """Cache what has no valid `.pyc` in a folder of ours: compiling torch takes half a minute."""
+    import marshal
+    from importlib.machinery import SourceFileLoader
+    from importlib.util import source_hash
+
+    compile_source, open_file, rename = SourceFileLoader.source_to_code, open, os.replace
+
+    def source_to_code(self, data, path, *args, **kwargs):  # type: ignore[no-untyped-def]
+        if kwargs or not isinstance(data, bytes):
+            return compile_source(self, data, path, *args, **kwargs)
+        name = repr((str(path).replace(SITE, ""), sys.flags.optimize))
+        entry, stamp = os.path.join(folder, source_hash(name.encode()).hex()), source_hash(data)
+        try:
+            with open_file(entry, "rb") as file:
+                if file.read(len(stamp)) == stamp:
+                    return marshal.loads(file.read())
+        except (OSError, EOFError, ValueError):
+            pass
+        code = compile_source(self, data, path, *args)
+        try:
+            with open_file(entry + str(os.getpid()), "wb") as new:
+                new.write(stamp + marshal.dumps(code))
+            rename(new.name, entry)
+        except OSError:
+            pass
+        return code
+
+    SourceFileLoader.source_to_code = source_to_code  # type: ignore[method-assign]
+
+
+def _mark_process():  # type: () -> object
+    """Map a file, so that the warden sees in /proc which processes have the agent."""
+    import mmap
+
+    with open(os.path.join(SCRATCH, "loaded"), "ab+", buffering=0) as file:
+        file.write(b".")
+        return mmap.mmap(file.fileno(), 1, access=mmap.ACCESS_READ)
+
+
+def _import_our_package():  # type: () -> None
+    """By its real path, so that tracebacks name files that outlive the scratch folder."""
+    from importlib.util import module_from_spec, spec_from_file_location
+
+    entry = os.path.join(os.path.realpath(os.path.join(SITE, "oomcast")), "__init__.py")
+    spec = spec_from_file_location("oomcast", entry)
+    assert spec and spec.loader
+    sys.modules["oomcast"] = package = module_from_spec(spec)
+    spec.loader.exec_module(package)
+
+
+def _start_agent():  # type: () -> object
+    if tuple(sys.version_info) < (3, 10):
+        with open(os.path.join(SCRATCH, "too-old"), "w") as file:
+            file.write(sys.version.split()[0])
+        return None
+    if os.environ.get("OOMCAST_BYTECODE"):
+        _keep_bytecode_in(os.environ["OOMCAST_BYTECODE"])
+    # A child that is given only part of the environment still belongs to this launch.
+    os.environ["OOMCAST_REQUEST"] = os.path.join(SCRATCH, "request.json")
+    _import_our_package()
+    import oomcast.agent
+
+    oomcast.agent.start()
+    return _mark_process()
+
+
+def _run_theirs():  # type: () -> None
+    """Import the `sitecustomize` that this file hides, if there is one."""
+    ours = sys.modules.pop(__name__)
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != SITE]
+    try:
+        __import__(__name__)
+    except ImportError as error:
+        if __name__ not in str(error):
+            raise
+    finally:
+        sys.modules.setdefault(__name__, ours)
+        sys.modules["oomcast_bootstrap"] = ours  # keeps the mark mapped
+
+
+if __name__ == "sitecustomize":
+    try:
+        if "oomcast.agent" not in sys.modules:  # one launch inside another: the inner one counts
+            MARK = _start_agent()
+    finally:
+        _run_theirs()
