@@ -13,11 +13,10 @@ from pathlib import Path
 
 from oomcast.catalog.text import Text, text
 from oomcast.errors import InputError
-from oomcast.launch import environment, mounts, restrict
+from oomcast.launch import environment, mounts, restrict, tools
 from oomcast.launch.scratch import Scratch
 
 LAYERS = ("overlay", "kernel", "python")  # `OOMCAST_BARRIER` names the first one to be tried
-SHELL_TOOLS = ("chmod", "cp", "ln", "mkdir", "mv", "rm", "rmdir", "tee", "touch")
 
 
 def barrier_warning() -> Text | None:
@@ -72,21 +71,8 @@ def start_behind(
             return start(True, env)
         if not kernel and _overlay_works():  # the person was not warned, so do not go on
             raise RuntimeError("the overlay could not be mounted")
-    return start(False, {**env, "PATH": environment.prepend(_tools(scratch), env.get("PATH"))})
-
-
-def _tools(scratch: Scratch) -> Path:
-    """Stand-ins for the file commands of a shell script, which go through the redirect."""
-    folder = scratch.folder("bin")
-    for name in SHELL_TOOLS:
-        (folder / name).write_text(
-            f'#!/bin/sh\nPYTHONPATH="${{0%/*}}/../site" exec "${{0%/*}}/../python" -c '
-            f"'import sys; del sys.path[0]; from oomcast.agent.redirect.shell import main; main()' "
-            f'{name} "$@"\n'
-        )
-        (folder / name).chmod(0o755)
-    (scratch.root / "python").symlink_to(os.path.realpath(sys.executable))
-    return folder
+    path = environment.prepend(tools.redirected(scratch), env["PATH"])
+    return start(False, {**env, "PATH": path})
 
 
 def _allowed(layer: str) -> bool:

@@ -11,9 +11,10 @@ from pathlib import Path
 
 from oomcast.catalog.text import text
 from oomcast.errors import InputError
+from oomcast.launch.tools import ELSEWHERE
 
 
-def check_command(command: list[str], env: Mapping[str, str], folder: Path) -> None:
+def check_command(command: list[str], env: Mapping[str, str], folder: Path, dry: bool) -> None:
     if os.name != "posix":
         raise InputError(text("launch.windows"))
     if not command or not command[0]:
@@ -21,6 +22,8 @@ def check_command(command: list[str], env: Mapping[str, str], folder: Path) -> N
     if not folder.is_dir():
         raise InputError(text("launch.no_folder", path=str(folder)))
     program = command[0]
+    if dry and Path(program).name in ELSEWHERE:
+        raise InputError(text("launch.elsewhere", program=program))
     if not shutil.which(folder / program if "/" in program else program, path=env.get("PATH")):
         raise _not_found(command, folder)
     if re.fullmatch(r"python[\d.]*", Path(program).name) and (flag := _isolating(command[1:])):

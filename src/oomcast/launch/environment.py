@@ -10,6 +10,7 @@ import platformdirs
 
 import oomcast
 from oomcast.capture.request import VARIABLE
+from oomcast.launch import tools
 from oomcast.launch.scratch import Scratch
 
 # A dry run reports to nobody. The agent also silences the trackers that have no such switch.
@@ -61,6 +62,7 @@ def for_dry_run(
     for name in DRIVERS:
         (scratch.folder("no-driver") / name).touch()
     env["LD_LIBRARY_PATH"] = prepend(scratch.root / "no-driver", env.get("LD_LIBRARY_PATH"))
+    env["PATH"] = prepend(tools.harmless(scratch), env.get("PATH", os.defpath))
     writable = []
     if bytecode := _our_cache("bytecode"):
         env["OOMCAST_BYTECODE"] = str(bytecode)

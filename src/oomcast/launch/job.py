@@ -49,10 +49,10 @@ def launch(
     """
     command, variables = [str(word) for word in command], {**os.environ, **(env or {})}
     folder = Path(cwd or ".").resolve()
-    check_command(command, variables, folder)
+    dry, began = request.mode == "plan", time.monotonic()
+    check_command(command, variables, folder, dry)
     if keep:
         _start_afresh(keep)
-    dry, began = request.mode == "plan", time.monotonic()
     scratch = Scratch(Path(tempfile.mkdtemp(prefix="oomcast-")).resolve())
     try:
         path = keep.resolve() if keep and not dry else scratch.root / "capture.jsonl"

@@ -24,6 +24,10 @@ MESSAGES = {
         "The command `{program}` was not found. Give it without quotes, or after `bash -c`.",
         "找不到命令 `{program}`。请去掉引号，或在前面加上 `bash -c`。",
     ),
+    "elsewhere": (
+        "`{program}` would start real work outside oomcast's write barrier, so a dry run does not call it. Give oomcast the command that it would run.",
+        "`{program}` 会在 oomcast 的写保护之外启动真正的任务，因此试运行不会调用它。请把它要执行的命令直接交给 oomcast。",
+    ),
     "cannot_start": ("Cannot start `{program}`: {reason}.", "无法启动 `{program}`：{reason}。"),
     "cannot_keep": (
         "Cannot write the capture to {path}: {reason}.",

@@ -1,0 +1,227 @@
+"""A copy-on-write view of the machine's files, kept on disk so that all processes share it.
+
+`upper/PATH` is the job's version of PATH. A plain file `gone/PATH` hides the real PATH and all that
+is under it. A renamed file is not copied: it is a link through `real/`, until it is written to.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import posix  # the same functions as in `os`, and never patched
+import stat
+from collections.abc import Sequence
+
+UNSHADOWED = ("/dev/", "/proc/", "/sys/")
+MOST_LINKS = 40
+
+
+def failure(code: int) -> OSError:
+    return OSError(code, os.strerror(code))
+
+
+def mode_of(location: str) -> int:
+    """The file's type and permissions, or 0 if there is none."""
+    try:
+        return posix.lstat(location).st_mode
+    except OSError:
+        return 0
+
+
+class Shadow:
+    """A `path` is absolute and resolved, as the job sees it. A `location` is on the real disk."""
+
+    def __init__(self, root: str, writable: Sequence[str], overlaid: Sequence[str] = ()) -> None:
+        self._root, self._used = root, False
+        self._upper, self._gone, self._real = f"{root}/upper", f"{root}/gone", f"{root}/real"
+        self._writable = tuple(f"{folder}/" for folder in writable)
+        self._overlaid = tuple(f"{folder}/" for folder in overlaid)
+
+    @property
+    def used(self) -> bool:
+        self._used = self._used or posix.access(self._root, os.F_OK)
+        return self._used
+
+    def seen_as(self, location: str) -> str:
+        return location.removeprefix(self._upper) or "/"
+
+    def resolve(self, name: str, follow: bool = True) -> str:
+        """`os.path.realpath` in this view. Without `follow`, the last link is left as it is."""
+        name = self.seen_as(name if name.startswith("/") else f"{posix.getcwd()}/{name}")
+        path, links, parts = "", 0, [part for part in name.split("/") if part][::-1]
+        while parts:
+            part = parts.pop()
+            if part in (".", ".."):
+                path = path.rpartition("/")[0] if part == ".." else path
+                continue
+            location = self.locate(f"{path}/{part}")
+            if not ((parts or follow) and stat.S_ISLNK(mode_of(location))):
+                path = f"{path}/{part}"
+                continue
+            if (links := links + 1) > MOST_LINKS:
+                raise failure(errno.ELOOP)
+            target = posix.readlink(location)
+            if path.startswith("/proc/") and not target.startswith("/"):  # a pipe, say
+                return f"{path}/{part}"
+            path = "" if target.startswith("/") else path
+            parts += [part for part in self.seen_as(target).split("/") if part][::-1]
+        return path or "/"
+
+    def locate(self, path: str) -> str:
+        """Where to read `path`. Nothing need be there."""
+        if not self.used:
+            return path
+        ours = self._upper + path
+        mode = mode_of(ours)
+        if stat.S_ISLNK(mode) and (target := posix.readlink(ours)).startswith(self._real + "/"):
+            return target.removeprefix(self._real)
+        if self._hidden(path) or (mode and not (stat.S_ISDIR(mode) and mode_of(path))):
+            return ours
+        return path
+
+    def names(self, path: str) -> list[str]:
+        location = self.locate(path)
+        names = posix.listdir(location)
+        if location == path and self.differs(path):
+            names = [name for name in names if not self._hidden(os.path.join(path, name))]
+            with contextlib.suppress(OSError):
+                names += posix.listdir(self._upper + path)
+        return list(dict.fromkeys(names))
+
+    def differs(self, path: str) -> bool:
+        """Whether the job has changed `path`, or anything under it."""
+        marks = (self._upper + path, self._gone + path)
+        return self.used and (any(map(mode_of, marks)) or self._hidden(path))
+
+    def is_direct(self, path: str) -> bool:
+        """Whether the kernel will let the job change `path`, and nothing of the person's suffer."""
+        if f"{path}/".startswith(self._writable):
+            return True
+        if path.startswith(self._overlaid) and not self.differs(path):
+            parent = os.path.dirname(path)
+            return self.locate(parent) == parent and _can_be_copied_up(path, self._overlaid)
+        return path.startswith(UNSHADOWED) and not path.startswith("/dev/shm/")
+
+    def for_writing(self, path: str, keep: bool = True) -> str:
+        """Where to write `path`. With `keep`, what it holds is copied there first."""
+        location, ours = self.locate(path), self._upper + path
+        mode = mode_of(location)
+        if self.is_direct(path) or (mode and not stat.S_ISREG(mode)):
+            return location  # opening a folder fails by itself, and a pipe holds nothing
+        self.prepare(path)
+        if mode and location != ours:
+            _erase(ours)
+            _copy(location if keep else os.devnull, ours, mode)
+        return ours
+
+    def for_creating(self, path: str) -> str:
+        if mode_of(self.locate(path)):
+            raise failure(errno.EEXIST)
+        return self.prepare(path)
+
+    def prepare(self, path: str) -> str:
+        if self.is_direct(path):
+            return path
+        parent = os.path.dirname(path)
+        if not stat.S_ISDIR(posix.stat(self.locate(parent)).st_mode):
+            raise failure(errno.ENOTDIR)
+        _make_folders(self._upper + parent)
+        return self._upper + path
+
+    def remove(self, path: str, folder: bool) -> None:
+        if stat.S_ISDIR(posix.lstat(self.locate(path)).st_mode) != folder:
+            raise failure(errno.ENOTDIR if folder else errno.EISDIR)
+        if folder and self.names(path):
+            raise failure(errno.ENOTEMPTY)
+        if self.is_direct(path):
+            _erase(path)
+            return
+        _erase(self._upper + path)
+        if mode_of(path) and not self._hidden(path):
+            _erase(self._gone + path)
+            _make_folders(os.path.dirname(self._gone + path))
+            _copy(os.devnull, self._gone + path, 0)
+
+    def rename(self, source: str, target: str) -> None:
+        location = self.locate(source)
+        folder = stat.S_ISDIR(posix.lstat(location).st_mode)
+        if source == target:
+            return
+        if target.startswith(source + "/"):
+            raise failure(errno.EINVAL)
+        if mode_of(self.locate(target)):
+            self.remove(target, folder)
+        destination = self.prepare(target)
+        if folder:
+            posix.mkdir(destination)
+            for name in self.names(source):
+                self.rename(f"{source}/{name}", f"{target}/{name}")
+        else:
+            self.duplicate(source, target)
+        self.remove(source, folder)
+
+    def duplicate(self, source: str, target: str) -> None:
+        location, destination = self.locate(source), self.for_creating(target)
+        mode = posix.lstat(location).st_mode
+        if stat.S_ISLNK(mode):
+            posix.symlink(posix.readlink(location), destination)
+        elif location == self._upper + source or self.is_direct(source):
+            try:
+                posix.link(location, destination)
+            except OSError:  # another file system, or the first version of Landlock
+                _copy(location, destination, mode)
+        elif destination == target:
+            _copy(location, destination, mode)
+        else:
+            with contextlib.suppress(FileExistsError):
+                posix.symlink("/", self._real)
+            posix.symlink(self._real + location, destination)
+
+    def _hidden(self, path: str) -> bool:
+        try:
+            return stat.S_ISREG(posix.lstat(self._gone + path).st_mode)
+        except OSError as error:
+            return error.errno == errno.ENOTDIR
+
+
+def _can_be_copied_up(path: str, overlays: tuple[str, ...]) -> bool:
+    """In a user namespace, overlayfs refuses what has another owner or group, shown as `nobody`."""
+    while path.startswith(overlays):
+        with contextlib.suppress(OSError):
+            status = posix.lstat(path)
+            if 65534 in {status.st_uid, status.st_gid} - {os.geteuid(), os.getegid()}:
+                return False
+        path = os.path.dirname(path)
+    return True
+
+
+def _make_folders(location: str) -> None:
+    if not mode_of(location):
+        _make_folders(os.path.dirname(location))
+        with contextlib.suppress(FileExistsError):
+            posix.mkdir(location)
+
+
+def _erase(location: str) -> None:
+    if stat.S_ISDIR(mode := mode_of(location)):
+        for name in posix.listdir(location):
+            _erase(f"{location}/{name}")
+        posix.rmdir(location)
+    elif mode:
+        posix.unlink(location)
+
+
+def _copy(source: str, target: str, mode: int) -> None:
+    """Runs of zeros, which is all that a saved model holds, stay holes."""
+    flags, permissions = os.O_WRONLY | os.O_CREAT, stat.S_IMODE(mode) | 0o600
+    with (
+        open(posix.open(source, os.O_RDONLY), "rb") as old,
+        open(posix.open(target, flags, permissions), "wb") as new,
+    ):
+        while chunk := old.read(2**20):
+            if chunk.count(0) == len(chunk):
+                new.seek(len(chunk), os.SEEK_CUR)
+            else:
+                new.write(chunk)
+        new.truncate()

@@ -1,0 +1,196 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from oomcast.capture.file import Capture
+from oomcast.capture.job import Ended, Note, Started
+from oomcast.capture.request import Request
+from oomcast.errors import InputError
+from oomcast.launch import launch
+
+DRIVER = """
+import sys
+from oomcast.capture.job import Ended
+from oomcast.capture.request import Request
+from oomcast.launch import launch
+sys.exit(launch(sys.argv[2:], Request(sys.argv[1]), show_output=True).last(Ended).exit_code)
+"""
+FINISH = """
+import time
+from oomcast.capture.file import Writer
+from oomcast.capture.memory import Coverage
+from oomcast.capture.request import Request
+Writer(Request.from_environment().capture).write(Coverage(steps=7, finished=True))
+time.sleep(600)
+"""
+
+
+def start_ours(mode, code, tmp_path):
+    """Our process, in a group of its own, with its scratch folder under `tmp_path`."""
+    pipe = subprocess.PIPE
+    return subprocess.Popen(
+        [sys.executable, "-c", DRIVER, mode, sys.executable, "-c", code],
+        env={**os.environ, "TMPDIR": str(tmp_path)},
+        stdin=pipe,
+        stdout=pipe,
+        stderr=pipe,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+
+
+def notes(capture):
+    return [note.text.id for note in capture.all(Note)]
+
+
+def test_the_capture_has_the_command_its_exit_code_and_its_last_output(tmp_path):
+    command = [sys.executable, "-c", "print('x' * 99999, repr(open(0).read())); exit(7)"]
+
+    launch(command, Request(), cwd=tmp_path, keep=tmp_path / "kept")
+
+    capture = Capture.load(tmp_path / "kept")
+    assert capture.last(Started).command == command
+    assert capture.last(Ended).exit_code == 7
+    assert capture.last(Ended).output_tail.endswith("xxx ''\n")
+    assert len(capture.last(Ended).output_tail) < 20_000
+
+
+def test_a_job_in_another_environment_gets_our_package_only_and_is_left_as_it_was(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
+    packages = next((tmp_path / "env").glob("lib/*/site-packages"))
+    (packages / "sitecustomize.py").write_text("THEIRS = 'ran'")
+    (packages / "library.py").write_text("VALUE = 1")
+    before = sorted(tmp_path.rglob("*"))
+    code = (
+        "import sys, library, sitecustomize, importlib.util as u;"
+        "print(sitecustomize.THEIRS, 'oomcast.agent' in sys.modules, u.find_spec('typer'))"
+    )
+
+    capture = launch([tmp_path / "env/bin/python", "-c", code], Request())
+
+    assert capture.last(Ended).output_tail == "ran True None\n"
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_sources_without_bytecode_are_compiled_once_and_again_when_they_change(tmp_path):
+    def run():
+        env = {"PYTHONWARNINGS": "always::SyntaxWarning"}
+        command = [sys.executable, "-c", "import library"]
+        return launch(command, Request(), cwd=tmp_path, env=env).last(Ended).output_tail
+
+    (tmp_path / "library.py").write_text("print(1 is 1, time := 'first')")
+    assert "SyntaxWarning" in run()  # which only the compiler gives
+    assert run() == "True first\n"
+    (tmp_path / "library.py").write_text("print('second')")
+    assert run() == "second\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ([], "empty"),
+        (["no-such-program"], "not_found"),
+        (["train.py"], "not_executable"),
+        (["python train.py"], "quoted"),
+        (["CUDA_VISIBLE_DEVICES=0", "python"], "assignment"),
+        (["python", "-X", "dev", "-uI", "train.py"], "isolated"),
+        (["./no-interpreter"], "cannot_start"),
+        (["./missing/sbatch", "job.sh"], "elsewhere"),
+    ],
+)
+def test_a_command_that_cannot_work_is_refused(tmp_path, command, message):
+    (tmp_path / "train.py").touch()
+    (tmp_path / "no-interpreter").write_text("#!/no/such/shell\n")
+    (tmp_path / "no-interpreter").chmod(0o755)
+
+    with pytest.raises(InputError) as caught:
+        launch(command, Request(), cwd=tmp_path)
+
+    assert caught.value.message.id == f"launch.{message}"
+
+
+def test_a_script_that_resets_the_path_is_reported_and_still_cannot_write(tmp_path):
+    script = "PYTHONPATH=. python -c \"open('new', 'w')\"; true"
+
+    capture = launch(["sh", "-c", script], Request(), cwd=tmp_path)
+
+    assert notes(capture) == ["launch.no_agent"]
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_job_sent_to_the_background_is_followed_and_then_not_waited_for(tmp_path):
+    (tmp_path / "job.py").write_text(FINISH)
+    seen = []
+
+    capture = launch(
+        ["sh", "-c", "python job.py &"], Request(), cwd=tmp_path, on_progress=seen.append
+    )
+
+    assert capture.last(Ended).exit_code == 0
+    assert notes(capture) == []
+    assert seen[-1] is capture
+
+
+def test_a_dry_run_keeps_the_count_of_cards_and_turns_trackers_and_shutdown_off():
+    code = "import os, shutil, json; print(json.dumps([dict(os.environ), shutil.which('halt')]))"
+    env = {"CUDA_VISIBLE_DEVICES": "2,3", "WANDB_MODE": "online"}
+    code = code.replace("dict(os.environ)", f"[os.environ[name] for name in {list(env)}]")
+
+    capture = launch([sys.executable, "-c", code], Request(), env=env)
+
+    values, halt = json.loads(capture.last(Ended).output_tail)
+    assert values == ["2,3", "disabled"]
+    assert Path(halt).parent.name == "harmless"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_leaves_no_process_and_no_scratch_folder(tmp_path, number):
+    code = (
+        "import os, subprocess, time;"
+        "daemon = subprocess.Popen(['sleep', '600'], start_new_session=True);"
+        "print(os.getppid(), os.getpid(), daemon.pid); time.sleep(600)"
+    )
+    with start_ours("plan", code, tmp_path) as ours:
+        processes = [Path("/proc", pid, "exe") for pid in ours.stderr.readline().split()]
+        assert len(processes) == 3
+        assert all(path.exists() for path in processes)
+
+        os.killpg(ours.pid, number)
+        ours.wait()
+
+    deadline = time.monotonic() + (30 if number == signal.SIGKILL else 0)
+    while time.monotonic() < deadline and processes[0].exists():
+        time.sleep(0.05)
+    assert not any(path.exists() for path in processes)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_a_real_run_has_our_input_and_output_and_gets_each_signal_once(tmp_path, send):
+    code = f"""
+import signal, sys, time
+seen = []
+signal.signal(signal.SIGTERM, lambda *_: seen.append(1))
+open({str(tmp_path / "written")!r}, "w").write(input())
+print("ready", flush=True)
+while not seen:
+    time.sleep(0.01)
+time.sleep(0.8)
+sys.exit(40 + len(seen))
+"""
+    with start_ours("run", code, tmp_path) as ours:
+        print("typed", file=ours.stdin, flush=True)
+        assert ours.stdout.readline() == "ready\n"
+
+        send(ours.pid, signal.SIGTERM)
+
+        assert ours.wait() == 41
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("written", "typed")]
