@@ -127,9 +127,10 @@ def find_cards(words: str) -> tuple[Card, int | None]:
     return card, None if count is None else int(count)
 
 
-def option_name(card: Card) -> str:
-    """The card as one word for `--gpu`."""
-    return card.name.removeprefix("RTX ").replace(" ", "-")
+def option_name(card: Card, count: int | None = None) -> str:
+    """The cards as one word for `--gpu`."""
+    name = card.name.removeprefix("RTX ").replace(" ", "-")
+    return f"{count}x{name}" if count and count > 1 else name
 
 
 def _by_size(name: str) -> Card | None:

@@ -1,13 +1,4 @@
-"""What each framework calls each setting.
-
-The settings, and their values:
-  batch_size, accumulation, eval_batch_size, eval_accumulation, max_length: a number
-  checkpointing, fused_loss, eval_loss_only: True or False
-  attention: eager, sdpa, flash_attention_2      precision: bf16, fp16 (autocast)
-  dtype: bfloat16, float16, float32 (weights)    optimizer: a name of Trainer's `optim`
-  quantization: 4bit, 8bit                       lora: the rank
-  deepspeed: the path of a DeepSpeed config
-"""
+"""The settings that can be changed, and what each framework calls them."""
 
 from __future__ import annotations
 
@@ -17,6 +8,27 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+# Each setting's type, or the values that it may take.
+SETTINGS: dict[str, type | tuple[Any, ...]] = {
+    "batch_size": int,
+    "accumulation": int,
+    "max_length": int,
+    "checkpointing": bool,
+    "fused_loss": bool,
+    "attention": ("eager", "sdpa", "flash_attention_2"),
+    "precision": ("bf16", "fp16"),  # of autocast
+    "dtype": ("bfloat16", "float16", "float32"),  # of the weights
+    "optimizer": str,  # a name that Trainer's `optim` takes
+    "quantization": ("4bit", "8bit"),
+    "lora": int,  # the rank
+    "eval_batch_size": int,
+    "eval_accumulation": int,
+    "eval_loss_only": bool,
+    "zero": (1, 2, 3),  # DeepSpeed's stage
+    "offload": ("optimizer", "all"),
+    "allocator": str,  # as PYTORCH_CUDA_ALLOC_CONF spells it
+    "release": str,  # a container, such as `MyTrainer.history`, whose tensors move to the CPU
+}
 VALUE = object()  # stands for the setting's own value
 Keys = dict[str, Any]
 # A row is found by setting and value, or else by setting alone.
@@ -28,8 +40,8 @@ class Framework:
     name: str
     title: str
     keys: Table
-    style: str = "flags"  # how its users write settings: "flags" or "yaml"
-    program: str = ""
+    style: str = "flags"  # how its users write settings: "flags", "switches" or "yaml"
+    programs: tuple[str, ...] = ()  # its command, then the other names that it starts by
     install: str = ""
     marks: frozenset[str] = frozenset()  # keys that give away one of its files
 
@@ -45,7 +57,6 @@ _TRAINER: Table = {  # transformers/training_args.py
     "optimizer": {"optim": VALUE},
     ("precision", "bf16"): {"bf16": True, "fp16": False},
     ("precision", "fp16"): {"fp16": True, "bf16": False},
-    "deepspeed": {"deepspeed": VALUE},
 }
 _BITS: Table = {
     ("quantization", "4bit"): {"load_in_4bit": True, "load_in_8bit": False},
@@ -95,6 +106,24 @@ _AXOLOTL: Table = {  # axolotl/utils/schemas/
     "lora": {"adapter": "lora", "lora_r": VALUE, "lora_alpha": 32, "lora_target_linear": True},
     "max_length": {"sequence_len": VALUE},
 }
+_RECIPE: Table = {
+    "batch_size": {"batch": VALUE},
+    "max_length": {"length": VALUE},
+    "fused_loss": {"liger": VALUE},
+    "quantization": {"quantize": VALUE},
+    **{
+        setting: {setting: VALUE}
+        for setting in ("accumulation", "checkpointing", "attention", "precision", "dtype")
+    },
+    **{setting: {setting: VALUE} for setting in ("optimizer", "lora", "offload")},
+    **{("zero", stage): {"parallel": f"zero{stage}"} for stage in (1, 2, 3)},
+}
+# For a loop that makes its own optimizer.
+OPTIMIZER_CLASSES = {
+    "adamw_bnb_8bit": "bitsandbytes.optim.AdamW8bit",
+    "adafactor": "torch.optim.Adafactor",
+}
+OLDER_KEYS = (("tuner_type", "train_type"), ("tuner_type", "sft_type"), ("dtype", "torch_dtype"))
 
 
 def _marks(words: str) -> frozenset[str]:
@@ -106,21 +135,22 @@ FRAMEWORKS = {
     for framework in (
         Framework("plain", "PyTorch", {}),
         Framework("trainer", "Trainer", _TRAINER),
+        Framework("recipe", "oomcast plan --model", _RECIPE, "switches"),
         Framework(
-            "llama-factory", "LLaMA-Factory", _LLAMA_FACTORY, "yaml", "llamafactory-cli",
-            "pip install llamafactory",
-            _marks("stage finetuning_type cutoff_len lora_target dataset_dir plot_loss"),
+            "llama-factory", "LLaMA-Factory", _LLAMA_FACTORY, "yaml",
+            ("llamafactory-cli", "lmf", "llamafactory"), "pip install llamafactory",
+            _marks("stage finetuning_type cutoff_len lora_target plot_loss model_class flash_attn"),
         ),
         Framework(
-            "axolotl", "axolotl", _AXOLOTL, "yaml", "axolotl", "pip install axolotl",
+            "axolotl", "axolotl", _AXOLOTL, "yaml", ("axolotl",), "pip install axolotl",
             _marks("base_model micro_batch_size sequence_len val_set_size sample_packing"),
         ),
         Framework(
-            "ms-swift", "ms-swift", _SWIFT, "flags", "swift", "pip install ms-swift",
+            "ms-swift", "ms-swift", _SWIFT, "flags", ("swift",), "pip install ms-swift",
             _marks("model tuner_type train_type sft_type rlhf_type attn_impl split_dataset_ratio"),
         ),
         Framework(
-            "trl", "TRL", _TRL, "flags", "trl", "pip install trl",
+            "trl", "TRL", _TRL, "flags", ("trl",), "pip install trl",
             _marks("dataset_name dataset_mixture dataset_mixer use_peft dataset_text_field"),
         ),
     )
@@ -136,8 +166,14 @@ def own_keys(framework: str, setting: str, value: Any) -> Keys | None:
     return {key: value if fixed is VALUE else fixed for key, fixed in keys.items()}
 
 
-def as_flags(keys: Mapping[str, Any]) -> list[str]:
-    return [word for key, value in keys.items() for word in (f"--{key}", _word(value))]
+def as_flags(keys: Mapping[str, Any], style: str = "flags") -> list[str]:
+    words = []
+    for key, value in keys.items():
+        if style == "switches" and isinstance(value, bool):
+            words.append(f"--{key}" if value else f"--no-{key}")
+        else:
+            words += [f"--{key}", _word(value)]
+    return words
 
 
 def written(keys: Mapping[str, Any], style: str) -> list[str]:
@@ -146,8 +182,32 @@ def written(keys: Mapping[str, Any], style: str) -> list[str]:
         return [f"{key}: {_word(value)}" for key, value in keys.items()]
     if style == "python":
         return [", ".join(f"{key}={value!r}" for key, value in keys.items())]
-    return [shlex.join(as_flags(keys))]
+    return [shlex.join(as_flags(keys, style))]
 
 
 def _word(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
+
+
+def zero_section(stage: int | None, offload: str | None) -> dict[str, Any]:
+    """These two settings as keys of a DeepSpeed config's `zero_optimization`."""
+    section: dict[str, Any] = {"stage": stage} if stage else {}
+    if stage == 3:
+        section["stage3_gather_16bit_weights_on_model_save"] = True
+    if offload:
+        section["offload_optimizer"] = {"device": "cpu"}
+    if offload == "all":
+        section["offload_param"] = {"device": "cpu"}
+    return section
+
+
+def deepspeed_config(stage: int | None, offload: str | None) -> dict[str, Any]:
+    """A whole config, which leaves all else to Trainer."""
+    return {
+        "zero_optimization": zero_section(stage or (3 if offload == "all" else 2), offload),
+        "bf16": {"enabled": "auto"},
+        "fp16": {"enabled": "auto"},
+        "train_micro_batch_size_per_gpu": "auto",
+        "gradient_accumulation_steps": "auto",
+        "gradient_clipping": "auto",
+    }

@@ -1,0 +1,157 @@
+"""Answers one `plan`: the verdict first, then the fixes and sizes that take further forecasts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from oomcast.advice import sizing
+from oomcast.advice.configs import command_for
+from oomcast.advice.futile import futile_remedies
+from oomcast.advice.job import Changes, Job, Progress
+from oomcast.advice.machine import local_cards, local_ram, parse_gpu
+from oomcast.advice.recipe import Recipe
+from oomcast.advice.search import search
+from oomcast.advice.settings import no_effect, without_effect
+from oomcast.advice.stack import too_old
+from oomcast.advice.verdict import Result, judge
+from oomcast.capture.advice import Asked
+from oomcast.capture.file import Writer
+from oomcast.capture.job import HostMemory, Note
+from oomcast.capture.request import Request
+from oomcast.catalog.cards import Card, find_card
+from oomcast.catalog.text import Text, text
+from oomcast.errors import InputError
+
+STAND_IN = "A100 80GB"  # its attention kernels are those of most cards
+
+
+@dataclass
+class Question:
+    command: Sequence[str] = ()  # or a framework's YAML file
+    recipe: Recipe | None = None  # in place of a command
+    gpu: str | None = None
+    memory_limit: int | None = None
+    ram: int | None = None
+    changes: Changes = field(default_factory=dict)
+    guard: bool = False
+    fixes: bool = True
+    most: Sequence[str] = ()  # of sizing.QUESTIONS
+    time_budget: float = Request.time_budget
+    capture: Path | None = None
+    show_output: bool = False
+    env: dict[str, str] | None = None
+    cwd: str | None = None
+    language: str = "en"
+
+
+class Listener:
+    """Hears each part of the answer as soon as it is known."""
+
+    def forecasting(self, what: Text) -> Progress | None:
+        return None
+
+    def verdict(self, result: Result) -> None:
+        """The first forecast has ended."""
+
+    def found(self, record: Any) -> None:
+        """A Fix or a Most."""
+
+
+def plan(question: Question, listener: Listener | None = None) -> Result:
+    listener = listener or Listener()
+    card, gpus, notes = _cards(question)
+    job = _job(question, card, gpus)
+    progress = listener.forecasting(text("plan.forecasting"))
+    result = job.forecast(progress, question.capture, question.show_output)
+
+    def keep(*records: Any) -> None:
+        result.capture.add(*records)
+        if question.capture is not None:
+            writer = Writer(question.capture)
+            writer.write(*records)
+            writer.close()
+
+    def attempt(changed: Job, what: Text) -> Result:
+        return changed.forecast(listener.forecasting(what))
+
+    keep(Asked(job.command, job.recipe, job.changes))
+    keep(*notes, *_remarks(job, result), *_host_memory(result, question))
+    result = judge(result.capture)
+    if result.verdict == "oom":
+        keep(*(Note("futile", remedy) for remedy in futile_remedies(result)))
+    listener.verdict(result)
+    for find in _searches(question, result):
+        for record in find(job, result, attempt):
+            keep(record)
+            listener.found(record)
+    return result
+
+
+def _searches(question: Question, result: Result) -> list[Callable[..., Any]]:
+    if result.verdict == "unknown" or result.fullest is None:
+        return []
+    sizes = [sizing.QUESTIONS[what] for what in dict.fromkeys(question.most)]
+    return [search, *sizes] if question.fixes and result.verdict == "oom" else sizes
+
+
+def _cards(question: Question) -> tuple[Card, int | None, list[Note]]:
+    if question.gpu is not None:
+        return *parse_gpu(question.gpu), []
+    if cards := local_cards():
+        smallest = min(cards, key=lambda card: card.capacity)
+        note = text("plan.card_local", count=len(cards), card=smallest.name)
+        return smallest, len(cards), [Note("assumption", note)]
+    return find_card(STAND_IN), None, [Note("no-card", text("plan.card_assumed", card=STAND_IN))]
+
+
+def _job(question: Question, card: Card, gpus: int | None) -> Job:
+    if bool(question.command) == bool(question.recipe):
+        raise InputError(text("plan.both" if question.command else "plan.nothing"))
+    if question.memory_limit and question.memory_limit > card.capacity:
+        sizes = {"limit": question.memory_limit, "capacity": card.capacity}
+        raise InputError(text("plan.limit_over", card=card.name, **sizes))
+    for what in question.most:
+        if what not in sizing.QUESTIONS:
+            known = list(sizing.QUESTIONS)
+            raise InputError(text("plan.set_choice", key="--max", value=what, known=known))
+    request = Request(
+        card=card,
+        gpus=gpus,
+        memory_limit=question.memory_limit,
+        guard=question.guard,
+        time_budget=question.time_budget,
+        language=question.language,
+    )
+    if question.recipe is not None:
+        command, words = question.recipe.command(card, gpus or 1), question.recipe.words()
+    else:
+        command, words = command_for(list(question.command), question.cwd), None
+    return Job(command, request, question.changes, question.env, question.cwd, words)
+
+
+def _remarks(job: Job, result: Result) -> list[Note]:
+    if old := too_old(result):
+        return [Note("guess", old)]
+    if result.verdict == "unknown" or not job.changes:
+        return []
+    if missed := without_effect(job, result):
+        return [Note("guess", no_effect(key, job.changes[key])) for key in missed]
+    pairs = [f"{key}={value}" for key, value in job.changes.items()]
+    return [Note("assumption", text("plan.set_applied", changes=pairs))]
+
+
+def _host_memory(result: Result, question: Question) -> list[Note]:
+    """Without --ram, this machine's RAM counts only if its cards do."""
+    ram = question.ram or (local_ram() if result.card and result.card.source == "NVML" else None)
+    host = result.capture.last(HostMemory)
+    if ram is None or host is None:
+        return []
+    ranks = result.setup.ranks_per_node
+    return [
+        Note("finding", text(f"plan.ram_{when}", needs=size * ranks, ram=ram, ranks=ranks))
+        for when, size in (("loading", host.loading), ("training", host.training))
+        if size * ranks > ram
+    ]

@@ -1,0 +1,23 @@
+"""The oldest torch and transformers on which a job can be forecast."""
+
+from __future__ import annotations
+
+import re
+
+from oomcast.advice.verdict import Result
+from oomcast.catalog.text import Text, text
+
+OLDEST = {"torch": (2, 2), "transformers": (4, 40)}
+
+
+def release(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
+
+
+def too_old(result: Result) -> Text | None:
+    for library, oldest in OLDEST.items():
+        version = result.setup.versions.get(library, "")
+        if () < release(version) < oldest:
+            needed = ".".join(map(str, oldest))
+            return text("plan.too_old", library=library, version=version, needed=needed)
+    return None

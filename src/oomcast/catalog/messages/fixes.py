@@ -1,0 +1,86 @@
+MESSAGES = {
+    "heading": (
+        "Each was forecast to fit. Speeds are rough estimates.",
+        "每个办法都经过预测验证；速度为粗略估计。",
+    ),
+    "none": (
+        "None was found to fit, in {count} further forecast(s).",
+        "又做了 {count} 次预测，没有找到放得下的办法。",
+    ),
+    "together": ("{parts}", "{parts}"),
+    "summary": ("- needs {needs:size}; {speed}; {same}.", "：需要 {needs:size}，{speed}，{same}。"),
+    "same_speed": ("about the same speed", "速度基本不变"),
+    "slower": ("about {times:.1f}x the time", "耗时约为 {times:.1f} 倍"),
+    "faster": ("faster", "速度更快"),
+    "same": ("same training", "训练效果不变"),
+    "not_same": ("NOT the same training", "会改变训练"),
+    # What changes
+    "batch": ("batch {size}", "批大小 {size}"),
+    "micro_batch": (
+        "batch {size} with accumulation {accumulation}",
+        "批大小 {size} 加梯度累积 {accumulation}",
+    ),
+    "checkpointing": ("gradient checkpointing", "梯度检查点"),
+    "attention": ("fused attention", "融合注意力"),
+    "fused_loss": ("fused loss", "融合损失函数"),
+    "autocast": ("{precision} mixed precision", "{precision} 混合精度"),
+    "dtype": ("{dtype} weights", "{dtype} 权重"),
+    "adam_8bit": ("8-bit AdamW", "8 位 AdamW"),
+    "adafactor": ("Adafactor", "Adafactor"),
+    "lora": ("LoRA", "LoRA"),
+    "qlora": ("4-bit LoRA", "4 位量化加 LoRA"),
+    "quantize": ("4-bit weights", "4 位量化权重"),
+    "length": ("at most {length:,} tokens a row", "每条最多 {length:,} 个 token"),
+    "eval_offload": ("predictions moved to the CPU as they come", "评估结果随时移到 CPU"),
+    "eval_loss": ("evaluating the loss only", "评估时只计算损失"),
+    "allocator": ("expandable segments", "可扩展显存段"),
+    "release": ("{holder} keeps CPU copies", "让 {holder} 只保存 CPU 上的副本"),
+    "guard": ("run it under oomcast's guard", "在 oomcast 的保护下运行"),
+    "ddp": ("DDP in place of DataParallel", "用 DDP 代替 DataParallel"),
+    "zero": ("ZeRO-{stage}", "ZeRO-{stage}"),
+    "offload_optimizer": ("ZeRO-{stage} with the optimizer offloaded", "ZeRO-{stage} 并卸载优化器"),
+    "offload_all": (
+        "ZeRO-{stage} with optimizer and weights offloaded",
+        "ZeRO-{stage} 并卸载优化器和权重",
+    ),
+    "cards": ("{count} cards", "{count} 张卡"),
+    # What it costs
+    "fewer_rows": ("Each update sees fewer rows.", "每次更新用到的样本变少了。"),
+    "mean_loss": (
+        "The loss is taken for each micro-batch: a mean reweights tokens, and a contrastive loss has fewer negatives.",
+        "损失是按每个小批次单独计算的：取平均会改变各 token 的权重，对比学习的负样本也会变少。",
+    ),
+    "needs": ("Needs {package}.", "需要安装 {package}。"),
+    "rounding": ("Rounding differs slightly.", "数值舍入略有不同。"),
+    "half_updates": (
+        "Small updates are rounded away in half precision.",
+        "半精度下很小的更新量会被舍入掉。",
+    ),
+    "state_8bit": (
+        "Optimizer state is rounded; needs bitsandbytes.",
+        "优化器状态会被量化；需要安装 bitsandbytes。",
+    ),
+    "other_optimizer": (
+        "Another optimizer needs its own learning rate.",
+        "换用优化器后需要重新调整学习率。",
+    ),
+    "frozen": ("Only adapters are trained.", "只训练适配器。"),
+    "quantized": (
+        "The frozen weights are rounded to 4 bits; needs bitsandbytes.",
+        "冻结的权重会被量化到 4 位；需要安装 bitsandbytes。",
+    ),
+    "cuts": ("Cuts rows in {share:.1%} of steps.", "{share:.1%} 的训练步中会有样本被截断。"),
+    "eval_ram": (
+        "They then pile up in RAM; preprocess_logits_for_metrics would shrink them.",
+        "它们会改为堆积在内存中；可用 preprocess_logits_for_metrics 缩小。",
+    ),
+    "no_metrics": ("compute_metrics is no longer called.", "compute_metrics 将不再被调用。"),
+    "kept_in_ram": (
+        "They then take {size:size} of RAM, so keep less if you can.",
+        "它们会改为占用 {size:size} 内存，能少存就少存。",
+    ),
+    "larger_batch": (
+        "The total batch is {factor} times as large.",
+        "总批大小变为原来的 {factor} 倍。",
+    ),
+}

@@ -1,0 +1,125 @@
+"""The job behind `oomcast plan --model`: an ordinary Trainer run on rows of one length."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+
+from oomcast.capture.codec import dumps
+from oomcast.catalog.frameworks import deepspeed_config
+from oomcast.catalog.models import find_model
+from oomcast.overrides.models import quantization_config
+
+STEPS = 4  # optimizer state appears in the first, and the allocator has settled by the third
+_HALF = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    for number, default in (("batch", 1), ("accumulation", 1), ("length", 2048), ("lora", None)):
+        parser.add_argument(f"--{number}", type=int, default=default)
+    for word in ("model", "quantize", "dtype", "attention", "parallel", "offload"):
+        parser.add_argument(f"--{word}")
+    parser.add_argument("--precision", default="bf16")
+    parser.add_argument("--optimizer", default="adamw_torch_fused")
+    for switch in ("checkpointing", "liger"):
+        parser.add_argument(f"--{switch}", action=argparse.BooleanOptionalAction, default=False)
+    return parser.parse_args()
+
+
+def model_source(name: str, scratch: str) -> str:
+    """A bundled model needs neither the network nor a licence."""
+    bundled = None if os.path.isdir(name) else find_model(name, exact=True)
+    if bundled is None:
+        return name
+    folder = Path(scratch, bundled.short_name)
+    folder.mkdir()
+    (folder / "config.json").write_text(dumps(bundled.config()))
+    return str(folder)
+
+
+def weight_dtype(options: argparse.Namespace) -> Any:
+    """fp16 weights cannot be trained directly: the gradient scaler refuses them."""
+    scaled = options.precision == "fp16" and not options.lora
+    return getattr(torch, options.dtype or ("float32" if scaled else _HALF[options.precision]))
+
+
+def load_model(options: argparse.Namespace, source: str) -> Any:
+    dtype = weight_dtype(options)
+    settings = {"torch_dtype" if transformers.__version__.startswith("4.") else "dtype": dtype}
+    if options.attention:
+        settings["attn_implementation"] = options.attention
+    if options.quantize:
+        settings["quantization_config"] = quantization_config(options.quantize, dtype)
+        settings["device_map"] = {"": int(os.environ.get("LOCAL_RANK", 0))}
+    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    kind = "AutoModelForCausalLM" if causal else "AutoModelForImageTextToText"
+    if config.is_encoder_decoder:
+        kind = "AutoModelForSeq2SeqLM"
+    model = getattr(transformers, kind).from_pretrained(source, **settings)
+    model.config.use_cache = False
+    if not options.lora:
+        return model
+    adapter = peft.LoraConfig(
+        r=options.lora,
+        lora_alpha=2 * options.lora,
+        target_modules="all-linear",
+        task_type="SEQ_2_SEQ_LM" if config.is_encoder_decoder else "CAUSAL_LM",
+    )
+    return peft.get_peft_model(model, adapter)
+
+
+def sharding(options: argparse.Namespace) -> dict[str, Any]:
+    parallel = options.parallel or ""
+    if parallel.startswith("zero") or options.offload:
+        stage = int(parallel[-1]) if parallel.startswith("zero") else None
+        return {"deepspeed": deepspeed_config(stage, options.offload)}
+    if parallel == "fsdp":
+        return {"fsdp": "full_shard auto_wrap"}
+    return {"ddp_find_unused_parameters": False}
+
+
+def training_arguments(options: argparse.Namespace, output: str) -> Any:
+    return transformers.TrainingArguments(
+        output_dir=output,
+        max_steps=STEPS,
+        per_device_train_batch_size=options.batch,
+        gradient_accumulation_steps=options.accumulation,
+        gradient_checkpointing=options.checkpointing,
+        gradient_checkpointing_kwargs={"use_reentrant": False},
+        optim=options.optimizer,
+        bf16=options.precision == "bf16",
+        fp16=options.precision == "fp16",
+        save_strategy="no",
+        report_to="none",
+        **({"use_liger_kernel": True} if options.liger else {}),
+        **sharding(options),
+    )
+
+
+def rows(options: argparse.Namespace, world_size: int) -> list[dict[str, Any]]:
+    """Every token has a label, and no row is padded."""
+    tokens = torch.arange(options.length) % 200 + 10
+    row = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "labels": tokens}
+    return [row] * (STEPS * options.batch * options.accumulation * world_size)
+
+
+def main() -> None:
+    options = parse()
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = training_arguments(options, scratch)  # first, so that ZeRO-3 shards the load
+        model = load_model(options, model_source(options.model, scratch))
+        data = rows(options, arguments.world_size)
+        transformers.Trainer(model=model, args=arguments, train_dataset=data).train()
+
+
+if __name__ == "__main__":
+    main()

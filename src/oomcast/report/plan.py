@@ -1,0 +1,181 @@
+"""A forecast on the terminal: the verdict first, and a command last."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text as Styled
+
+from oomcast.advice.sizing import cards_that_would_do
+from oomcast.advice.verdict import Result, located
+from oomcast.capture.advice import Fix, Most, Searched
+from oomcast.capture.job import Ended
+from oomcast.capture.memory import TensorInfo, Usage
+from oomcast.catalog.text import Text, format_size, text
+from oomcast.report import plan_words as words
+from oomcast.report.terminal import clean, console
+
+COLOURS = {
+    "fits": "bold green",
+    "tight": "bold yellow",
+    "oom": "bold red",
+    "unknown": "bold yellow",
+}
+MARGIN, BAR, TENSORS, TAIL, CARD_ROWS = 9, 24, 3, 14, 8
+
+
+class Printer:
+    def __init__(self, language: str) -> None:
+        self._language, self._screen = language, console()
+        self._fixes = 0
+
+    def _say(self, *sentences: Text | str) -> str:
+        rendered = (s.render(self._language) if isinstance(s, Text) else s for s in sentences)
+        return clean(("" if self._language == "zh" else " ").join(rendered))
+
+    def _section(self, label: str, parts: Sequence[RenderableType]) -> None:
+        grid = Table.grid()
+        grid.add_column(width=MARGIN, style="bold", no_wrap=True)
+        grid.add_column(overflow="fold")
+        for index, part in enumerate(parts):
+            grid.add_row(
+                self._say(text(f"plan.label_{label}")) if label and not index else "", part
+            )
+        for line in self._screen.render_lines(grid, pad=False):
+            styled = Styled.assemble(*((segment.text, segment.style or "") for segment in line))
+            styled.rstrip()
+            self._screen.print(styled, soft_wrap=True)
+
+    def _verbatim(self, lines: Iterable[str], style: str = "", margin: int = MARGIN) -> None:
+        """Never wrapped by us, so that it can be copied."""
+        for line in lines:
+            self._screen.print(" " * margin + clean(line), style=style, soft_wrap=True)
+
+    def verdict(self, result: Result) -> None:
+        self._screen.print(
+            self._say(words.headline(result)), style=COLOURS[result.verdict], soft_wrap=True
+        )
+        self._screen.print()
+        if why := words.why(result):
+            apart = result.verdict == "unknown"
+            self._section("why", [self._say(s) for s in why] if apart else [self._say(*why)])
+        if result.verdict == "unknown":
+            self._output(result)
+            return
+        if result.fullest and result.fullest.peak:
+            self._peak(result, result.fullest)
+        if host := words.host_memory(result):
+            self._section("ram", [self._say(host)])
+        self._section("found", [self._say(located(note)) for note in result.notes("finding")])
+        self._section("assumed", [self._say(sentence) for sentence in words.assumptions(result)])
+        self._section("covered", [self._say(*words.covered(result))])
+        self._section("futile", [self._say(note.text) for note in result.notes("futile")])
+        if result.notes("no-card"):
+            self._cards(result)
+
+    def _output(self, result: Result) -> None:
+        crash, ended = result.crash, result.capture.last(Ended)
+        failed = crash is not None or (ended and (ended.exit_code or not result.needs))
+        output = (crash and crash.traceback) or (ended.output_tail if ended and failed else "")
+        if lines := [line for line in output.splitlines() if line.strip()][-TAIL:]:
+            self._section("output", [self._say(text("plan.last_lines"))])
+            self._verbatim((line[:300] for line in lines), "dim")
+
+    def _peak(self, result: Result, usage: Usage) -> None:
+        assert usage.peak is not None
+        parts = words.breakdown(usage, result)
+        outside = [(kind, parts.pop(kind)) for kind in ("cached", "overhead")]
+        rows = sorted(parts.items(), key=lambda part: -part[1]) + outside
+        longest = max(size for _, size in rows) or 1
+        grid = Table.grid(padding=(0, 2))
+        for justify in ("left", "left", "right"):
+            grid.add_column(justify=justify, no_wrap=True)  # type: ignore[arg-type]
+        for kind, size in rows:
+            if size >= longest / 1000:
+                bar = Styled(
+                    "█" * round(BAR * size / longest) or "▏", "cyan" if kind in parts else "dim"
+                )
+                grid.add_row(self._say(text(f"plan.kind_{kind}")), bar, format_size(size))
+        moment = text(
+            "plan.peak_at" if usage.peak.step else "plan.peak_setup",
+            size=usage.peak.allocated,
+            step=usage.peak.step,
+            phase=text(f"plan.phase_{usage.peak.phase}"),
+        )
+        self._section("peak", [self._say(moment, *self._reserved(result, usage)), grid])
+        tensors = sorted(usage.peak.tensors, key=lambda tensor: -tensor.size * tensor.count)
+        self._section("largest", [clean(_tensor(tensor)) for tensor in tensors[:TENSORS]])
+        if len({format_size(card.needed_allocated) for card in result.usages}) > 1:
+            fullest = sorted(result.usages, key=lambda card: -card.needed_allocated)[:CARD_ROWS]
+            each = (
+                f"GPU {c.gpu} {format_size(c.needed_allocated + result.overhead)}" for c in fullest
+            )
+            self._section("each", [", ".join(each)])
+
+    def _reserved(self, result: Result, usage: Usage) -> list[Text]:
+        if not result.fits:
+            return []
+        least, most = usage.reserved_range or (usage.peak_reserved, usage.peak_reserved)
+        return [
+            text(
+                "plan.reserved" if least == most else "plan.reserved_range", least=least, most=most
+            )
+        ]
+
+    def _cards(self, result: Result) -> None:
+        assert result.fullest is not None
+        comfortable = result.fullest.needed_reserved + result.overhead
+        grid = Table.grid(padding=(0, 2))
+        sizes = itertools.groupby(
+            cards_that_would_do(result), lambda card: round(card.capacity / 2**32)
+        )
+        for _, group in itertools.islice(sizes, CARD_ROWS // 2):
+            alike = list(group)
+            outlook = "plan.would_do" if alike[0].capacity >= comfortable else "plan.might_do"
+            names = ", ".join(card.name for card in alike)
+            grid.add_row(format_size(alike[0].capacity), self._say(text(outlook)), names)
+        self._section(
+            "cards", [grid if grid.row_count else self._say(text("plan.no_card_would_do"))]
+        )
+
+    def found(self, record: Fix | Most | Searched) -> None:
+        if isinstance(record, Fix):
+            self._fix(record)
+        elif isinstance(record, Most):
+            self._section("most", [self._say(*words.most_sentences(record))])
+        elif not self._fixes:
+            self._screen.print()
+            self._section("fixes", [self._say(text("fixes.none", count=record.forecasts))])
+
+    def _fix(self, fix: Fix) -> None:
+        if not self._fixes:
+            self._screen.print()
+            self._section("fixes", [self._say(text("fixes.heading"))])
+        self._fixes += 1
+        line = Styled(f"{self._fixes}. ") + Styled(self._say(fix.title), "bold")
+        self._section("", [line + Styled(self._say("", words.fix_summary(fix), *fix.caveats))])
+        self._verbatim(fix.paste, "green", MARGIN + 3)
+
+    def finish(self, result: Result) -> None:
+        label, command = words.next_command(result)
+        self._screen.print()
+        self._screen.print(self._say(label))
+        self._verbatim([command], "bold", margin=2)
+
+
+def _tensor(tensor: TensorInfo) -> str:
+    size = (f"{tensor.count} x " if tensor.count > 1 else "") + format_size(tensor.size)
+    site = tensor.site and tensor.site.rpartition("site-packages/")[2]
+    return "  ".join(filter(None, (size, f"{tensor.dtype}{tensor.shape}", tensor.module, site)))
+
+
+def print_result(result: Result, language: str) -> None:
+    """All at once, as from a capture."""
+    printer = Printer(language)
+    printer.verdict(result)
+    for record in (*result.fixes, *result.capture.all(Searched), *result.most):
+        printer.found(record)
+    printer.finish(result)

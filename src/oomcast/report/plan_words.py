@@ -1,0 +1,194 @@
+"""What a forecast says, in sentences that the terminal, JSON and HTML share."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+
+from oomcast.advice.paste import exact_size
+from oomcast.advice.sizing import cards_that_would_do
+from oomcast.advice.verdict import Result, located
+from oomcast.capture.advice import Fix, Most
+from oomcast.capture.job import HostMemory
+from oomcast.capture.memory import Failure, Leak, Usage
+from oomcast.catalog.cards import Card, option_name
+from oomcast.catalog.text import Text, text
+from oomcast.diagnosis import title
+
+_SHOWN_VERSIONS = ("torch", "transformers")
+
+
+def cards(result: Result) -> Text:
+    card, limit = result.card, result.started.memory_limit
+    name, size = (card.name, card.capacity) if card else ("GPU", result.room)
+    kind = "plan.cards" if result.gpus > 1 else "plan.card"
+    found = text(kind, count=result.gpus, name=name, size=size)
+    return text("plan.limited", cards=found, limit=limit) if limit else found
+
+
+def headline(result: Result) -> Text:
+    failure, total = result.failure, result.coverage.total_steps
+    if result.verdict == "unknown":
+        return text("plan.unknown", cards=cards(result))
+    if result.fits:
+        spare = max(result.room - result.needs, 0)
+        return text(f"plan.{result.verdict}", cards=cards(result), needs=result.needs, spare=spare)
+    if failure is None:
+        return text("plan.oom_guarded", cards=cards(result))
+    when = text("plan.step_of" if total else "plan.step", step=failure.steps_done + 1, total=total)
+    if failure.moment.phase in ("setup", "evaluation", "checkpoint"):
+        when = text(f"plan.in_{failure.moment.phase}", step=failure.steps_done)
+    where = text("plan.gpu_of", gpu=failure.gpu, cards=cards(result))
+    return text("plan.oom", when=when, where=where if result.gpus > 1 else cards(result))
+
+
+def why(result: Result) -> list[Text]:
+    if result.failure is None or not result.causes:
+        return result.reasons
+    first, *others = result.causes
+    found = [text("plan.sentence", words=title(first.id)), *first.evidence]
+    found += _details(result, result.failure)
+    if others:
+        found.append(text("plan.contributing", causes=[title(cause.id) for cause in others]))
+    return found
+
+
+def _details(result: Result, failure: Failure) -> list[Text]:
+    found, batch, leak = [], failure.moment.batch, result.capture.last(Leak)
+    shape = batch and (batch.shapes.get("input_ids") or next(iter(batch.shapes.values()), None))
+    if batch and shape and result.cause not in ("weights", "optimizer", "leak"):
+        uneven = batch.rows and result.fullest and batch.length != result.fullest.typical_length
+        row = batch.rows[0] if batch.rows else None
+        found.append(
+            text("plan.batch_row" if uneven else "plan.batch", shape=size_of(shape), row=row)
+        )
+    if leak and leak.tensor and leak.tensor.site and result.cause == "leak":
+        found.append(text("plan.leak_site", site=leak.tensor.site))
+    later = failure.later_failures
+    if later and result.cause in ("long-batch", "fragmentation"):
+        found.append(text("plan.later_one" if later == 1 else "plan.later", count=later))
+    found.append(text("plan.to_finish", needs=result.needs, room=result.room))
+    return found
+
+
+def size_of(shape: list[int]) -> str:
+    return " x ".join(map(str, shape))
+
+
+def breakdown(usage: Usage, result: Result) -> dict[str, int]:
+    """At the peak. What is cached is left out of a job that fails: it would have been released."""
+    if usage.peak is None:
+        return {}
+    cached = max(min(usage.peak.reserved, usage.limit) - usage.peak.allocated, 0)
+    return {**usage.peak.breakdown, "cached": cached, "overhead": result.overhead}
+
+
+def assumptions(result: Result) -> list[Text]:
+    notes = [located(note) for kind in ("no-card", "assumption") for note in result.notes(kind)]
+    if result.card and not result.card.measured:
+        notes.append(text("plan.card_not_measured", card=result.card.name))
+    ran = as_it_ran(result)
+    return [text("plan.ran_as", parts=ran), *notes] if ran else notes
+
+
+def as_it_ran(result: Result) -> list[Text | str]:
+    setup = result.setup
+    if not setup.versions:
+        return []
+    parts: list[Text | str] = [
+        f"{name} {setup.versions[name]}" for name in _SHOWN_VERSIONS if name in setup.versions
+    ]
+    kernels = "/".join(setup.attention_kernels) or setup.attention
+    optional = (
+        (setup.dtype, text("plan.as_weights", dtype=setup.quantization or setup.dtype)),
+        (setup.autocast, f"{setup.autocast} autocast"),
+        (setup.lora_rank, f"LoRA r={setup.lora_rank}"),
+        (setup.batch_size, text("plan.as_batch", rows=setup.batch_size, times=setup.accumulation)),
+        (kernels, text("plan.as_attention", kernel=kernels)),
+        (
+            setup.layers,
+            text("plan.as_checkpointing" if setup.checkpointing else "plan.as_saving_all"),
+        ),
+        (setup.fused_loss, text("fixes.fused_loss")),
+        (setup.optimizer, setup.optimizer),
+        (setup.parallelism != "single", setup.parallelism),
+        (setup.offload, text("plan.as_offload", what=setup.offload)),
+        (result.started.guard, "oomcast run"),
+        (True, setup.allocator or text("plan.as_default_allocator")),
+    )
+    return parts + [words for present, words in optional if present]
+
+
+def covered(result: Result) -> list[Text]:
+    coverage = result.coverage
+    counts = {"steps": coverage.steps, "total": coverage.total_steps, "ran": coverage.executed}
+    kind = "steps_of" if coverage.total_steps else "steps" if coverage.steps else "no_steps"
+    found = [text(f"plan.covered_{kind}", **counts)]
+    if phases := [text(f"plan.phase_{phase}") for phase in coverage.phases]:
+        found.append(text("plan.sentence", words=phases))
+    if coverage.first_step > 1:
+        found.append(text("plan.resumed", step=coverage.first_step))
+    if not coverage.order_known:
+        found.append(text("plan.order_unknown"))
+    return found
+
+
+def host_memory(result: Result) -> Text | None:
+    host, ranks = result.capture.last(HostMemory), result.setup.ranks_per_node
+    if host is None or not (ranks > 1 or result.setup.offload):
+        return None
+    return text("plan.host", loading=host.loading * ranks, training=host.training * ranks)
+
+
+def fix_summary(fix: Fix) -> Text:
+    speed = text("fixes.same_speed")
+    if abs(fix.slowdown - 1) > 0.1:
+        speed = text("fixes.slower" if fix.slowdown > 1 else "fixes.faster", times=fix.slowdown)
+    same = text("fixes.same" if fix.same_training else "fixes.not_same")
+    return text("fixes.summary", needs=fix.needs, speed=speed, same=same)
+
+
+def most_sentences(most: Most) -> list[Text]:
+    name = f"plan.most_{most.what}" + ("_none" if most.value is None else "")
+    unanswered = most.value is None and most.note is not None
+    found = [] if unanswered else [text(name, value=most.value, needs=most.needs)]
+    if most.fails_at is not None and not unanswered:
+        found.append(text("plan.most_fails", value=most.fails_at))
+    return [*found, *filter(None, [most.note])]
+
+
+def next_command(result: Result) -> tuple[Text, str]:
+    """A label, and a command that the reader can run."""
+    asked = result.asked
+    if result.verdict == "unknown":
+        if result.crash is not None and result.crash.ours:
+            return text("plan.next_report"), "oomcast env"
+        return text("plan.next_mend"), _plan(result, ["--show-output"])
+    if result.notes("no-card") and (found := cards_that_would_do(result)):
+        return text("plan.next_card"), _plan(result, card=found[0])
+    if result.fixes:
+        if command := result.fixes[0].command:
+            return text("plan.next_fixed"), shlex.join(command)
+        return text("plan.next_edit"), _plan(result, changes=False)
+    if not result.fits:
+        return text("plan.next_size"), _plan(result, ["--no-fixes", "--max", "card"])
+    if asked.recipe is not None and result.most:
+        return text("plan.next_script"), "oomcast plan -- python train.py"
+    if asked.recipe is not None:
+        return text("plan.next_most"), _plan(result, ["--max", "batch"])
+    if asked.changes:
+        return text("plan.next_keep"), _plan(result, changes=False)
+    return text("plan.next_run"), shlex.join(["oomcast", "run", "--", *asked.command])
+
+
+def _plan(
+    result: Result, more: Sequence[str] = (), card: Card | None = None, changes: bool = True
+) -> str:
+    started, asked, words = result.started, result.asked, ["oomcast", "plan"]
+    if card := card or started.card:
+        words += ["--gpu", option_name(card, started.gpus)]
+    if started.memory_limit:
+        words += ["--memory-limit", exact_size(started.memory_limit)]
+    for key, value in asked.changes.items() if changes else ():
+        words += ["--set", f"{key}={value}"]
+    return shlex.join([*words, *more, *(asked.recipe or ["--", *asked.command])])
