@@ -51,14 +51,14 @@ def _values(word: str) -> tuple[str, str]:
 def read_yaml(path: str | Path) -> dict[str, Any]:
     try:
         if os.path.getsize(path) > LARGEST:
-            raise InputError(text("plan.config_large", path=str(path), limit=LARGEST))
+            raise InputError(text("question.config_large", path=str(path), limit=LARGEST))
         values = yaml.safe_load(Path(path).read_bytes())
     except OSError as error:
         reason = error.strerror
         raise InputError(text("capture.unreadable", path=str(path), reason=reason)) from error
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         reason = " ".join(str(error).split())
-        raise InputError(text("plan.config_broken", path=str(path), reason=reason)) from error
+        raise InputError(text("question.config_broken", path=str(path), reason=reason)) from error
     return values if isinstance(values, dict) else {}
 
 
@@ -101,17 +101,17 @@ def command_for(words: list[str], cwd: str | None = None) -> list[str]:
         return words
     values = read_yaml(Path(cwd or ".", path))
     if "compute_environment" in values or "distributed_type" in values:
-        raise InputError(text("plan.config_accelerate", path=path))
+        raise InputError(text("question.config_accelerate", path=path))
     name = whose(values) or ("trl" if "model_name_or_path" in values else None)
     if name is None:
         known = [framework.title for framework in FRAMEWORKS.values() if framework.marks]
-        raise InputError(text("plan.config_foreign", path=path, known=known))
+        raise InputError(text("question.config_foreign", path=path, known=known))
     if values.keys() & {"dataset_mixer", "dataset_mixture"} and not values.get("dataset_name"):
-        raise InputError(text("plan.config_handbook", path=path))
+        raise InputError(text("question.config_handbook", path=path))
     framework = FRAMEWORKS[name]
     if shutil.which(framework.programs[0]) is None:
         details = {"framework": framework.title, "install": framework.install}
-        raise InputError(text("plan.not_installed", path=path, **details))
+        raise InputError(text("question.not_installed", path=path, **details))
     return [framework.programs[0], *_subcommand(name, values), path, *rest]
 
 

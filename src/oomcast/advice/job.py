@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import re
 import tempfile
 from collections.abc import Callable
@@ -80,12 +81,16 @@ class Job:
             rest = command[1 + (command[1:2] == ["-u"]) :]
             launcher = [command[0], "-m", "torch.distributed.run"]
             command = [*launcher, "--nproc_per_node", str(changes["ddp"]), *rest]
-        for index, word in enumerate(command if "gpus" in changes else []):
-            if match := _RANKS.fullmatch(word):
-                width = 1 if match[2] is not None else 2
-                command[index : index + width] = [match[1], str(changes["gpus"])]
-                break
-        return command
+        return _with_ranks(command, changes["gpus"]) if "gpus" in changes else command
+
+    def variables(self, changes: Changes) -> dict[str, str]:
+        """What these changes add to the environment."""
+        found = {ALLOCATOR_VARIABLE: changes["allocator"]} if "allocator" in changes else {}
+        if "gpus" in changes and self.relaunched(changes) == self.command:
+            found["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(changes["gpus"])))
+            if "NPROC_PER_NODE" in (os.environ | (self.env or {})):  # ms-swift and LLaMA-Factory
+                found["NPROC_PER_NODE"] = str(changes["gpus"])
+        return found
 
     def forecast(
         self, on_progress: Progress | None, keep: Path | None = None, show_output: bool = False
@@ -97,9 +102,7 @@ class Job:
             guard=self.changes.get("guard", self.request.guard),
             gpus=self.changes.get("gpus", self.request.gpus),
         )
-        env = dict(self.env or {})
-        if "allocator" in self.changes:
-            env[ALLOCATOR_VARIABLE] = self.changes["allocator"]
+        env = (self.env or {}) | self.variables(self.changes)
         with tempfile.TemporaryDirectory(prefix="oomcast-") as folder:
             command = self._with_keys(self.relaunched(self.changes), own, Path(folder))
             capture = launch(
@@ -122,6 +125,16 @@ class Job:
         copy = folder / Path(config.path).name
         copy.write_text(yaml.safe_dump(config.values | keys, sort_keys=False), encoding="utf-8")
         return config.replaced_in(command, str(copy), keys)
+
+
+def _with_ranks(command: list[str], count: int) -> list[str]:
+    for index, word in enumerate(command):
+        if match := _RANKS.fullmatch(word):
+            after = index + (1 if match[2] is not None else 2)
+            return [*command[:index], match[1], str(count), *command[after:]]
+    if Path(command[0]).name == "accelerate":  # the count is in its config file
+        return [*command[:2], "--num_processes", str(count), *command[2:]]
+    return command
 
 
 def is_plain_python(command: list[str]) -> bool:

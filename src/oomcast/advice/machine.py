@@ -16,7 +16,7 @@ def parse_gpu(words: str) -> tuple[Card, int | None]:
     try:
         return find_cards(words)
     except UnknownCardError as error:
-        message = "plan.card_nearest" if error.nearest else "plan.card_unknown"
+        message = "question.card_nearest" if error.nearest else "question.card_unknown"
         raise InputError(text(message, name=words, nearest=error.nearest)) from None
 
 

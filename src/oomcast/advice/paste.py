@@ -6,7 +6,7 @@ import json
 import shlex
 from typing import Any
 
-from oomcast.advice.job import ALLOCATOR_VARIABLE, Changes, Job
+from oomcast.advice.job import Changes, Job
 from oomcast.advice.verdict import Result
 from oomcast.capture.memory import Leak
 from oomcast.catalog import frameworks
@@ -68,14 +68,13 @@ def paste(job: Job, result: Result, changes: Changes) -> list[str]:
         found = written(keys, style)
         lines += [f"TrainingArguments(..., {found[0]})"] if style == "python" else found
     lines += [_code(result, name, value) for name, value in rest.items()]
-    if "allocator" in changes:
-        lines.append(f"export {ALLOCATOR_VARIABLE}={shlex.quote(changes['allocator'])}")
+    lines += [
+        f"export {name}={shlex.quote(value)}" for name, value in job.variables(changes).items()
+    ]
     if job.recipe is not None and "gpus" in changes:
         lines.append(shlex.join(_gpu_option(job, changes)))
     elif job.relaunched(changes) != job.command or changes.get("guard"):
         lines.append(shlex.join(_launch(job, changes)))
-    elif "gpus" in changes:
-        lines.append(f"export CUDA_VISIBLE_DEVICES={','.join(map(str, range(changes['gpus'])))}")
     return lines
 
 
@@ -114,7 +113,7 @@ def mended_command(job: Job, result: Result, changes: Changes) -> list[str] | No
     style = _style(job)
     if rest or (keys and style in ("yaml", "python")):
         return None
-    before = [f"{ALLOCATOR_VARIABLE}={changes['allocator']}"] if "allocator" in changes else []
+    before = [f"{name}={value}" for name, value in job.variables(changes).items()]
     flags = as_flags(keys, style)
     if job.recipe is not None:
         limit = job.request.memory_limit
@@ -127,8 +126,6 @@ def mended_command(job: Job, result: Result, changes: Changes) -> list[str] | No
             *limited,
             *_merged(job.recipe, flags),
         ]
-    if "gpus" in changes and job.relaunched(changes) == job.command:
-        return None
     return [*before, *_merged(_launch(job, changes), flags)]
 
 

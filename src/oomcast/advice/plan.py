@@ -109,14 +109,14 @@ def _cards(question: Question) -> tuple[Card, int | None, list[Note]]:
 
 def _job(question: Question, card: Card, gpus: int | None) -> Job:
     if bool(question.command) == bool(question.recipe):
-        raise InputError(text("plan.both" if question.command else "plan.nothing"))
+        raise InputError(text("question.both" if question.command else "question.nothing"))
     if question.memory_limit and question.memory_limit > card.capacity:
         sizes = {"limit": question.memory_limit, "capacity": card.capacity}
-        raise InputError(text("plan.limit_over", card=card.name, **sizes))
+        raise InputError(text("question.limit_over", card=card.name, **sizes))
     for what in question.most:
         if what not in sizing.QUESTIONS:
             known = list(sizing.QUESTIONS)
-            raise InputError(text("plan.set_choice", key="--max", value=what, known=known))
+            raise InputError(text("question.set_choice", key="--max", value=what, known=known))
     request = Request(
         card=card,
         gpus=gpus,

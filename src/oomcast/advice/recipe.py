@@ -51,9 +51,9 @@ class Recipe:
     def command(self, card: Card, gpus: int) -> list[str]:
         _check_model(self.model)
         if self.quantize and not self.lora:
-            raise InputError(text("plan.quantize_alone"))
+            raise InputError(text("question.quantize_alone"))
         if self.offload and not (self.parallel or "zero").startswith("zero"):
-            raise InputError(text("plan.offload_alone"))
+            raise InputError(text("question.offload_alone"))
         words = self.words()
         if self.precision is None and card.capability < (8, 0):
             words += ["--precision", "fp16"]
@@ -71,7 +71,7 @@ class Recipe:
 def _checked(name: str, value: Any) -> Any:
     if name == "parallel" and value not in PARALLELISM:
         known = list(PARALLELISM)
-        raise InputError(text("plan.set_choice", key=name, value=value, known=known))
+        raise InputError(text("question.set_choice", key=name, value=value, known=known))
     if name == "precision" and value in ("fp32", "float32"):
         return "fp32"
     if name == "quantize":
@@ -82,11 +82,11 @@ def _checked(name: str, value: Any) -> Any:
 def _check_model(name: str) -> None:
     if os.path.isdir(name):
         if not os.path.isfile(os.path.join(name, "config.json")):
-            raise InputError(text("plan.no_config", path=name))
+            raise InputError(text("question.no_config", path=name))
     elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise InputError(text("plan.no_folder", path=name))
+        raise InputError(text("question.no_folder", path=name))
     elif "/" not in name and not find_model(name, exact=True) and (near := nearest_models(name)):
-        raise InputError(text("plan.model_nearest", name=name, nearest=near))
+        raise InputError(text("question.model_nearest", name=name, nearest=near))
 
 
 def _python() -> str:
@@ -97,4 +97,4 @@ def _python() -> str:
     python = shutil.which("python")
     if python and subprocess.run([python, "-c", probe], capture_output=True).returncode == 0:
         return python
-    raise InputError(text("plan.no_recipes"))
+    raise InputError(text("question.no_recipes"))

@@ -41,7 +41,7 @@ def parse_changes(pairs: Iterable[str]) -> Changes:
     for pair in pairs:
         match = re.fullmatch(r"(?:--)?([A-Za-z_][\w-]*)\s*=\s*(.+)", pair.strip())
         if match is None:
-            raise InputError(text("plan.set_form", pair=pair))
+            raise InputError(text("question.set_form", pair=pair))
         key = match[1].replace("-", "_")
         key = key.lower() if key.lower() in SETTINGS else ALIASES.get(key.lower(), key)
         changes[key] = checked(key, _value(match[2]))
@@ -64,14 +64,14 @@ def checked(key: str, value: Any) -> Any:
     if isinstance(value, (str, int)):
         value = _SPELLINGS.get(key, {}).get(value, value)
     if isinstance(kind, tuple) and value not in kind:
-        raise InputError(text("plan.set_choice", key=key, value=str(value), known=list(kind)))
+        raise InputError(text("question.set_choice", key=key, value=str(value), known=list(kind)))
     if kind is int and not (type(value) is int and 1 <= value <= LARGEST):
-        raise InputError(text("plan.set_number", key=key, value=str(value), most=LARGEST))
+        raise InputError(text("question.set_number", key=key, value=str(value), most=LARGEST))
     if kind is bool:
         value = False if value == "no" else value
         if value not in (True, False):
             known = ["true", "false"]
-            raise InputError(text("plan.set_choice", key=key, value=str(value), known=known))
+            raise InputError(text("question.set_choice", key=key, value=str(value), known=known))
         return bool(value)
     if key == "allocator":
         Settings.parse(str(value))
@@ -113,6 +113,6 @@ def without_effect(job: Job, result: Result) -> list[str]:
 
 def no_effect(key: str, value: Any) -> Text:
     if key in SETTINGS:
-        return text("plan.set_no_effect", key=key, value=str(value))
+        return text("question.set_no_effect", key=key, value=str(value))
     nearest = difflib.get_close_matches(key, [*SETTINGS, *ALIASES], n=3) or list(SETTINGS)
-    return text("plan.set_unknown", key=key, nearest=nearest)
+    return text("question.set_unknown", key=key, nearest=nearest)

@@ -94,10 +94,10 @@ def command(
         attention, checkpointing, liger, parallel, offload,
     )  # fmt: skip
     if not model and (given := [name for name, value in vars(recipe).items() if value]):
-        raise InputError(text("plan.needs_model", option=f"--{given[0]}"))
+        raise InputError(text("question.needs_model", option=f"--{given[0]}"))
     if not 0 < time_budget <= MOST_SECONDS:
         details = {"value": time_budget, "most": MOST_SECONDS}
-        raise InputError(text("plan.set_number", key="--time-budget", **details))
+        raise InputError(text("question.set_number", key="--time-budget", **details))
     options.check_outputs(json, capture, inputs=words or ())
     question = Question(
         command=words or (),

@@ -72,7 +72,7 @@ def _has_tokens(value: Any) -> bool:
 
 
 def _length(value: Any) -> int | None:
-    return len(value) if isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) else None
+    return len(value) if isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0 else None
 
 
 def _patch_parameters(optimizer: Any, wanted: Wanted) -> None:

@@ -92,7 +92,7 @@ class Printer:
         longest = max(size for _, size in rows) or 1
         grid = Table.grid(padding=(0, 2))
         for justify in ("left", "left", "right"):
-            grid.add_column(justify=justify, no_wrap=True)  # type: ignore[arg-type]
+            grid.add_column(justify=justify, no_wrap=True)
         for kind, size in rows:
             if size >= longest / 1000:
                 bar = Styled(
@@ -176,6 +176,8 @@ def print_result(result: Result, language: str) -> None:
     """All at once, as from a capture."""
     printer = Printer(language)
     printer.verdict(result)
-    for record in (*result.fixes, *result.capture.all(Searched), *result.most):
+    searched = result.capture.all(Searched)
+    records: list[Fix | Searched | Most] = [*result.fixes, *searched, *result.most]
+    for record in records:
         printer.found(record)
     printer.finish(result)

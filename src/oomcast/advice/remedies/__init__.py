@@ -1,0 +1,27 @@
+"""What could be changed in a job that does not fit, with a rough effect and cost for each.
+
+Effects and slowdowns are rules of thumb. They order the candidates, and a forecast decides.
+"""
+
+from __future__ import annotations
+
+from oomcast.advice.job import Job
+from oomcast.advice.remedies import cards, state, step
+from oomcast.advice.remedies.remedy import Remedy
+from oomcast.advice.verdict import Result
+
+__all__ = ["Remedy", "remedies"]
+
+# In the order in which effects compose. Each yields its milder remedies first.
+_TABLE = (
+    step.leak, step.evaluation, cards.launcher, step.batch, step.length, step.guard,
+    step.checkpointing, step.kernels, state.precision, state.adapters, state.optimizer,
+    cards.zero, cards.more_cards, step.allocator,
+)  # fmt: skip
+
+
+def remedies(job: Job, result: Result) -> list[Remedy]:
+    found = [remedy for source in _TABLE for remedy in source(job, result)]
+    if result.cause == "leak" and any(remedy.name == "leak" for remedy in found):
+        return [remedy for remedy in found if remedy.name in ("leak", "batch", "checkpointing")]
+    return found

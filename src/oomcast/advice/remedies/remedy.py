@@ -1,0 +1,32 @@
+"""One thing that could be changed in a job."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from oomcast.advice.estimate import View
+from oomcast.advice.job import Changes
+from oomcast.advice.verdict import Result
+from oomcast.catalog.text import Text
+
+SAME, NUMERICS, WEIGHTING, METHOD, DATA = 0, 1, 2, 3, 4  # how far the training is changed
+
+
+@dataclass(frozen=True)
+class Remedy:
+    name: str  # a fix holds at most one remedy of each name
+    title: Text
+    changes: Changes
+    effect: Callable[[View], View]
+    slowdown: float = 1.0
+    harm: int = SAME
+    caveat: Text | None = None
+    more_cards: bool = False
+
+
+Remedies = Iterator[Remedy]
+
+
+def has_trainer(result: Result) -> bool:
+    return result.setup.framework != "plain"
