@@ -117,12 +117,20 @@ def test_a_command_that_cannot_work_is_refused(tmp_path, command, message):
 
 
 def test_a_script_that_resets_the_path_is_reported_and_still_cannot_write(tmp_path):
-    script = "PYTHONPATH=. python -c \"open('new', 'w')\"; true"
+    script = "env PYTHONPATH=. python -c \"open('new', 'w')\"; true"
 
     capture = launch(["sh", "-c", script], Request(), cwd=tmp_path)
 
     assert notes(capture) == ["launch.no_agent"]
     assert not list(tmp_path.iterdir())
+
+
+def test_the_agent_survives_a_bash_script_that_sets_its_own_path():
+    script = "export PYTHONPATH=/a; PYTHONPATH=/b python -c 'import sys; print(sys.path[1])'"
+
+    capture = launch(["bash", "-c", script], Request())
+
+    assert (capture.last(Ended).output_tail, notes(capture)) == ("/b\n", [])
 
 
 def test_a_job_sent_to_the_background_is_followed_and_then_not_waited_for(tmp_path):

@@ -63,6 +63,7 @@ def for_dry_run(
         (scratch.folder("no-driver") / name).touch()
     env["LD_LIBRARY_PATH"] = prepend(scratch.root / "no-driver", env.get("LD_LIBRARY_PATH"))
     env["PATH"] = prepend(tools.harmless(scratch), env.get("PATH", os.defpath))
+    env.update(tools.path_keepers(scratch))
     writable = []
     if bytecode := _our_cache("bytecode"):
         env["OOMCAST_BYTECODE"] = str(bytecode)

@@ -43,6 +43,7 @@ def _landlock_version() -> int:
     try:
         import landlock
 
+        ctypes.set_errno(0)
         return int(landlock.landlock_abi_version())
     except (ImportError, OSError):
         return 0
@@ -53,6 +54,7 @@ def confine(writable: list[str], *, metadata: bool) -> None:
     from landlock import FSAccess, Ruleset
 
     reading = FSAccess.EXECUTE | FSAccess.READ_FILE | FSAccess.READ_DIR | FSAccess.IOCTL_DEV
+    ctypes.set_errno(0)  # the library takes any earlier error for its own
     rules = Ruleset(FSAccess.all() & ~reading)
     for path in filter(os.path.exists, (*writable, *DEVICES, "/proc")):
         rules.allow(path, rules=None if os.path.isdir(path) else FSAccess.WRITE_FILE)

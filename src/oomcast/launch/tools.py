@@ -16,6 +16,18 @@ ELSEWHERE = ("sbatch", "srun", "qsub", "bsub", "ssh", "pdsh", "docker", "podman"
 # Training scripts end with these, or clear the cards with them first.
 SKIPPED = ("shutdown", "poweroff", "reboot", "halt", "pkill", "killall", "scancel", "scp")
 FILE_COMMANDS = ("chmod", "cp", "ln", "mkdir", "mv", "rm", "rmdir", "tee", "touch")
+PYTHON_COMMANDS = (
+    *("python", "python3", "torchrun", "accelerate", "deepspeed"),
+    *("llamafactory-cli", "swift", "trl", "axolotl", "nohup", "uv"),
+)
+
+
+def path_keepers(scratch: Scratch) -> dict[str, str]:
+    """Exported bash functions that put the agent back after a script's `PYTHONPATH=.`."""
+    path = f'PYTHONPATH={shlex.quote(str(scratch.site))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
+    return {
+        f"BASH_FUNC_{name}%%": f'() {{ {path} command {name} "$@"; }}' for name in PYTHON_COMMANDS
+    }
 
 
 def harmless(scratch: Scratch) -> Path:
