@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from oomcast import __version__
-from oomcast.capture import advice, job, memory
+from oomcast.capture import advice, guard, job, memory
 from oomcast.capture.codec import decode, dumps
 from oomcast.catalog.text import text
 from oomcast.errors import InputError
@@ -18,7 +18,7 @@ from oomcast.errors import InputError
 FORMAT, VERSION = "oomcast-capture", 1
 RECORDS = {
     name: kind
-    for module in (advice, job, memory)
+    for module in (advice, guard, job, memory)
     for name, kind in vars(module).items()
     if dataclasses.is_dataclass(kind) and kind.__module__ == module.__name__
 }

@@ -1,0 +1,178 @@
+"""A piece of the journal, in a form that can be replayed after any other piece.
+
+What a piece allocates and frees itself is known by its slot. A tensor that outlives its piece is
+a survivor. It joins a queue under a key that is the same in every step, and a later piece frees
+it by its place in that queue. So a replayed step can free what an executed one left, and back.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from oomcast.forecast import journal
+from oomcast.forecast.journal import Allocation
+
+TAKE, GIVE, SHARE, DROP, SHARE_KEPT, CALL = range(6)
+
+
+class Reach(NamedTuple):
+    """An event on a survivor of an earlier piece, with `older` before it and `newer` after it."""
+
+    position: int
+    code: int
+    key: int
+    older: int
+    newer: int  # for SHARE_KEPT, the stream
+
+
+@dataclass(eq=False)
+class Program:
+    allocations: list[Allocation] = field(default_factory=list)  # by slot
+    events: list[tuple[int, int, Any]] = field(default_factory=list)  # code, slot, detail
+    reaches: list[Reach] = field(default_factory=list)
+    survivors: list[tuple[int, int]] = field(default_factory=list)  # slot, key
+    skeleton: int = 0  # equal for pieces that differ only in their sizes
+    results: tuple[int, ...] = ()  # further numbers for a template to predict
+
+    def sizes(self) -> list[int]:
+        return [allocation.size for allocation in self.allocations]
+
+    def beyond(self, other: Program) -> Program:
+        """What this piece leaves behind or clears away, and `other` does not: one-time work."""
+        kept = {key for _, key in other.survivors}
+        cleared = {reach.key for reach in other.reaches}
+        rest = Program()
+        rest.reaches = [r._replace(position=0) for r in self.reaches if r.key not in cleared]
+        for slot, key in self.survivors:
+            if key not in kept:
+                rest.events.append((TAKE, len(rest.allocations), None))
+                rest.survivors.append((len(rest.allocations), key))
+                rest.allocations.append(self.allocations[slot])
+        return rest
+
+
+class Recorder:
+    """Turns journal events into programs, and keeps track of the survivors in the real process."""
+
+    def __init__(self) -> None:
+        self.queues: list[list[Allocation]] = []
+        self.gpus = 1
+        self.uses_streams = False
+        self.events = 0
+        self.bounded: dict[int, int] = {}  # keys whose holder is known to have a greatest length
+        self._keys: dict[tuple[Any, ...], int] = {}
+        self._key_of: dict[Allocation, int] = {}
+        self._most: list[int] = []
+        self._freed: set[int] = set()
+        self._passing: set[int] = set()
+        self._recent: dict[tuple[int, int], Program] = {}
+
+    def record(self, events: list[journal.Event], per_batch: bool = False) -> Program:
+        """`per_batch` says that a piece like this runs for every batch."""
+        program, slots = Program(), dict[Allocation, int]()
+        freed: list[int] = []
+        self.events += len(events)
+        for code, subject in events:
+            if code == journal.FREE and subject in slots:
+                freed.append(slots.pop(subject))
+                continue
+            if freed and code != journal.FREE:
+                _close_frees(program, freed)
+            if code == journal.ALLOCATE:
+                slots[subject] = len(program.allocations)
+                program.events.append((TAKE, slots[subject], None))
+                program.allocations.append(subject)
+            elif code == journal.FREE:
+                self._drop(program, subject, per_batch)
+            elif code == journal.RECORD_STREAM:
+                self._share(program, slots, *subject)
+            else:
+                program.events.append((CALL, code, subject))
+        _close_frees(program, freed)
+        self._keep(program, slots)
+        program.skeleton = _skeleton(program)
+        return self._interned(program)
+
+    def census(self) -> dict[int, int]:
+        return {key: len(queue) for key, queue in enumerate(self.queues) if queue}
+
+    def caps(self) -> list[int]:
+        """How long each queue can get. Replay sweeps the excess, which a mismatch would leave."""
+        caps = [
+            most if key in self._passing or (most == 1 and key not in self._freed) else 2**62
+            for key, most in enumerate(self._most)
+        ]
+        for key, length in self.bounded.items():
+            caps[key] = length
+        return caps
+
+    def growing(self) -> list[int]:
+        """Keys that have been allocated again and again, and never freed."""
+        return [
+            key
+            for key, most in enumerate(self._most)
+            if most > 1 and key not in self._freed and key not in self.bounded
+        ]
+
+    def _drop(self, program: Program, allocation: Allocation, per_batch: bool) -> None:
+        key = self._key_of.pop(allocation, None)
+        if key is None:  # made while the data was being walked, which is no part of the job
+            return
+        queue = self.queues[key]
+        older = queue.index(allocation)
+        del queue[older]
+        program.reaches.append(Reach(len(program.events), DROP, key, older, len(queue) - older))
+        self._freed.add(key)
+        if per_batch:
+            self._passing.add(key)
+
+    def _share(
+        self, program: Program, slots: dict[Allocation, int], allocation: Allocation, stream: int
+    ) -> None:
+        self.uses_streams |= stream != allocation.stream
+        if allocation in slots:
+            program.events.append((SHARE, slots[allocation], stream))
+        elif (key := self._key_of.get(allocation)) is not None:
+            older = self.queues[key].index(allocation)
+            program.reaches.append(Reach(len(program.events), SHARE_KEPT, key, older, stream))
+
+    def _keep(self, program: Program, slots: dict[Allocation, int]) -> None:
+        seen = collections.Counter[tuple[Any, ...]]()
+        for allocation, slot in slots.items():
+            name = (allocation.gpu, allocation.op, allocation.site, allocation.module)
+            seen[name] += 1
+            key = self._keys.setdefault((name, seen[name]), len(self._keys))
+            if key == len(self.queues):
+                self.queues.append([])
+                self._most.append(0)
+            self.queues[key].append(allocation)
+            self._most[key] = max(self._most[key], len(self.queues[key]))
+            self._key_of[allocation] = key
+            program.survivors.append((slot, key))
+        self.gpus = max([self.gpus, *(gpu + 1 for gpu in {a.gpu for a in program.allocations})])
+
+    def _interned(self, program: Program) -> Program:
+        """A job that executes the same step again and again keeps one copy of it."""
+        identity = (program.skeleton, hash((*program.sizes(), *program.reaches)))
+        if len(self._recent) > 256:
+            self._recent.clear()
+        return self._recent.setdefault(identity, program)
+
+
+def _close_frees(program: Program, freed: list[int]) -> None:
+    """The order of adjacent frees changes nothing, and may depend on a hash table."""
+    program.events += [(GIVE, slot, None) for slot in sorted(freed)]
+    freed.clear()
+
+
+def _skeleton(program: Program) -> int:
+    return hash((tuple(program.events), tuple(program.survivors), *_outline(program.allocations)))
+
+
+def _outline(allocations: list[Allocation]) -> Iterable[tuple[Any, ...]]:
+    for allocation in allocations:
+        arity = len(allocation.formula[1]) if allocation.formula else None
+        yield allocation.op, allocation.gpu, allocation.stream, arity

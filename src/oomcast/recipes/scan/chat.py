@@ -1,0 +1,110 @@
+"""Applies a chat template, and keeps in the count whatever the template would drop."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from oomcast.catalog.text import Text, text
+from oomcast.recipes.scan.protocol import Message, RowError
+
+_MARK = "oomcastmark"
+_QUESTION = {"role": "user", "content": "a"}
+_ANSWER = {"role": "assistant", "content": "b"}
+_CALL = {"id": "a" * 9, "type": "function", "function": {"name": _MARK, "arguments": {}}}
+_TOOL = {"name": _MARK, "description": "a", "parameters": {"type": "object", "properties": {}}}
+# A conversation for each feature, which shows the mark only if the template renders that feature.
+_PROBES: dict[str, tuple[list[Any], list[Any] | None]] = {
+    "system": ([{"role": "system", "content": _MARK}, _QUESTION, _ANSWER], None),
+    "tool": ([_QUESTION, _ANSWER, {"role": "tool", "content": _MARK}, _ANSWER], None),
+    "tool_calls": ([_QUESTION, {**_ANSWER, "tool_calls": [_CALL]}], None),
+    "tools": ([_QUESTION, _ANSWER], [{"type": "function", "function": _TOOL}]),
+}
+
+
+class Template:
+    def __init__(self, owner: Any, assume: Callable[[Text], None]) -> None:
+        """`owner` is a tokenizer, or a processor, whose templates want content in parts."""
+        self._owner, self._assume = owner, assume
+        self._wants_parts = hasattr(owner, "tokenizer")
+        self.exists = bool(getattr(owner, "chat_template", None))
+        self._lacks = {name for name, probe in _PROBES.items() if not self._shows(*probe)}
+
+    def _shows(self, chat: list[Message], tools: list[Any] | None) -> bool:
+        try:
+            return _MARK in self._apply([chat], tools)[0]
+        except Exception:  # templates refuse by raising anything
+            return False
+
+    def render(self, chats: list[list[Message]], tools: list[Any] | None = None) -> list[str]:
+        if not self.exists:
+            self._assume(text("scan.no_template"))
+        chats = [self._adapt(chat, tools) for chat in chats]
+        try:
+            return self._apply(chats, None if "tools" in self._lacks else tools)
+        except ImportError:
+            raise
+        except Exception as error:
+            raise RowError(text("scan.template_refused", reason=str(error)[:200])) from error
+
+    def _apply(self, chats: list[list[Message]], tools: list[Any] | None) -> list[str]:
+        if not self.exists:
+            return ["\n".join(self._flat(m["content"]) for m in chat) for chat in chats]
+        shape = _as_parts if self._wants_parts else self._flat
+        if self._wants_parts or any(not isinstance(chat[0]["content"], str) for chat in chats):
+            chats = [[{**m, "content": shape(m["content"])} for m in chat] for chat in chats]
+        options = {"tools": tools} if tools else {}
+        apply = self._owner.apply_chat_template
+        rendered = apply(chats, tokenize=False, **options) if len(chats) > 1 else None
+        if isinstance(rendered, list):  # transformers before 4.41 renders one at a time
+            return rendered
+        return [apply(chat, tokenize=False, **options) for chat in chats]
+
+    def _flat(self, content: str | list[dict[str, Any]]) -> str:
+        if isinstance(content, str):
+            return content
+        return "".join(
+            part["text"]
+            if part["type"] == "text"
+            else str(getattr(self._owner, f"{part['type']}_token", f"<{part['type']}>"))
+            for part in content
+        )
+
+    def _adapt(self, chat: list[Message], tools: list[Any] | None) -> list[Message]:
+        """Training frameworks write such parts into ordinary turns, so they do take tokens."""
+        if tools and self._lacking("tools"):
+            first = chat[0] if chat[0]["role"] == "system" else {"role": "system", "content": ""}
+            chat = [_joined(first, first["content"], _json(tools)), *chat[first is chat[0] :]]
+        if chat[0]["role"] == "system" and len(chat) > 1 and self._lacking("system"):
+            chat = [_joined(chat[1], chat[0]["content"], chat[1]["content"]), *chat[2:]]
+        if any(m["role"] == "tool" or "tool_calls" in m for m in chat):
+            chat = [self._adapt_tool_turn(message) for message in chat]
+        return chat
+
+    def _adapt_tool_turn(self, message: Message) -> Message:
+        if message["role"] == "tool" and self._lacking("tool"):
+            return {**message, "role": "user"}
+        if message.get("tool_calls") and self._lacking("tool_calls"):
+            plain = {"role": message["role"]}
+            return _joined(plain, message["content"], _json(message["tool_calls"]))
+        return message
+
+    def _lacking(self, feature: str) -> bool:
+        if feature in self._lacks and self.exists:
+            self._assume(text("scan.template_lacks", feature=feature))
+        return feature in self._lacks
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _as_parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _joined(message: Message, first: Any, second: Any) -> Message:
+    if isinstance(first, str) and isinstance(second, str):
+        return {**message, "content": f"{first}\n\n{second}" if first else second}
+    return {**message, "content": _as_parts(first) + _as_parts(second)}

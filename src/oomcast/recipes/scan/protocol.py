@@ -1,0 +1,43 @@
+"""What passes, pickled, between `scan` and the process that it starts.
+
+`Settings` go first. Then each list of samples is answered by a `Reply`, or by a Text that says why
+no sample can be measured.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from oomcast.catalog.text import Text
+
+Message = dict[str, Any]
+Media = tuple[str, Any]  # "image" or "video", and the file as the row gives it
+# The texts or conversations (two for a preference pair), the tools, and the media.
+Sample = tuple[list[Any], list[dict[str, Any]] | None, list[Media]]
+# The length, the part of it that is media, and the length after a cut and a round trip.
+Measure = tuple[int, int, int]
+
+
+@dataclass
+class Settings:
+    model: str
+    trust_remote_code: bool = False
+    cutoff: int | None = None
+    media_folders: list[str] = field(default_factory=list)
+    max_pixels: int | None = None
+    fps: float | None = None
+
+
+@dataclass
+class Reply:
+    measures: list[Measure | Text]
+    assumptions: list[Text]
+
+
+class RowError(Exception):
+    """One row cannot be measured. The others can."""
+
+    def __init__(self, reason: Text) -> None:
+        super().__init__(reason)
+        self.reason = reason

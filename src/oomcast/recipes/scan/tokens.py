@@ -1,0 +1,140 @@
+"""Measures samples with the model's own tokenizer."""
+
+from __future__ import annotations
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from oomcast.catalog.text import Text, text
+from oomcast.errors import InputError
+from oomcast.recipes.scan.chat import Template
+from oomcast.recipes.scan.media import Expansion
+from oomcast.recipes.scan.protocol import Measure, Reply, RowError, Sample, Settings
+
+_SLICE = 512
+# A sample's texts, whether the tokenizer adds its special tokens, and what media will add.
+Rendered = tuple[list[str], bool, int]
+
+
+class Meter:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._assumptions: list[Text] = []
+        self._tokenizer = self._load("AutoTokenizer")
+        # Given only a config, transformers 5 builds a tokenizer that has no vocabulary.
+        if len(self._tokenizer) <= len(self._tokenizer.get_added_vocab()) + 1:
+            reason = text("scan.no_vocabulary")
+            raise InputError(text("scan.no_tokenizer", model=settings.model, reason=reason))
+        self._template = Template(self._tokenizer, self._assume)
+        self._tokenizer("a")  # resets the padding and truncation that tokenizer.json may hold
+        backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        self._encode_fast = getattr(backend, "encode_batch_fast", None)
+        self._worker = ThreadPoolExecutor(1)
+
+    def _load(self, kind: str) -> Any:
+        import transformers
+
+        model, trust = self._settings.model, self._settings.trust_remote_code
+        try:
+            return getattr(transformers, kind).from_pretrained(model, trust_remote_code=trust)
+        except Exception as error:
+            reason = " ".join(str(error).split())[:500]
+            name = "scan.no_tokenizer" if kind == "AutoTokenizer" else "scan.no_processor"
+            raise InputError(text(name, model=model, reason=reason)) from error
+
+    def _assume(self, assumption: Text) -> None:
+        if assumption not in self._assumptions:
+            self._assumptions.append(assumption)
+
+    @functools.cached_property
+    def _expansion(self) -> Expansion:
+        processor = self._load("AutoProcessor")
+        if not hasattr(processor, "tokenizer"):
+            raise InputError(text("scan.text_model", model=self._settings.model))
+        return Expansion(processor, self._settings, self._assume)
+
+    @functools.cached_property
+    def _text_template(self) -> Template:
+        """A vision model may keep its only template in the processor."""
+        if not self._template.exists:
+            try:
+                return self._expansion.template
+            except InputError:
+                pass
+        return self._template
+
+    def measure(self, samples: list[Sample]) -> Reply:
+        # The tokenizer works outside the interpreter's lock, so the next slice renders meanwhile.
+        counted = [
+            self._worker.submit(self._count, self._render(samples[start : start + _SLICE]))
+            for start in range(0, len(samples), _SLICE)
+        ]
+        return Reply([measure for part in counted for measure in part.result()], self._assumptions)
+
+    def _render(self, samples: list[Sample]) -> list[Rendered | Text]:
+        plain = [
+            len(chats) == 1 and not (tools or media or isinstance(chats[0], str))
+            for chats, tools, media in samples
+        ]
+        if all(plain):  # one call for many rows saves a third of the template's time
+            try:
+                template = self._text_template
+                texts = template.render([chats[0] for chats, _, _ in samples])
+                return [([words], not template.exists, 0) for words in texts]
+            except RowError:
+                pass
+        return [self._render_one(sample) for sample in samples]
+
+    def _render_one(self, sample: Sample) -> Rendered | Text:
+        sequences, tools, media = sample
+        if isinstance(sequences[0], str):
+            return sequences, True, 0
+        try:
+            template = self._expansion.template if media else self._text_template
+            texts = template.render(sequences, tools)
+            if not media:
+                return texts, not template.exists, 0
+            begun = texts[0].startswith(self._tokenizer.bos_token or "\0")
+            return texts, not begun, self._expansion.added(media)
+        except RowError as error:
+            return error.reason
+
+    def _count(self, rows: list[Rendered | Text]) -> list[Measure | Text]:
+        try:
+            encoded = {special: iter(self._encode_rows(rows, special)) for special in (False, True)}
+        except (TypeError, ValueError) as error:  # half of a surrogate pair, for one
+            if len(rows) > 1:
+                return [measure for row in rows for measure in self._count([row])]
+            return [text("scan.untokenizable", reason=str(error)[:200])]
+        longest = [
+            row if isinstance(row, Text) else max([next(encoded[row[1]]) for _ in row[0]], key=len)
+            for row in rows
+        ]
+        regrown = self._round_trip(longest) if self._settings.cutoff else {}
+        return [
+            row if isinstance(row, Text) else (len(ids) + row[2], row[2], regrown.get(index, 0))  # type: ignore[arg-type]
+            for index, (row, ids) in enumerate(zip(rows, longest, strict=True))
+        ]
+
+    def _encode_rows(self, rows: list[Rendered | Text], special: bool) -> list[Any]:
+        chosen = (row for row in rows if not isinstance(row, Text) and row[1] == special)
+        return self._encode([words for row in chosen for words in row[0]], special)
+
+    def _encode(self, texts: list[str], special: bool) -> list[Any]:
+        if not texts:
+            return []
+        if self._encode_fast:  # skips the offsets, and the lists of ids
+            return list(self._encode_fast(texts, add_special_tokens=special))
+        return list(self._tokenizer(texts, add_special_tokens=special)["input_ids"])
+
+    def _round_trip(self, encoded: list[Any]) -> dict[int, int]:
+        """Cuts, decodes and tokenizes again the rows that reach half of the cut-off."""
+        cutoff = self._settings.cutoff or 0
+        cut = {
+            index: getattr(ids, "ids", ids)[:cutoff]
+            for index, ids in enumerate(encoded)
+            if not isinstance(ids, Text) and 2 * len(ids) >= cutoff
+        }
+        again = self._encode([self._tokenizer.decode(ids) for ids in cut.values()], special=False)
+        return dict(zip(cut, map(len, again), strict=True))
