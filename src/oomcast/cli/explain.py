@@ -30,11 +30,15 @@ def command(
     ] = None,
     model: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="The model's name, folder or config.json, if the log lacks it."),
+        typer.Option(
+            metavar="NAME", help="The model's name, folder or config.json, if the log lacks it."
+        ),
     ] = None,
     markdown: Annotated[
         bool,
-        typer.Option("--markdown", help="A reply to paste into a thread, with no home folders or tokens."),
+        typer.Option(
+            "--markdown", help="A reply to paste into a thread, with no home folders or tokens."
+        ),
     ] = False,
     json: options.Json = None,
     html: options.Html = None,
@@ -42,7 +46,9 @@ def command(
 ) -> None:
     """Say why a job ran out of memory, from its log or a PyTorch memory snapshot."""
     names = files or ["-"]
-    options.check_outputs(json, html, "-" if markdown else None, inputs=[*names, "/dev/stdin", model or ""])
+    options.check_outputs(
+        json, html, "-" if markdown else None, inputs=[*names, "/dev/stdin", model or ""]
+    )
     if "-" in names and sys.stdin is None:
         raise InputError(text("explain.empty"))
     if "-" in names and sys.stdin.isatty():

@@ -105,7 +105,9 @@ class Case:
         """This process's whole use. In a container it is listed by an id that it does not know."""
         if self.size("own") >= self.reserved > 0:
             return self.size("own")
-        sizes = (size for _, size in self.message.processes if 0 <= size - self.reserved <= 2 * OVERHEAD)
+        sizes = (
+            size for _, size in self.message.processes if 0 <= size - self.reserved <= 2 * OVERHEAD
+        )
         return min(sizes, default=0) if self.reserved else 0
 
     @property
@@ -121,7 +123,8 @@ class Case:
             seen.progress.done: seen.progress
             for seen in self.sightings
             if seen.progress.done
-            and figures == [seen.message.sizes.get(n) for n in ("requested", "allocated", "reserved")]
+            and figures
+            == [seen.message.sizes.get(n) for n in ("requested", "allocated", "reserved")]
         }
         return list(steps.values()) if max(steps, default=0) - min(steps, default=0) > 1 else []
 
@@ -157,7 +160,9 @@ def _same(first: Sighting, second: Sighting) -> bool:
     one, other = first.message, second.message
     if not (one.sizes and other.sizes):
         nearby = one.line.speaker == other.line.speaker and first.progress == second.progress
-        return one.kind == other.kind or (one.tier == other.tier and nearby and not (one.sizes or other.sizes))
+        return one.kind == other.kind or (
+            one.tier == other.tier and nearby and not (one.sizes or other.sizes)
+        )
 
     def agree(name: str, within: float) -> bool:
         a, b = one.sizes.get(name), other.sizes.get(name)
@@ -169,5 +174,7 @@ def _same(first: Sighting, second: Sighting) -> bool:
         return True
     ranks = (one.device, one.line.rank) != (other.device, other.line.rank)
     places = {(s.frames[-1].path, s.frames[-1].function) for s in (first, second) if s.frames}
-    together = one.line.speaker == other.line.speaker and first.progress.done == second.progress.done
+    together = (
+        one.line.speaker == other.line.speaker and first.progress.done == second.progress.done
+    )
     return ranks and together and len(places) <= 1

@@ -153,7 +153,10 @@ def _late(case: Case) -> Iterator[Clue]:
     """Many good steps prove that the model, the optimizer and a typical batch all fit."""
     progress, growth = case.progress, case.growth
     if repeats := case.repeated_at:
-        steps, places = [p.done for p in repeats[:4]], [p.line.place() for p in repeats[:4] if p.line]
+        steps, places = (
+            [p.done for p in repeats[:4]],
+            [p.line.place() for p in repeats[:4] if p.line],
+        )
         yield _clue("long-batch", 2 * STRONG, "identical", None, steps=steps, places=places)
         return
     if growth and growth.high_water:
@@ -178,7 +181,9 @@ def _tensor(case: Case, shapes: Sequence[Shape]) -> Iterator[Clue]:
         # The loss holds about three copies of the logits, so a smaller one counts for as much.
         share = case.share * (1.5 if kind == "logits" else 1)
         weight = STRONG if share >= 2 * LARGE else FAIR + WEAK if share >= LARGE else WEAK
-        yield _clue(kind, weight if share >= SMALL / 2 else FAINT, f"{kind}_frame", frame, size=size)
+        yield _clue(
+            kind, weight if share >= SMALL / 2 else FAINT, f"{kind}_frame", frame, size=size
+        )
     for shape in shapes:
         if shape.kind in ("logits", "attention") and case.share >= SMALL:
             weight = WEAK + FAINT if shape.exact else FAINT
@@ -193,7 +198,9 @@ def _request(case: Case) -> Iterator[Clue]:
     values = {"size": size, "share": case.share}
     early = not case.settled and case.progress.done != 0 and phase is None
     if case.share < LARGE:
-        weight = WEAK if case.settled else FAIR if phase or case.progress.done == 0 else WEAK + FAINT
+        weight = (
+            WEAK if case.settled else FAIR if phase or case.progress.done == 0 else WEAK + FAINT
+        )
         yield _clue("activations", weight, "small_request", case.phase[1], size=size)
         if not case.settled:
             yield from _resident(case, early)

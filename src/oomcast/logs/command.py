@@ -38,7 +38,10 @@ def find_command(lines: Sequence[Line], failure: Line) -> Command | None:
     for at, line in enumerate(lines):
         if found and line.index > failure.index:
             break
-        if any(part in line.text for part in ("python", "run ", "deepspeed ", "launch", " train", "swift ", "trl ")):
+        if any(
+            part in line.text
+            for part in ("python", "run ", "deepspeed ", "launch", " train", "swift ", "trl ")
+        ):
             found = _listed(line) or _typed(lines[at : at + LONGEST]) or found
     return found
 

@@ -28,7 +28,9 @@ def explain(sources: Sequence[Source], model: str | None = None) -> Explanation:
         with _opened(source) as (file, head, name):
             if head.startswith(_CAPTURE):
                 raise InputError(text("explain.capture", name=name))
-            if (head[:1] == b"\x80" and head[1:2] in b"\2\3\4\5") or name.endswith((".pickle", ".pkl")):
+            if (head[:1] == b"\x80" and head[1:2] in b"\2\3\4\5") or name.endswith(
+                (".pickle", ".pkl")
+            ):
                 # Imported here so that a log does not wait for `pickle`.
                 from oomcast.logs.snapshot import explain_snapshot
                 from oomcast.logs.snapshot_file import read_snapshot
@@ -53,7 +55,11 @@ def _opened(source: Source) -> Iterator[tuple[IO[bytes], bytes, str]]:
     name = os.fspath(source) if isinstance(source, (str, os.PathLike)) else "stdin"
     try:
         with ExitStack() as stack:
-            file = stack.enter_context(open(source, "rb")) if isinstance(source, (str, os.PathLike)) else source
+            file = (
+                stack.enter_context(open(source, "rb"))
+                if isinstance(source, (str, os.PathLike))
+                else source
+            )
             if hasattr(file, "peek") and file.peek(2)[:2] == b"\x1f\x8b":
                 import gzip
 

@@ -68,7 +68,9 @@ def memory_of(case: Case) -> dict[str, int]:
 def _estimate_model(case: Case, evidence: Evidence) -> None:
     """Lower bounds from the model's size, left out where the log does not say how it is spread."""
     job, parameters = case.job, case.model.parameters
-    spread = job.on("device_map") or case.marked("device_map") or (job.visible > 1 and not job.ranks)
+    spread = (
+        job.on("device_map") or case.marked("device_map") or (job.visible > 1 and not job.ranks)
+    )
     unknown_stage = job.on("deepspeed") and not job.zero_stage
     if not (parameters and case.model.certain) or spread or unknown_stage or offloads(job):
         return

@@ -70,8 +70,12 @@ _WANTED = {key for keys in KEYS.values() for key in keys.split()}.union(
 )
 _VALUE = r"""((?:[^\s'",(){}\[\]\\]|,(?=\w)(?!\w+=)|\\(?=\w)){1,300})"""
 _FLAG = re.compile(rf"""--([A-Za-z][\w-]{{1,50}})(?:(?:=| +|['"], *)['"]?(?!-){_VALUE})?""")
-_PAIR = re.compile(rf"""(?<![\w./-])([A-Za-z_]\w{{1,50}})['"]? ?(?:[:=]|\.{{3,80}}) *(?:['"]?{_VALUE}(\(?)|$|\{{)""")
-_VERSION = re.compile(r"(?<![\w.-])(?:py)?(torch|transformers)`?(?: version[^:\n]{0,10})?[ :=]{1,60}(\d{1,3}(?:\.\d{1,3}){1,2})")
+_PAIR = re.compile(
+    rf"""(?<![\w./-])([A-Za-z_]\w{{1,50}})['"]? ?(?:[:=]|\.{{3,80}}) *(?:['"]?{_VALUE}(\(?)|$|\{{)"""
+)
+_VERSION = re.compile(
+    r"(?<![\w.-])(?:py)?(torch|transformers)`?(?: version[^:\n]{0,10})?[ :=]{1,60}(\d{1,3}(?:\.\d{1,3}){1,2})"
+)
 _SIBLING = re.compile(r"(?:Killing subprocess|Sending process|\(pid:) (\d+)")
 _OFF = ("false", "0", "none", "null", "no", "off")
 
@@ -123,8 +127,10 @@ class Job:
 
     @property
     def adapters(self) -> bool:
-        return self.on("method") and self.word("method") != "full" or (
-            not self.get("method") and self.on("lora")
+        return (
+            self.on("method")
+            and self.word("method") != "full"
+            or (not self.get("method") and self.on("lora"))
         )
 
     @property
@@ -150,7 +156,9 @@ def read_settings(lines: Sequence[Line]) -> list[Setting]:
         for phrase, key in _PHRASES.items():
             words = words.replace(phrase, key)
         pairs = [(key, value or "true", True) for key, value in _FLAG.findall(words)]
-        pairs += [(k, value or "true", False) for k, value, call in _PAIR.findall(words) if not call]
+        pairs += [
+            (k, value or "true", False) for k, value, call in _PAIR.findall(words) if not call
+        ]
         for key, value, flag in pairs:
             name = key.lower().replace("-", "_")
             if name in _WANTED and not value.startswith(("self.", "args.", "$", "training_args.")):
@@ -179,7 +187,7 @@ def framework_of(job: Job, frames: Sequence[Frame]) -> str:
     paths = " ".join(frame.path for frame in frames).lower()
     program = job.command.words[0] if job.command else ""
     for name, packages in _PACKAGES:
-        if FRAMEWORKS[name].program == program or any(part in paths for part in packages):
+        if program in FRAMEWORKS[name].programs or any(part in paths for part in packages):
             return name
     for name, framework in FRAMEWORKS.items():
         if len(framework.marks & job.settings.keys() - {"model", "stage"}) >= 2:
@@ -187,7 +195,11 @@ def framework_of(job: Job, frames: Sequence[Frame]) -> str:
     if "finetuning_type" in job.settings:
         return "llama-factory"
     trainer = "per_device_train_batch_size" in job.settings or "transformers/trainer" in paths
-    return "trainer" if trainer or any(f.function == "_inner_training_loop" for f in frames) else "plain"
+    return (
+        "trainer"
+        if trainer or any(f.function == "_inner_training_loop" for f in frames)
+        else "plain"
+    )
 
 
 def _count_ranks(lines: Sequence[Line], at: Line) -> int:

@@ -12,7 +12,9 @@ from oomcast.catalog.text import Text, text
 LONGEST = 20_000  # a longer line is read in pieces, which keeps every pattern's time linear
 QUOTED = 90
 
-_ESCAPE = re.compile(r"(?:\x1b|\ufffd|\^\[|\\x1b|\\033|\\u001b)\[[0-9;?]{0,32}[A-Za-z]|[\0-\b\x1b\ufeff\u200b]")
+_ESCAPE = re.compile(
+    r"(?:\x1b|\ufffd|\^\[|\\x1b|\\033|\\u001b)\[[0-9;?]{0,32}[A-Za-z]|[\0-\b\x1b\ufeff\u200b]"
+)
 _CLOCK = r"\d\d?:\d\d:\d\d(?:[.,:]\d{1,9})?(?:Z| ?[+-]\d\d:?\d\d| UTC| [AP]M)?"
 _DATE = r"(?:\d{1,4}[-/.]\d\d?[-/.]\d{1,4}[T _,-]{1,2}|(?:[A-Z][a-z]{2} {1,2}){1,2}\d\d? )"
 _PREFIX = re.compile(
@@ -23,9 +25,18 @@ _PREFIX = re.compile(
     r"|[\w.-]{1,40} [\w.-]{1,40}\[\d+\]: |[>|│](?!=)))*"  # syslog; quotes and boxes
 )
 _RANK = re.compile(r"\[rank(\d{1,5})\]:? ?")
-_SPEAKER = re.compile(r"\[([\w-]{1,39})\]|([\w-]{1,39}) (?:commented|· comment|· description)\b.{0,60}")
+_SPEAKER = re.compile(
+    r"\[([\w-]{1,39})\]|([\w-]{1,39}) (?:commented|· comment|· description)\b.{0,60}"
+)
 _JSON_ESCAPES = (("\\\\", "/"), ("\\n", "\r"), ("\\r", "\r"), ('\\"', '"'), ("\\t", " "))
-_ENTITIES = (("&quot;", '"'), ("&#39;", "'"), ("&lt;", "<"), ("&gt;", ">"), ("&nbsp;", " "), ("<br>", "\r"))
+_ENTITIES = (
+    ("&quot;", '"'),
+    ("&#39;", "'"),
+    ("&lt;", "<"),
+    ("&gt;", ">"),
+    ("&nbsp;", " "),
+    ("<br>", "\r"),
+)
 
 
 @dataclass(slots=True)

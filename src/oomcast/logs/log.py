@@ -43,7 +43,9 @@ def _diagnose(case: Case, lines: Sequence[Line]) -> Diagnosis:
     on_gpu = gpu_failed(case)
     shapes = decode(case) if on_gpu else []
     causes = _causes(case, shapes)
-    script = next((f.path for f in case.frames if f.path.endswith(".py") and "-packages" not in f.path), "")
+    script = next(
+        (f.path for f in case.frames if f.path.endswith(".py") and "-packages" not in f.path), ""
+    )
     shortfall = case.size("allocated") + case.size("requested") - case.limit if case.size("allocated") else 0  # fmt: skip
     diagnosis = Diagnosis(
         headline=_headline(case, causes),

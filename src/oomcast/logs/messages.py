@@ -19,7 +19,9 @@ _START = re.compile(r"mpsallocated:|exceedallowedmemory|triedtoallocate|totalcap
 _SIZE = re.compile(r"(\d{1,20}(?:,\d{3})*)(?:[.,](\d{1,6}))?(?:([kmgtpe])i?b|bytes)")
 _DEVICE = re.compile(r"(?:gpu|npu|xpu|device)(\d{1,3})(?:;|has|would|$)")
 _PROCESS = re.compile(r"process(\d{1,10})has$")
-_BARE = re.compile(r"(?:.{0,200}\d {1,40}|.{0,300}[\]:] ?)?(Killed|killed(?=  ))(?:$|  | python)|MemoryError\b|SIGKILL$")
+_BARE = re.compile(
+    r"(?:.{0,200}\d {1,40}|.{0,300}[\]:] ?)?(Killed|killed(?=  ))(?:$|  | python)|MemoryError\b|SIGKILL$"
+)
 _EXCEPTION = re.compile(r"(?:[\w.]{1,80}\.)?[A-Z]\w{0,60}(?:Error|Exception)(?::|$)")
 
 
@@ -40,7 +42,9 @@ class Message:
 
 class _Squashed:
     def __init__(self, lines: list[Line]) -> None:
-        parts = ["".join(line.text.lower().replace("*", "").replace("`", "").split()) for line in lines]
+        parts = [
+            "".join(line.text.lower().replace("*", "").replace("`", "").split()) for line in lines
+        ]
         self.lines, self.text = lines, "".join(parts)
         self._starts = [0, *itertools.accumulate(map(len, parts))]
 
@@ -94,7 +98,9 @@ def _in_stream(stream: list[Line]) -> Iterator[Message]:
         if "illed" in line.text or line.text.startswith(("MemoryError", "SIGKILL")):
             if bare := _BARE.match(line.text):
                 host = bare[0] == "MemoryError"
-                yield Message("host" if host else "killed", formats.AFTERMATH, "cpu" if host else None, line)
+                yield Message(
+                    "host" if host else "killed", formats.AFTERMATH, "cpu" if host else None, line
+                )
         elif _EXCEPTION.match(line.text):
             yield Message("exception", formats.OTHER, None, line)
 
@@ -113,7 +119,9 @@ def _with_figures(squashed: _Squashed) -> Iterator[Message]:
         if body.startswith("totalcapac"):  # its beginning was cut off
             body = lead[-30:] + body
         words = lead + body[:50]
-        backend = next((b for b, marks in formats.BACKENDS if any(m in words for m in marks)), "cuda")
+        backend = next(
+            (b for b, marks in formats.BACKENDS if any(m in words for m in marks)), "cuda"
+        )
         message = Message("figures", formats.ALLOCATION, backend, *squashed.locate(start))
         _read_sizes(message, body.partition("ifreserved")[0])
         device = _DEVICE.search(lead[-20:] + body[:20] if body[:6] == "exceed" else body[:GAP])
@@ -145,7 +153,9 @@ def _read_sizes(message: Message, body: str) -> None:
 def _with_surroundings(messages: list[Message], stream: list[Line]) -> list[Message]:
     """Several marks may match one message; the one with figures, or the most exact, is kept."""
     lines_with_figures = {m.line.index + near for m in messages if m.sizes for near in (-1, 0, 1)}
-    by_line = {m.line.index: m for m in reversed(messages) if m.line.index not in lines_with_figures}
+    by_line = {
+        m.line.index: m for m in reversed(messages) if m.line.index not in lines_with_figures
+    }
     kept = [*(m for m in messages if m.sizes), *by_line.values()]
     kept.sort(key=lambda message: (message.line.index, message.column))
     indices, start = [line.index for line in stream], 0

@@ -67,7 +67,9 @@ def given_model(name: str) -> Dimensions:
             keys = ("hidden_size", "intermediate_size", "num_attention_heads")
             hidden, intermediate, heads = (int(values.get(key) or 0) for key in keys)
             title, vocabulary = config.resolve().parent.name, int(values["vocab_size"])
-            return Dimensions(title, _by_name(title).parameters, vocabulary, hidden, intermediate, heads)
+            return Dimensions(
+                title, _by_name(title).parameters, vocabulary, hidden, intermediate, heads
+            )
     except (OSError, ValueError, KeyError, TypeError, OverflowError) as error:
         raise InputError(text("explain.bad_config", name=name, reason=repr(error))) from error
     found = _by_name(name)
@@ -100,7 +102,9 @@ def _by_name(name: str) -> Dimensions:
     if model is None:
         return Dimensions(name.rstrip("/").rpartition("/")[2], parameters)
     title = name.rstrip("/").rpartition("/")[2] if billions else model.short_name
-    return Dimensions(title, parameters, model.vocabulary, model.hidden, model.intermediate, model.heads)
+    return Dimensions(
+        title, parameters, model.vocabulary, model.hidden, model.intermediate, model.heads
+    )
 
 
 def _mentioned(lines: Sequence[Line]) -> Dimensions | None:

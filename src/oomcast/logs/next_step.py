@@ -14,10 +14,14 @@ from oomcast.logs.lines import Line
 
 GIB = 2**30
 SAME_CARD = 0.45 * GIB  # one model's capacity varies by this much with the driver
-_COUNTED = re.compile(r"(?<![\w.])(\d{1,2}) ?(?:[x*×]|张|卡|块) ?(?:rtx ?)?[avh]?\d{2,4}(?!\d|\.\d| ?x)")
+_COUNTED = re.compile(
+    r"(?<![\w.])(\d{1,2}) ?(?:[x*×]|张|卡|块) ?(?:rtx ?)?[avh]?\d{2,4}(?!\d|\.\d| ?x)"
+)
 
 
-def next_step(case: Case, causes: Sequence[Cause], lines: Sequence[Line]) -> tuple[Text | None, str | None]:
+def next_step(
+    case: Case, causes: Sequence[Cause], lines: Sequence[Line]
+) -> tuple[Text | None, str | None]:
     first = causes[0]
     if first.id in ("not-oom", "host-memory") or case.message.backend not in ("cuda", "hip"):
         return None, None
@@ -31,7 +35,9 @@ def next_step(case: Case, causes: Sequence[Cause], lines: Sequence[Line]) -> tup
     parts = [shlex.join(words), "--", shlex.join(command.words) if command else "<your command>"]
     variables = [word.partition("=") for word in command.variables] if command else []
     parts[:0] = [f"{name}={shlex.quote(value)}" for name, _, value in variables]
-    return text("explain.next_plan" if first.confidence == "high" else "explain.next_undecided"), " ".join(parts)
+    return text(
+        "explain.next_plan" if first.confidence == "high" else "explain.next_undecided"
+    ), " ".join(parts)
 
 
 def _cards(case: Case, lines: Sequence[Line]) -> str:

@@ -15,10 +15,17 @@ _GROWTH_WORDS = ("keeps growing", "keeps increasing", "keeps rising", "gradually
 _DEFAULTS_OFF = ("plain", "trainer")  # the other frameworks choose a precision or checkpointing
 
 
-def notes_of(case: Case, causes: Sequence[Cause], shapes: Sequence[Shape], lines: Sequence[Line]) -> list[Text]:
+def notes_of(
+    case: Case, causes: Sequence[Cause], shapes: Sequence[Shape], lines: Sequence[Line]
+) -> list[Text]:
     if not gpu_failed(case):
         return []
-    return [*_message(case), *_settings(case), *_lengths(case, shapes), *_growth(case, causes, lines)]
+    return [
+        *_message(case),
+        *_settings(case),
+        *_lengths(case, shapes),
+        *_growth(case, causes, lines),
+    ]
 
 
 def _message(case: Case) -> Iterator[Text]:
@@ -42,7 +49,9 @@ def _settings(case: Case) -> Iterator[Text]:
     job = case.job
     if job.spelled_out and job.framework in _DEFAULTS_OFF:
         if not (job.on("bf16") or job.on("fp16") or job.get("dtype")):
-            yield text("notes.no_precision_deepspeed" if job.on("deepspeed") else "notes.no_precision")
+            yield text(
+                "notes.no_precision_deepspeed" if job.on("deepspeed") else "notes.no_precision"
+            )
         if not job.on("checkpointing"):
             yield text("notes.no_checkpointing")
     if implicit_device_map(case) and (visible := job.get("visible")):
@@ -51,7 +60,12 @@ def _settings(case: Case) -> Iterator[Text]:
         yield text("notes.data_parallel")
     torch = job.versions.get("torch")
     flash = "fa2" in job.word("attention") or "flash" in job.word("attention")
-    if torch and torch < (2, 1, 1) and "transformers" in job.versions and not (flash or case.marked("piling")):
+    if (
+        torch
+        and torch < (2, 1, 1)
+        and "transformers" in job.versions
+        and not (flash or case.marked("piling"))
+    ):
         yield text("notes.eager", version=".".join(map(str, torch)))
 
 

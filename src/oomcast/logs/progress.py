@@ -31,7 +31,18 @@ _TURNS = (
     ("training", ("'loss':", '"loss":', "running training")),
 )  # fmt: skip
 _HIGH_WATER = ("max", "peak", "reserved", "cache", "used", "usage")
-_NOT_A_READING = ("free", "total", "cpu", "ram", "rss", "host", "virtual", "tried", "process", "the ")
+_NOT_A_READING = (
+    "free",
+    "total",
+    "cpu",
+    "ram",
+    "rss",
+    "host",
+    "virtual",
+    "tried",
+    "process",
+    "the ",
+)
 
 
 @dataclass
@@ -83,8 +94,13 @@ def _read_bars(progress: Progress, line: Line, words: str) -> bool:
             progress.doing, progress.doing_line = "loading" if done < total else None, line
         elif any(mark in label for mark in _CHORES) or "examples/s" in bar[3]:
             continue
-        elif any(mark in label for mark in _EVALUATING) or (inner and not re.search("[a-z]", label)):
-            progress.doing, progress.doing_line = "evaluation" if done < total else "evaluated", line
+        elif any(mark in label for mark in _EVALUATING) or (
+            inner and not re.search("[a-z]", label)
+        ):
+            progress.doing, progress.doing_line = (
+                "evaluation" if done < total else "evaluated",
+                line,
+            )
         else:
             if done != progress.done and progress.doing != "resumed":
                 progress.doing = None
@@ -143,5 +159,7 @@ def _rising(label: str, readings: list[tuple[int, Line]]) -> Growth | None:
     counted = [progress_of([line], []).done for line in (first, last)]
     steps = (counted[1] or 0) - (counted[0] or 0)
     steps = steps if steps > 0 else len(rises)
-    high_water = any(word in label for word in _HIGH_WATER) or "alloc" not in label and label != "ma"
+    high_water = (
+        any(word in label for word in _HIGH_WATER) or "alloc" not in label and label != "ma"
+    )
     return Growth(sizes, total // steps, steps, high_water, first, last)

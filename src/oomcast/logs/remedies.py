@@ -58,12 +58,16 @@ COMMANDS = {
     "confirm_kill": "sudo dmesg -T | grep -i 'killed process'",
     "blocking": "export CUDA_LAUNCH_BLOCKING=1",
 }
-CHANGES_TRAINING = "half_weights quantize small_optimizer lora precision shorter one_gpu eval_loss_only"
+CHANGES_TRAINING = (
+    "half_weights quantize small_optimizer lora precision shorter one_gpu eval_loss_only"
+)
 _PER_BATCH = ("activations", "attention", "logits", "long-batch")
 _COMMAND = "<your command>"
 
 
-def fixes_for(causes: Sequence[Cause], job: Job, backend: str | None = "cuda", script: str = "") -> list[Fix]:
+def fixes_for(
+    causes: Sequence[Cause], job: Job, backend: str | None = "cuda", script: str = ""
+) -> list[Fix]:
     """For the first cause, and the best one or two for each other cause that is likely too."""
     names = [name for name in FIXES[causes[0].id].split() if not _needless(name, job)]
     for cause in causes[1:]:
@@ -81,7 +85,7 @@ def fixes_for(causes: Sequence[Cause], job: Job, backend: str | None = "cuda", s
     fixes = []
     for name in list(dict.fromkeys(names))[:MOST_FIXES]:
         lines = [COMMANDS[name].format(**values)] if name in COMMANDS else _keys(name, job)
-        fixes.append(Fix(text(f"fixes.{name}"), name not in CHANGES_TRAINING.split(), lines))
+        fixes.append(Fix(text(f"remedies.{name}"), name not in CHANGES_TRAINING.split(), lines))
     return sorted(fixes, key=lambda fix: not fix.same_training)
 
 
@@ -139,29 +143,29 @@ def futile_for(causes: Sequence[Cause], job: Job, shortfall: int) -> Iterator[Te
     """`shortfall` is what the request would still lack if the cache were in one piece."""
     first = causes[0].id
     if first in ("not-oom", "host-memory"):
-        yield text("fixes.futile_gpu")
+        yield text("remedies.futile_gpu")
         return
     allocator = job.get("allocator")
     if shortfall > 0:
-        yield text("fixes.futile_allocator", size=shortfall)
+        yield text("futile.allocator", over=shortfall)
     elif allocator and "max_split_size_mb" in allocator.value:
-        yield text("fixes.futile_split", source=allocator.line.place())
+        yield text("remedies.futile_split", source=allocator.line.place())
     elif first in _PER_BATCH and any(cause.id == "fragmentation" for cause in causes):
-        yield text("fixes.futile_postpone")
+        yield text("remedies.futile_postpone")
     if first != "other-process":
-        yield text("fixes.futile_empty_cache")
+        yield text("futile.empty_cache")
     if first in ("weights", "optimizer", "leak") or (first == "data-parallel"):
-        yield text(f"fixes.futile_batch_{first}")
+        yield text("futile.leak" if first == "leak" else "futile.batch")
     if first in _PER_BATCH and _batch(job) == 1:
-        yield text("fixes.futile_accumulation")
+        yield text("futile.accumulation")
     if first in _PER_BATCH and (job.ranks > 1 or job.visible > 1):
-        yield text("fixes.futile_more_gpus")
+        yield text("remedies.futile_more_gpus")
     elif first in ("weights", "optimizer"):
-        yield text("fixes.futile_unsharded")
+        yield text("futile.cards_copies")
     if first in ("attention", "logits", "long-batch") and not job.on("4bit"):
-        yield text("fixes.futile_quantize")
+        yield text("remedies.futile_quantize")
     if any(_mentions(line, "clues.collecting") for line in causes[0].evidence):
-        yield text("fixes.futile_eval_batch")
+        yield text("futile.eval_batch")
 
 
 def _mentions(words: Text, id: str) -> bool:

@@ -39,12 +39,17 @@ def decode(case: Case) -> list[Shape]:
     sizes = range(least, most + 1)
     framed = case.tensor[0]
     if case.phase[0] in ("setup", "optimizer", "checkpoint") or case.marked("gathering") or case.marked("piling"):  # fmt: skip
-        return list(_weights(case.model, sizes))[:2] or list(_logits(case, sizes))[: framed == "logits"]
+        return (
+            list(_weights(case.model, sizes))[:2]
+            or list(_logits(case, sizes))[: framed == "logits"]
+        )
     shapes = [*_attention(case, sizes), *_logits(case, sizes), *_activations(case, sizes)]
     if case.model.hidden:
         shapes += _weights(case.model, sizes)
     shapes.sort(key=lambda shape: (shape.kind != framed, not shape.exact))
-    likely = [s for s in shapes if s.kind == framed and case.share > 0.02] or [s for s in shapes if s.exact]
+    likely = [s for s in shapes if s.kind == framed and case.share > 0.02] or [
+        s for s in shapes if s.exact
+    ]
     if likely:
         return likely[:1] if likely[0].exact else likely[:2]
     large = [shape for shape in shapes if shape.kind != "activations"] if case.share > 0.02 else []
@@ -107,12 +112,16 @@ def _attention(case: Case, sizes: range) -> Iterator[Shape]:
     batch, heads = _batch(case), case.model.heads
     for each, dtype in WIDTHS:
         for encoder, (count, patches) in ENCODERS.items():
-            if (batch or 1) * count * patches**2 * each in sizes and case.size("requested") % (256 * MIB):
+            if (batch or 1) * count * patches**2 * each in sizes and case.size("requested") % (
+                256 * MIB
+            ):
                 shape = f"{count} x {patches} x {patches}"
                 words = text("shapes.encoder", shape=shape, dtype=dtype, encoder=encoder)
                 yield Shape("attention", words, True)
         cell = (batch or 1) * (heads or 1) * each
-        lengths = range(math.isqrt((sizes.start - 1) // cell) + 1, math.isqrt(sizes[-1] // cell) + 1)
+        lengths = range(
+            math.isqrt((sizes.start - 1) // cell) + 1, math.isqrt(sizes[-1] // cell) + 1
+        )
         if not (heads and lengths):
             continue
         length, exact = _length(case, lengths, 512)

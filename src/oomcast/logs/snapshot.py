@@ -46,10 +46,23 @@ def explain_snapshot(snapshot: Snapshot) -> Diagnosis:
             held[kinds[block.stack]] += block.size
         held[_kind(snapshot.stacks[failure.stack], phases[failure.stack])] += failure.size
         _add_failure(evidence, snapshot, failure, phases[failure.stack], held)
-        _compare_passes(evidence, passes, series, failure if snapshot.stacks[failure.stack].frames else None)
+        _compare_passes(
+            evidence, passes, series, failure if snapshot.stacks[failure.stack].frames else None
+        )
     diagnosis = Diagnosis(
-        headline=text("explain.headline_snapshot" if failure else "explain.headline_healthy", device=snapshot.device),
-        facts=Facts("cuda" if failure else None, snapshot.device, failure and failure.size, None, allocated, snapshot.device_free, reserved),
+        headline=text(
+            "explain.headline_snapshot" if failure else "explain.headline_healthy",
+            device=snapshot.device,
+        ),
+        facts=Facts(
+            "cuda" if failure else None,
+            snapshot.device,
+            failure and failure.size,
+            None,
+            allocated,
+            snapshot.device_free,
+            reserved,
+        ),
         causes=diagnose(evidence)[:3],
         memory={"tensors": allocated, "cache": max(0, reserved - allocated)},
         holdings=_holdings(snapshot, live, kinds),
@@ -78,14 +91,18 @@ def _phase(stack: Stack) -> str | None:
 
 
 def _kind(stack: Stack, phase: str | None) -> str:
-    if phase in ("forward", "evaluation") or (phase == "backward" and marks.marked(stack.frames, "forward")):
+    if phase in ("forward", "evaluation") or (
+        phase == "backward" and marks.marked(stack.frames, "forward")
+    ):
         return marks.tensor_of(stack.frames)[0] or "activations"
     if phase == "setup":
         return "optimizer" if marks.marked(stack.frames, "building_state") else "weights"
     return "optimizer" if phase == "optimizer" else "other"
 
 
-def _passes(events: list[Event], phases: list[str | None]) -> tuple[list[_Pass], dict[int, int], int]:
+def _passes(
+    events: list[Event], phases: list[str | None]
+) -> tuple[list[_Pass], dict[int, int], int]:
     """Also the pass in which each address was last allocated, and the bytes alive at the end."""
     passes: list[_Pass] = []
     born: dict[int, int] = {}
@@ -110,7 +127,13 @@ def _median(values: list[int]) -> int:
     return sorted(values)[(len(values) - 1) // 2] if values else 0
 
 
-def _add_growth(evidence: Evidence, series: list[int], snapshot: Snapshot, live: dict[int, Event], born: dict[int, int]) -> None:
+def _add_growth(
+    evidence: Evidence,
+    series: list[int],
+    snapshot: Snapshot,
+    live: dict[int, Event],
+    born: dict[int, int],
+) -> None:
     """A leak is a line whose tensors outlive their step again and again."""
     rises = [later - earlier for earlier, later in itertools.pairwise(series)]
     survivors: dict[str, list[Event]] = {}
@@ -127,9 +150,13 @@ def _add_growth(evidence: Evidence, series: list[int], snapshot: Snapshot, live:
         evidence.growing = max(repeating, key=lambda site: repeating[site])
 
 
-def _add_failure(evidence: Evidence, snapshot: Snapshot, failure: Event, phase: str | None, held: Counter[str]) -> None:
+def _add_failure(
+    evidence: Evidence, snapshot: Snapshot, failure: Event, phase: str | None, held: Counter[str]
+) -> None:
     evidence.requested, evidence.phase = failure.size, phase
-    evidence.building_state = bool(marks.marked(snapshot.stacks[failure.stack].frames, "building_state"))
+    evidence.building_state = bool(
+        marks.marked(snapshot.stacks[failure.stack].frames, "building_state")
+    )
     if (snapshot.device_free or 0) < failure.size:  # else a cap stopped it, which is not recorded
         evidence.limit += snapshot.device_free or 0
     evidence.weights, evidence.state = held["weights"], held["optimizer"]
@@ -138,7 +165,9 @@ def _add_failure(evidence: Evidence, snapshot: Snapshot, failure: Event, phase: 
         evidence.passing = {}
 
 
-def _compare_passes(evidence: Evidence, passes: list[_Pass], series: list[int], failure: Event | None) -> None:
+def _compare_passes(
+    evidence: Evidence, passes: list[_Pass], series: list[int], failure: Event | None
+) -> None:
     """What the failing pass would have needed, from how the earlier ones went."""
     if len(passes) < 2:
         return
@@ -156,14 +185,22 @@ def _compare_passes(evidence: Evidence, passes: list[_Pass], series: list[int], 
 def _holdings(snapshot: Snapshot, live: dict[int, Event], kinds: dict[int, str]) -> list[Holding]:
     groups: dict[tuple[str, str], list[int]] = {}
     for block in live.values():
-        groups.setdefault((snapshot.stacks[block.stack].site, kinds[block.stack]), []).append(block.size)
-    holdings = [Holding(site, kind, sum(sizes), len(sizes)) for (site, kind), sizes in groups.items()]
+        groups.setdefault((snapshot.stacks[block.stack].site, kinds[block.stack]), []).append(
+            block.size
+        )
+    holdings = [
+        Holding(site, kind, sum(sizes), len(sizes)) for (site, kind), sizes in groups.items()
+    ]
     return sorted(holdings, key=lambda holding: -holding.size)[:MOST_HOLDINGS]
 
 
 def _advise(diagnosis: Diagnosis, snapshot: Snapshot, evidence: Evidence) -> None:
     if snapshot.holes:
-        holes = {"size": sum(snapshot.holes), "count": len(snapshot.holes), "largest": max(snapshot.holes)}
+        holes = {
+            "size": sum(snapshot.holes),
+            "count": len(snapshot.holes),
+            "largest": max(snapshot.holes),
+        }
         diagnosis.notes.append(text("notes.holes", **holes))
     if not snapshot.events:
         diagnosis.notes.append(text("notes.no_history"))
@@ -172,7 +209,12 @@ def _advise(diagnosis: Diagnosis, snapshot: Snapshot, evidence: Evidence) -> Non
     if not diagnosis.causes:
         return
     job = Job()
-    job.framework = framework_of(job, [frame for stack in snapshot.stacks[:200] for frame in stack.frames])
+    job.framework = framework_of(
+        job, [frame for stack in snapshot.stacks[:200] for frame in stack.frames]
+    )
     diagnosis.fixes = remedies.fixes_for(diagnosis.causes[:1], job)
     diagnosis.futile = list(remedies.futile_for(diagnosis.causes, job, 0))
-    diagnosis.next_step, diagnosis.command = text("explain.next_plan"), "oomcast plan -- <your command>"
+    diagnosis.next_step, diagnosis.command = (
+        text("explain.next_plan"),
+        "oomcast plan -- <your command>",
+    )

@@ -87,7 +87,9 @@ class _Reader:
             if entry["action"] == "oom" and "device_free" in entry:
                 snapshot.device_free = int(entry["device_free"])
             address, size = int(entry.get("addr", 0)), int(entry.get("size", 0))
-            stack = self._stack(entry.get("frames") if entry["action"] in ("alloc", "oom") else None)
+            stack = self._stack(
+                entry.get("frames") if entry["action"] in ("alloc", "oom") else None
+            )
             snapshot.events.append(Event(str(entry["action"]), address, size, stack))
         return snapshot
 
@@ -99,7 +101,9 @@ class _Reader:
                 self.snapshot.holes.append(size)
             else:
                 history = (block.get("history") or [block])[0]  # torch 2.0 keeps frames there
-                self.snapshot.live[address] = Event("alloc", address, size, self._stack(history.get("frames")))
+                self.snapshot.live[address] = Event(
+                    "alloc", address, size, self._stack(history.get("frames"))
+                )
             address += size
 
     def _stack(self, raw: Any) -> int:
@@ -107,7 +111,9 @@ class _Reader:
         raw = (raw or [])[:DEEPEST]
         ids = tuple(map(id, raw))
         if ids not in self._stacks:
-            python = [f for f in raw if str(f["filename"]).endswith(".py") or "<" in f["filename"][:1]]
+            python = [
+                f for f in raw if str(f["filename"]).endswith(".py") or "<" in f["filename"][:1]
+            ]
             lines = tuple(hash((f["filename"], f["line"])) for f in python)
             if lines not in self._stacks:
                 self._stacks[lines] = len(self.snapshot.stacks)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from oomcast.catalog.text import Text, format_size, text
+from oomcast.catalog.text import Text, text
 from oomcast.diagnosis.causes import title
 from oomcast.logs.answer import Diagnosis, Explanation
 from oomcast.report.terminal import clean
@@ -123,7 +123,7 @@ def _holdings(failure: Diagnosis) -> Iterator[Text]:
     for holding in failure.holdings:
         yield text(
             "explain.holding",
-            size=format_size(holding.size),
+            size=holding.size,
             count=holding.tensors,
             site=holding.site or text("explain.no_frames"),
         )

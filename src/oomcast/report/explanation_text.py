@@ -86,5 +86,7 @@ def _markdown_items(section: Section) -> Iterator[str]:
 def _escape(words: str) -> str:
     """Outside code spans, nothing from a log may become a link, a tag or a mention."""
     parts = re.split(r"(`[^`]+`)", redact(clean(words)).replace("\n", " "))
-    parts[::2] = [re.sub(r"([\\`*_\[\]<>|~#&])", r"\\\1", part).replace("@", "@\u200b") for part in parts[::2]]
+    parts[::2] = [
+        re.sub(r"([\\`*_\[\]<>|~#&])", r"\\\1", part).replace("@", "@\u200b") for part in parts[::2]
+    ]
     return "".join(parts)
