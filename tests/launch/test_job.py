@@ -202,3 +202,11 @@ sys.exit(40 + len(seen))
 
         assert ours.wait() == 41
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("written", "typed")]
+
+
+def test_a_real_run_passes_on_standard_error_and_the_signal_that_killed_the_job(capfd):
+    code = "import os, sys; print('said', file=sys.stderr, flush=True); os.kill(os.getpid(), 9)"
+
+    capture = launch([sys.executable, "-c", code], Request("run"))
+
+    assert (capture.last(Ended).exit_code, capfd.readouterr().err) == (-9, "said\n")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from oomcast.agent import launchers, redirect, uploads
+from oomcast.agent.redirect import hollow
 from oomcast.capture.file import Writer
 from oomcast.capture.request import Request
 
@@ -10,5 +11,6 @@ from oomcast.capture.request import Request
 def install(request: Request, writer: Writer) -> None:
     redirect.install(request.scratch)
     uploads.turn_off()
-    if request.card:
+    if request.card and not request.compute:  # real arithmetic needs every rank
+        hollow.install()
         launchers.install(request.gpus, writer)

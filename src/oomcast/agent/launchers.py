@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from oomcast import patching
@@ -17,8 +18,9 @@ from oomcast.capture.job import Note
 from oomcast.catalog.text import text
 
 CARDS = "OOMCAST_GPUS"  # the cards that a rank's node has at least
-RANKS = "OOMCAST_RANKS"  # set by our process, to try the same command in a world of another size
-LARGEST_NODE = 8  # a `--gpu` count above this is taken to cover all nodes
+USUAL_NODE = 8  # a `--gpu` count above this is taken to cover all nodes
+LARGEST_NODE = 16  # more ranks than this on one node stand for several usual ones
+SHAPE_MEMORY = ("PYTORCH_", "TORCH_CUDNN_", "CUBLAS_", "DS_")  # prefixes of variables
 
 
 def install(gpus: int | None, writer: Writer) -> None:
@@ -27,6 +29,7 @@ def install(gpus: int | None, writer: Writer) -> None:
         ("torch.distributed.launcher.api", _patch_torchrun),
         ("torch.multiprocessing.spawn", _patch_spawn),
         ("accelerate.commands.launch", _patch_accelerate),
+        ("accelerate.utils.launch", _patch_port_check),
         ("deepspeed.launcher.runner", _patch_deepspeed),
     ):
         patching.when_imported(name)(functools.partial(patch, world))
@@ -38,12 +41,12 @@ class _World:
 
     def enter(self, ranks: int, nodes: int) -> None:
         """Set the variables of rank 0, in a world of `ranks` processes on `nodes` machines."""
-        if asked := os.environ.get(RANKS):
-            ranks, nodes = int(asked), -(-int(asked) // max(ranks // nodes, LARGEST_NODE))
-        elif self.gpus:
-            if self.gpus > LARGEST_NODE and ranks == self.gpus * nodes:  # "one for each card"
+        if self.gpus:
+            if self.gpus > USUAL_NODE and ranks == self.gpus * nodes:  # "one for each card"
                 ranks = self.gpus
             self._compare(ranks, nodes, self.gpus)
+        if ranks > LARGEST_NODE * nodes:
+            nodes = -(-ranks // USUAL_NODE)
         local = -(-ranks // nodes)
         first = dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "CROSS_RANK"), 0)
         sizes = {"WORLD_SIZE": ranks, "ROLE_WORLD_SIZE": ranks, CARDS: local}
@@ -106,10 +109,14 @@ def _patch_accelerate(world: _World, launch: Any) -> None:
         args.deepspeed_multinode_launcher = "standard"  # the others log in to each node
         return args, defaults, *rest
 
-    patching.wrap(sys.modules["accelerate.utils.launch"], "is_port_in_use")(lambda *_: False)
     for name in ("sagemaker_launcher", "tpu_pod_launcher"):  # these would start a real job
         refusal = str(text("launch.elsewhere", program=name))
         patching.replace(launch, name, lambda *_, message=refusal: sys.exit(message))
+
+
+def _patch_port_check(_: _World, launch: Any) -> None:
+    """It would connect to a real job on this machine, and then refuse to start."""
+    patching.wrap(launch, "is_port_in_use", optional=True)(lambda *_: False)
 
 
 def _patch_deepspeed(world: _World, runner: Any) -> None:
@@ -119,10 +126,21 @@ def _patch_deepspeed(world: _World, runner: Any) -> None:
         cards = _deepspeed_cards(runner, options, world.gpus)
         world.enter(sum(map(len, cards)), len(cards))
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(int(os.environ[CARDS]))))
+        if len(cards) > 1:
+            os.environ.update(_deepspeed_variables())
         python = [sys.executable, "-u", *(["-m"] if options.module else [])]
         rank = [] if options.no_local_rank else ["--local_rank=0"]
         script = [options.user_script, *rank, *options.user_args]
         _run(script if options.no_python else python + script)
+
+
+def _deepspeed_variables() -> dict[str, str]:
+    """What DeepSpeed exports to each of several nodes, such as the allocator's settings."""
+    name = os.environ.get("DS_ENV_FILE", ".deepspeed_env")
+    files = [path for path in (Path.home() / name, Path(name)) if path.is_file()]
+    lines = [line.strip() for path in files for line in path.read_text().splitlines()]
+    pairs = (line.split("=", 1) for line in lines if "=" in line[1:] and line[0] != "#")
+    return {key: value.strip("\"'") for key, value in pairs if key.startswith(SHAPE_MEMORY)}
 
 
 def _deepspeed_cards(runner: Any, options: Any, gpus: int | None) -> list[list[int]]:
@@ -132,7 +150,9 @@ def _deepspeed_cards(runner: Any, options: Any, gpus: int | None) -> list[list[i
         if options.include.startswith("localhost:"):  # names cards of the real machine
             return [list(map(int, options.include.partition(":")[2].split(",")))]
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        pool = {"localhost": len(visible.split(",")) if visible else gpus or 1}
+        count = max(options.num_nodes, 1)  # the cluster's /job/hostfile is not on this machine
+        cards = len(visible.split(",")) if visible else gpus or 1
+        pool = dict.fromkeys(["localhost", *(f"node-{index}" for index in range(1, count))], cards)
     nodes = list(runner.parse_inclusion_exclusion(pool, options.include, options.exclude).values())
     nodes = nodes[: options.num_nodes] if options.num_nodes > 0 else nodes
-    return [list(range(options.num_gpus)) if options.num_gpus > 0 else cards for cards in nodes]
+    return [list(range(options.num_gpus)) if options.num_gpus > 0 else slots for slots in nodes]

@@ -39,10 +39,10 @@ def our_python(module: str, function: str) -> list[str]:
 
 
 def start_behind(
-    command: list[str], env: dict[str, str], cwd: str, scratch: Scratch, writable: list[str]
+    command: list[str], env: dict[str, str], cwd: str, scratch: Scratch, caches: list[str]
 ) -> subprocess.Popen[bytes]:
     """For the warden only, which has one thread and so may run Python between fork and exec."""
-    writable = [str(scratch.root), *writable]
+    writable = [str(scratch.root), *caches]
     kernel = _allowed("kernel") and restrict.available()
     if kernel and sys.platform == "darwin":
         command = restrict.sandboxed(command, writable)
@@ -52,7 +52,7 @@ def start_behind(
         os.chdir(cwd)
         overlaid = mounts.overlay_everything(scratch, writable, places) if overlay else []
         os.chdir(cwd)  # again, now through the overlay
-        scratch.barrier.write_text(json.dumps({"writable": writable, "overlaid": overlaid}))
+        scratch.barrier.write_text(json.dumps({"caches": caches, "overlaid": overlaid}))
         if kernel and sys.platform == "linux":
             restrict.confine([*writable, *overlaid], metadata=not overlay)
 

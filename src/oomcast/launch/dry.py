@@ -36,8 +36,8 @@ def dry_run(
     patience: float,
     show_output: bool,
 ) -> Ended:
-    env, writable = environment.for_dry_run(env, scratch, cwd)
-    order = {"command": command, "env": env, "cwd": str(cwd), "writable": writable}
+    env, caches = environment.for_dry_run(env, scratch, cwd)
+    order = {"command": command, "env": env, "cwd": str(cwd), "caches": caches}
     with handling(("SIGTERM", "SIGHUP"), _exit):
         warden = _Warden({**order, "scratch": str(scratch.root)}, show_output)
         try:

@@ -11,6 +11,6 @@ from oomcast.agent.redirect.shadow import Shadow
 
 def install(scratch: str) -> None:
     barrier = json.loads(Path(scratch, "barrier.json").read_bytes())
-    shadow = Shadow(f"{scratch}/shadow", barrier["writable"], barrier["overlaid"])
+    shadow = Shadow(scratch, barrier["caches"], barrier["overlaid"])
     standard.install(shadow)
     native.install(shadow)

@@ -11,10 +11,13 @@ import errno
 import os
 import posix  # the same functions as in `os`, and never patched
 import stat
+import sys
 from collections.abc import Sequence
+from types import FrameType
 
 UNSHADOWED = ("/dev/", "/proc/", "/sys/")
 MOST_LINKS = 40
+DOWNLOADERS = ("huggingface_hub.file_download", "huggingface_hub._snapshot_download")
 
 
 def failure(code: int) -> OSError:
@@ -32,10 +35,11 @@ def mode_of(location: str) -> int:
 class Shadow:
     """A `path` is absolute and resolved, as the job sees it. A `location` is on the real disk."""
 
-    def __init__(self, root: str, writable: Sequence[str], overlaid: Sequence[str] = ()) -> None:
-        self._root, self._used = root, False
+    def __init__(self, scratch: str, caches: Sequence[str], overlaid: Sequence[str]) -> None:
+        root = f"{scratch}/shadow"
+        self._scratch, self._root, self._used = f"{scratch}/", root, False
         self._upper, self._gone, self._real = f"{root}/upper", f"{root}/gone", f"{root}/real"
-        self._writable = tuple(f"{folder}/" for folder in writable)
+        self._caches = tuple(f"{folder}/" for folder in caches)
         self._overlaid = tuple(f"{folder}/" for folder in overlaid)
 
     @property
@@ -96,8 +100,11 @@ class Shadow:
 
     def is_direct(self, path: str) -> bool:
         """Whether the kernel will let the job change `path`, and nothing of the person's suffer."""
-        if f"{path}/".startswith(self._writable):
+        if f"{path}/".startswith(self._scratch):
             return True
+        if f"{path}/".startswith(self._caches):  # not a script that saves over a cached model
+            parent = os.path.dirname(path)
+            return _downloading() and self.locate(path) == path and self.locate(parent) == parent
         if path.startswith(self._overlaid) and not self.differs(path):
             parent = os.path.dirname(path)
             return self.locate(parent) == parent and _can_be_copied_up(path, self._overlaid)
@@ -183,6 +190,13 @@ class Shadow:
             return stat.S_ISREG(posix.lstat(self._gone + path).st_mode)
         except OSError as error:
             return error.errno == errno.ENOTDIR
+
+
+def _downloading() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__") not in DOWNLOADERS:
+        frame = frame.f_back
+    return frame is not None
 
 
 def _can_be_copied_up(path: str, overlays: tuple[str, ...]) -> bool:
