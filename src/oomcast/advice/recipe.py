@@ -40,6 +40,7 @@ class Recipe:
     liger: bool | None = None
     parallel: str | None = None
     offload: str | None = None
+    padded: bool | None = None
 
     def words(self) -> list[str]:
         """As `oomcast plan` and the recipe both take them."""

@@ -33,6 +33,7 @@ _SPELLINGS: dict[str, dict[Any, Any]] = {
     "quantization": {4: "4bit", 8: "8bit", "nf4": "4bit", "int8": "8bit"},
 }
 LARGEST = 2**24
+PADDING = 128  # a collator may round a cut row up to a multiple of this much
 
 
 def parse_changes(pairs: Iterable[str]) -> Changes:
@@ -85,6 +86,7 @@ def lengths(result: Result) -> list[int]:
 # What was seen to run, which is better evidence than that the setting was passed.
 _SEEN: dict[str, Callable[[Result, Any], bool]] = {
     "batch_size": lambda result, value: result.setup.batch_size in (value, None),
+    "max_length": lambda result, value: max(lengths(result), default=0) < value + PADDING,
     "accumulation": lambda result, value: result.setup.accumulation == value,
     "checkpointing": lambda result, value: result.setup.checkpointing == value,
     "fused_loss": lambda result, value: result.setup.fused_loss == value,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from oomcast.capture.advice import Asked, Fix, Most
 from oomcast.capture.file import Capture
+from oomcast.capture.guard import GuardEvent
 from oomcast.capture.job import Crash, Ended, Note, Setup, Started
 from oomcast.capture.memory import Coverage, Failure, Usage
 from oomcast.catalog.cards import Card
@@ -116,7 +117,7 @@ def judge(capture: Capture) -> Result:
     if failure is not None and not guesses:
         result.verdict, result.failure, result.causes = "oom", failure, diagnose_run(capture)
     elif _ran_out(result) and not guesses:
-        result.verdict = "oom"
+        result.verdict, result.reasons = "oom", _given_up(result)[:1]
     elif reasons := _why_incomplete(result) + guesses:
         result.reasons = reasons
     else:
@@ -132,7 +133,13 @@ def located(note: Note) -> Text:
 def _ran_out(result: Result) -> bool:
     """Under the guard the virtual GPU raises the error itself, and the job may die of it."""
     crash = result.crash
-    return result.started.guard and crash is not None and crash.type.endswith("OutOfMemoryError")
+    died = crash is not None and crash.type.endswith("OutOfMemoryError")
+    return result.started.guard and (died or bool(_given_up(result)))
+
+
+def _given_up(result: Result) -> list[Text]:
+    events = result.capture.all(GuardEvent)
+    return [event.text for event in events if event.kind in ("skipped", "stopped")]
 
 
 def _why_incomplete(result: Result) -> list[Text]:

@@ -49,6 +49,7 @@ _CHECKPOINTING = _option("--checkpointing/--no-checkpointing", None, "With --mod
 _LIGER = _option("--liger/--no-liger", None, "With --model: fused kernels and loss. Default: off.")
 _PARALLEL = _option("--parallel", "KIND", "With --model: ddp, fsdp, zero1, zero2 or zero3.")
 _OFFLOAD = _option("--offload", "optimizer|all", "With --model: ZeRO's offload to the CPU.")
+_PADDED = _option("--padded/--no-padded", None, "With --model: batches have padding. Default: on.")
 
 
 def command(
@@ -77,6 +78,7 @@ def command(
     liger: Annotated[bool | None, _LIGER] = None,
     parallel: Annotated[str | None, _PARALLEL] = None,
     offload: Annotated[str | None, _OFFLOAD] = None,
+    padded: Annotated[bool | None, _PADDED] = None,
     json: options.Json = None,
     lang: options.Lang = "",
 ) -> None:
@@ -91,7 +93,7 @@ def command(
     """
     recipe = Recipe(
         model or "", batch, accumulation, length, lora, quantize, precision, dtype, optimizer,
-        attention, checkpointing, liger, parallel, offload,
+        attention, checkpointing, liger, parallel, offload, padded,
     )  # fmt: skip
     if not model and (given := [name for name, value in vars(recipe).items() if value]):
         raise InputError(text("question.needs_model", option=f"--{given[0]}"))

@@ -29,8 +29,8 @@ def parse() -> argparse.Namespace:
         parser.add_argument(f"--{word}")
     parser.add_argument("--precision", default="bf16")
     parser.add_argument("--optimizer", default="adamw_torch_fused")
-    for switch in ("checkpointing", "liger"):
-        parser.add_argument(f"--{switch}", action=argparse.BooleanOptionalAction, default=False)
+    for switch, on in (("checkpointing", False), ("liger", False), ("padded", True)):
+        parser.add_argument(f"--{switch}", action=argparse.BooleanOptionalAction, default=on)
     return parser.parse_args()
 
 
@@ -106,10 +106,17 @@ def training_arguments(options: argparse.Namespace, output: str) -> Any:
 
 
 def rows(options: argparse.Namespace, world_size: int) -> list[dict[str, Any]]:
-    """Every token has a label, and no row is padded."""
+    """Every token has a label."""
     tokens = torch.arange(options.length) % 200 + 10
     row = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "labels": tokens}
     return [row] * (STEPS * options.batch * options.accumulation * world_size)
+
+
+def collate_padded(rows: list[dict[str, Any]]) -> Any:
+    """Real rows are uneven, and a mask with any padding in it changes the attention kernel."""
+    batch = transformers.default_data_collator(rows)
+    batch["attention_mask"][1:, -1] = 0
+    return batch
 
 
 def main() -> None:
@@ -118,7 +125,8 @@ def main() -> None:
         arguments = training_arguments(options, scratch)  # first, so that ZeRO-3 shards the load
         model = load_model(options, model_source(options.model, scratch))
         data = rows(options, arguments.world_size)
-        transformers.Trainer(model=model, args=arguments, train_dataset=data).train()
+        collate = collate_padded if options.padded else None
+        transformers.Trainer(model, arguments, collate, train_dataset=data).train()
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text as Styled
 
 from oomcast.advice.sizing import cards_that_would_do
-from oomcast.advice.verdict import Result, located
+from oomcast.advice.verdict import Result
 from oomcast.capture.advice import Fix, Most, Searched
 from oomcast.capture.job import Ended
 from oomcast.capture.memory import TensorInfo, Usage
@@ -69,7 +69,7 @@ class Printer:
             self._peak(result, result.fullest)
         if host := words.host_memory(result):
             self._section("ram", [self._say(host)])
-        self._section("found", [self._say(located(note)) for note in result.notes("finding")])
+        self._section("found", [self._say(finding) for finding in words.findings(result)])
         self._section("assumed", [self._say(sentence) for sentence in words.assumptions(result)])
         self._section("covered", [self._say(*words.covered(result))])
         self._section("futile", [self._say(note.text) for note in result.notes("futile")])

@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from oomcast.advice.sizing import cards_that_would_do
-from oomcast.advice.verdict import Result, located
+from oomcast.advice.verdict import Result
 from oomcast.capture.job import HostMemory
 from oomcast.capture.memory import KINDS, Failure, Leak, Usage
 from oomcast.catalog.text import Text
@@ -35,7 +35,7 @@ def to_json(result: Result, language: str = "en") -> dict[str, Any]:
         "cards_that_would_do": [card.name for card in cards_that_would_do(result)]
         if result.verdict != "unknown"
         else [],
-        "findings": [located(note) for note in result.notes("finding")],
+        "findings": plan_words.findings(result),
         "assumptions": plan_words.assumptions(result),
         "coverage": result.coverage,
         "setup": result.setup,

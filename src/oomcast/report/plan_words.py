@@ -16,6 +16,7 @@ from oomcast.catalog.text import Text, text
 from oomcast.diagnosis import title
 
 _SHOWN_VERSIONS = ("torch", "transformers")
+_ONE_PROCESS = {"data-parallel": "plan.data_parallel", "device-map": "plan.device_map"}
 
 
 def cards(result: Result) -> Text:
@@ -81,6 +82,27 @@ def breakdown(usage: Usage, result: Result) -> dict[str, int]:
         return {}
     cached = max(min(usage.peak.reserved, usage.limit) - usage.peak.allocated, 0)
     return {**usage.peak.breakdown, "cached": cached, "overhead": result.overhead}
+
+
+def findings(result: Result) -> list[Text]:
+    """What ran otherwise than the person may think."""
+    setup, leak = result.setup, result.capture.last(Leak)
+    found = []
+    if setup.parallelism in _ONE_PROCESS:
+        found.append(text(_ONE_PROCESS[setup.parallelism], count=result.gpus))
+    elif setup.parallelism == "single" and result.gpus > 1 and len(_used(result)) == 1:
+        found.append(text("plan.one_card_used", count=result.gpus))
+    if leak and result.fits:
+        where = leak.holder or (leak.tensor and leak.tensor.site) or "?"
+        found.append(text("plan.slow_leak", size=leak.bytes_per_step, where=where))
+        if leak.fatal_step:
+            found.append(text("plan.slow_leak_fatal", step=leak.fatal_step))
+    kinds = ("finding",) if result.verdict == "unknown" else ("finding", "guess")
+    return found + [located(note) for kind in kinds for note in result.notes(kind)]
+
+
+def _used(result: Result) -> list[Usage]:
+    return [usage for usage in result.usages if usage.needed_allocated]
 
 
 def assumptions(result: Result) -> list[Text]:

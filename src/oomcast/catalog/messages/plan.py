@@ -228,4 +228,24 @@ MESSAGES = {
     "next_size": ("Find a card that fits:", "查找放得下的显卡："),
     "next_most": ("Find the largest batch:", "查找最大的批大小："),
     "next_run": ("Start it, guarded against surprises:", "开始训练，并防止意外的显存不足："),
+    "data_parallel": (
+        "One process sees {count} cards, so the model runs in nn.DataParallel, not DDP: it is copied to every card at each step, and GPU 0 also collects the outputs and gradients.",
+        "单个进程看到了 {count} 张卡，因此模型运行在 nn.DataParallel 而不是 DDP 下：每一步都要把模型复制到各张卡上，GPU 0 还要汇总所有输出和梯度。",
+    ),
+    "device_map": (
+        "One process sees {count} cards, and a device map spreads the layers over them: the cards work one at a time, and each must hold its own layers' part of the whole batch.",
+        "单个进程看到了 {count} 张卡，device map 把各层分散到了这些卡上：各卡轮流工作，每张卡都要为自己的那些层保存整个批次的数据。",
+    ),
+    "one_card_used": (
+        "The job uses only one of the {count} cards. It takes a launcher, such as torchrun, to use the others.",
+        "该任务只用到了 {count} 张卡中的一张。要用上其余的卡，需要 torchrun 之类的启动器。",
+    ),
+    "slow_leak": (
+        "It leaks {size:size} a step ({where}), though not enough to fail in this run.",
+        "每一步泄漏 {size:size}（{where}），不过在本次运行中还不至于失败。",
+    ),
+    "slow_leak_fatal": (
+        "A longer run would fail at about step {step:,}.",
+        "如果训练更久，大约会在第 {step:,} 步失败。",
+    ),
 }
