@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Sequence
 
+from oomcast.advice.estimate import PASSING
 from oomcast.advice.paste import exact_size
 from oomcast.advice.sizing import cards_that_would_do
 from oomcast.advice.verdict import Result, located
@@ -49,8 +50,9 @@ def why(result: Result) -> list[Text]:
     first, *others = result.causes
     found = [text("plan.sentence", words=title(first.id)), *first.evidence]
     found += _details(result, result.failure)
-    if others:
-        found.append(text("plan.contributing", causes=[title(cause.id) for cause in others]))
+    if parts := [text(f"plan.kind_{cause.id}") for cause in others if cause.id in PASSING]:
+        found.append(text("plan.large_parts", parts=parts))
+    found += [text("plan.also", cause=title(c.id)) for c in others if c.id not in PASSING]
     return found
 
 
@@ -143,9 +145,12 @@ def as_it_ran(result: Result) -> list[Text | str]:
 
 def covered(result: Result) -> list[Text]:
     coverage = result.coverage
-    counts = {"steps": coverage.steps, "total": coverage.total_steps, "ran": coverage.executed}
     kind = "steps_of" if coverage.total_steps else "steps" if coverage.steps else "no_steps"
-    found = [text(f"plan.covered_{kind}", **counts)]
+    replayed = text("plan.replayed", ran=coverage.executed)
+    how = replayed if coverage.executed < coverage.steps else ""
+    found = [
+        text(f"plan.covered_{kind}", steps=coverage.steps, total=coverage.total_steps, how=how)
+    ]
     if phases := [text(f"plan.phase_{phase}") for phase in coverage.phases]:
         found.append(text("plan.sentence", words=phases))
     if coverage.first_step > 1:

@@ -29,7 +29,8 @@ MESSAGES = {
     # Why
     "sentence": ("{words}.", "{words}。"),
     "at": ("{what} ({site})", "{what}（{site}）"),
-    "contributing": ("Also: {causes}.", "其他因素：{causes}。"),
+    "large_parts": ("Also large: {parts}.", "占用较多的还有：{parts}。"),
+    "also": ("Also: {cause}.", "其他因素：{cause}。"),
     "batch": ("The batch is {shape}.", "该批次的形状为 {shape}。"),
     "batch_row": (
         "The batch is {shape}; its longest is dataset row {row:,} (counting from 0).",
@@ -161,13 +162,14 @@ MESSAGES = {
     "card_not_measured": ("The figures for {card} are not measured.", "{card} 的参数未经实测。"),
     "set_applied": ("Changed by --set: {changes}.", "通过 --set 修改了：{changes}。"),
     "covered_steps_of": (
-        "{steps:,} of {total:,} steps ({ran:,} executed, the rest replayed):",
-        "{total:,} 步中的 {steps:,} 步（实际执行 {ran:,} 步，其余为重放）：",
+        "{steps:,} of {total:,} steps{how}:",
+        "{total:,} 步中的 {steps:,} 步{how}：",
     ),
     "covered_steps": (
-        "{steps:,} steps ({ran:,} executed, the rest replayed):",
-        "{steps:,} 步（实际执行 {ran:,} 步，其余为重放）：",
+        "{steps:,} steps{how}:",
+        "{steps:,} 步{how}：",
     ),
+    "replayed": (" ({ran:,} executed, the rest replayed)", "（实际执行 {ran:,} 步，其余为重放）"),
     "covered_no_steps": ("The job took no optimizer step.", "该任务没有执行任何参数更新。"),
     "resumed": ("It resumes at step {step:,}.", "从第 {step:,} 步恢复训练。"),
     "order_unknown": (
