@@ -19,38 +19,58 @@ from oomcast.report.terminal import console
 from oomcast.scan.dataset import Options, scan
 
 
-def _option(metavar: str, help: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help, show_default=False)
+def _option(name: str, metavar: str | None, help: str) -> Any:
+    return typer.Option(*name.split(), metavar=metavar, help=help, show_default=False)
 
 
-Word, Number, Switch = str | None, int | None, bool | None
+_DATA = typer.Argument(metavar="DATA", help="JSON, JSON Lines, CSV, Parquet, text.", readable=False)
+_MODEL = _option("--model", "NAME", "Whose tokenizer: a Hub name or a folder.")
+_CUTOFF = _option("--cutoff --max-length", "N", "The length at which training cuts rows.")
+_OUTPUT = _option("--output -o", "FILE", "Write a new file without the broken and overlong rows.")
+_GPU = _option("--gpu", "[Nx]NAME", "Find the rows that will not fit on this card.")
+_BATCH = _option("--batch", "N", "Rows on each card. Default: 1.")
+_LORA = _option("--lora", "RANK", "With --gpu. Default: full tuning.")
+_QUANTIZE = _option("--quantize", "4bit|8bit", "With --gpu and --lora.")
+_PRECISION = _option("--precision", "NAME", "With --gpu: bf16 (the default), fp16 or fp32.")
+_OPTIMIZER = _option("--optimizer", "NAME", "With --gpu: Trainer's `optim`. Default: AdamW.")
+_ATTENTION = _option("--attention", "NAME", "With --gpu: sdpa, eager or flash_attention_2.")
+_CHECKPOINTING = _option("--checkpointing/--no-checkpointing", None, "With --gpu. Default: off.")
+_LIGER = _option("--liger/--no-liger", None, "With --gpu: fused kernels and loss. Default: off.")
+_PARALLEL = _option("--parallel", "KIND", "With --gpu: ddp, fsdp, zero1, zero2 or zero3.")
+_COLUMN = _option("--column", "FIELD=NAME", "Your name for a column: output=reply. Repeatable.")
+_ENCODING = _option("--encoding", "NAME", "Default: detected.")
+_MEDIA = _option("--media-dir", "FOLDER", "Where media paths start. Default: by DATA, then here.")
+_PIXELS = _option("--max-pixels", "N", "Your framework first shrinks images to this area.")
+_FPS = _option("--fps", "N", "Frames taken from a second of video. Default: the processor's rule.")
+_TRUST = _option("--trust-remote-code", None, "Run the model's own tokenizer code.")
+_PYTHON = _option("--python", "PATH", "The interpreter whose transformers to use.")
 
 
 def command(
-    data: Annotated[Path, typer.Argument(metavar="DATA", help="JSON, JSON Lines, CSV, Parquet or text.", readable=False)],
-    model: Annotated[str, _option("NAME", "Whose tokenizer: a Hub name or a folder.", "--model")],
-    cutoff: Annotated[Number, _option("N", "The length at which training cuts rows.", "--cutoff", "--max-length")] = None,
-    output: Annotated[Path | None, _option("FILE", "Write a new file without the broken and overlong rows.", "--output", "-o")] = None,
-    gpu: Annotated[Word, _option("[Nx]NAME", "Find the rows that will not fit on this card.", "--gpu")] = None,
-    batch: Annotated[Number, _option("N", "Rows on each card. Default: 1.", "--batch")] = None,
-    lora: Annotated[Number, _option("RANK", "With --gpu. Default: full tuning.", "--lora")] = None,
-    quantize: Annotated[Word, _option("4bit|8bit", "With --gpu and --lora.", "--quantize")] = None,
-    precision: Annotated[Word, _option("bf16|fp16|fp32", "With --gpu. Default: bf16 if the card has it.", "--precision")] = None,
-    optimizer: Annotated[Word, _option("NAME", "With --gpu: as Trainer's `optim`.", "--optimizer")] = None,
-    attention: Annotated[Word, _option("NAME", "With --gpu: sdpa, eager or flash_attention_2.", "--attention")] = None,
-    checkpointing: Annotated[Switch, typer.Option(help="With --gpu: gradient checkpointing.", show_default=False)] = None,
-    liger: Annotated[Switch, typer.Option(help="With --gpu: Liger's fused kernels and loss.", show_default=False)] = None,
-    parallel: Annotated[Word, _option("KIND", "With --gpu: ddp, fsdp, zero1, zero2 or zero3.", "--parallel")] = None,
-    column: Annotated[list[str] | None, _option("FIELD=NAME", "Your name for a column, as in output=reply. Repeatable.", "--column")] = None,
-    encoding: Annotated[Word, _option("NAME", "Default: detected.", "--encoding")] = None,
-    media_dir: Annotated[Path | None, _option("FOLDER", "Where image and video paths start. Default: beside DATA, then here.", "--media-dir")] = None,
-    max_pixels: Annotated[Number, _option("N", "Your framework shrinks images and frames to this area first.", "--max-pixels")] = None,
-    fps: Annotated[float | None, _option("N", "Frames taken from a second of video. Default: the processor's rule.", "--fps")] = None,
-    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own tokenizer code.")] = False,
-    python: Annotated[Word, _option("PATH", "The interpreter whose transformers to use.", "--python")] = None,
+    data: Annotated[Path, _DATA],
+    model: Annotated[str, _MODEL],
+    cutoff: Annotated[int | None, _CUTOFF] = None,
+    output: Annotated[Path | None, _OUTPUT] = None,
+    gpu: Annotated[str | None, _GPU] = None,
+    batch: Annotated[int | None, _BATCH] = None,
+    lora: Annotated[int | None, _LORA] = None,
+    quantize: Annotated[str | None, _QUANTIZE] = None,
+    precision: Annotated[str | None, _PRECISION] = None,
+    optimizer: Annotated[str | None, _OPTIMIZER] = None,
+    attention: Annotated[str | None, _ATTENTION] = None,
+    checkpointing: Annotated[bool | None, _CHECKPOINTING] = None,
+    liger: Annotated[bool | None, _LIGER] = None,
+    parallel: Annotated[str | None, _PARALLEL] = None,
+    column: Annotated[list[str] | None, _COLUMN] = None,
+    encoding: Annotated[str | None, _ENCODING] = None,
+    media_dir: Annotated[Path | None, _MEDIA] = None,
+    max_pixels: Annotated[int | None, _PIXELS] = None,
+    fps: Annotated[float | None, _FPS] = None,
+    trust_remote_code: Annotated[bool, _TRUST] = False,
+    python: Annotated[str | None, _PYTHON] = None,
     json: options.Json = None,
     lang: options.Lang = "",
-) -> None:  # fmt: skip
+) -> None:
     """Which samples are dangerous? Measures every row in tokens, as the model will see it.
 
     \b

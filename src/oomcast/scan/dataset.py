@@ -93,16 +93,23 @@ def _recipe(model: str, options: Options) -> Recipe:
 
 
 def _settings(path: Path, model: str, options: Options) -> Settings:
-    bundled = None if os.path.isdir(model) else find_model(model, exact=True)
     folders: Sequence[str | Path] = [options.media_dir] if options.media_dir else [path.parent, "."]
     return Settings(
-        bundled.name if bundled else model,
+        hub_name(model),
         options.trust_remote_code,
         options.cutoff,
         [str(folder) for folder in folders],
         options.max_pixels,
         options.fps,
     )
+
+
+def hub_name(model: str) -> str:
+    """Adds the publisher to a short name, and no more: models of one shape differ in template."""
+    known = None if "/" in model or os.path.isdir(model) else find_model(model, exact=True)
+    if known is None or not model.lower().startswith(known.short_name.lower()):
+        return model
+    return known.name + model[len(known.short_name) :]
 
 
 def _nothing_measured(path: Path, tally: Tally) -> Text:
@@ -174,4 +181,5 @@ def _copy(result: Scan, reader: Reader, tally: Tally, target: Path) -> Copy | No
         result.assumptions.append(text("scan.no_copy"))
         return None
     files.write_copy(reader, tally.within(limit), target)
-    return Copy(str(target), kept, tally.rows - kept, limit)
+    longest = max(length for length in tally.lengths.counts if length <= limit)
+    return Copy(str(target), kept, tally.rows - kept, longest)

@@ -47,7 +47,7 @@ def detect(path: Path) -> str:
         for mark, encoding in _MARKS.items():
             if chunk.startswith(mark):
                 return encoding
-        if chunk.count(0) > len(chunk) // 100:
+        if chunk.count(0) > 2 + len(chunk) // 100:
             return _guess(chunk[:_SAMPLE], _WIDE, path)
         while chunk and chunk.isascii():  # the first Chinese row may come late
             chunk = file.read(_CHUNK)

@@ -86,7 +86,9 @@ class Values:
         value, raw = window.decode()
         if isinstance(value, Text):
             if indent is None:  # on one long line, nothing shows where the next row starts
-                raise InputError(text("scan.cannot_go_on", path=str(self.path), line=line, why=value))
+                raise InputError(
+                    text("scan.cannot_go_on", path=str(self.path), line=line, why=value)
+                )
             window.skip_to_line(indent + "{")
         return Record(line, value, f"{indent or ''}{raw}")
 

@@ -217,7 +217,8 @@ def _turns(item: Any) -> list[Message]:
         role = item.pop("role", None) or item.pop("from", None)
         if isinstance(role, str) and ("content" in item or "value" in item or "tool_calls" in item):
             content = item.pop("content" if "content" in item else "value", "")
-            item["role"] = ROLES.get(role.lower(), role.lower())
+            role = role.strip().lower()
+            item["role"] = ROLES.get(role, role)
             item["content"] = content if isinstance(content, list) else _string(content)
             return [item]
         if "human" in item and "assistant" in item:

@@ -61,7 +61,10 @@ MESSAGES = {
         "Even short rows do not fit on {gpu}. Try --lora, --quantize or --checkpointing.",
         "即使很短的样本在 {gpu} 上也放不下。可尝试 --lora、--quantize 或 --checkpointing。",
     ),
-    "fit_unknown": ("It is unknown which rows fit on {gpu}.", "无法确定哪些样本在 {gpu} 上放得下。"),
+    "fit_unknown": (
+        "It is unknown which rows fit on {gpu}.",
+        "无法确定哪些样本在 {gpu} 上放得下。",
+    ),
     "fit_stopped": (
         "The search stopped after {length:,} tokens were seen to fit.",
         "搜索中止前，已确认 {length:,} token 放得下。",
@@ -115,7 +118,7 @@ MESSAGES = {
         "到第 {last:,} 行为止不是有效的 CSV（{reason}）",
     ),
     "cell_count": (
-        "{cells} cells, where the header has {columns}",
+        "the header has {columns} cells, and this row {cells}",
         "有 {cells} 个单元格，而表头有 {columns} 列",
     ),
     "truncated": ("the file ends before its closing ]", "文件在结尾的 ] 之前就结束了"),
@@ -140,7 +143,10 @@ MESSAGES = {
     ),
     "bad_tools": ("`tools` is not a JSON list of objects", "`tools` 不是由对象组成的 JSON 列表"),
     "audio": ("audio cannot be measured", "不支持统计音频"),
-    "unknown_part": ("content of type `{kind}` cannot be measured", "不支持统计 `{kind}` 类型的内容"),
+    "unknown_part": (
+        "content of type `{kind}` cannot be measured",
+        "不支持统计 `{kind}` 类型的内容",
+    ),
     "media_count": (
         "more {placeholder} placeholders than files",
         "{placeholder} 占位符的数量多于文件数",
@@ -156,7 +162,10 @@ MESSAGES = {
         "the processor refuses a size of {size} ({reason})",
         "processor 无法处理 {size} 的尺寸（{reason}）",
     ),
-    "template_refused": ("the chat template refuses it ({reason})", "对话模板拒绝了该样本（{reason}）"),
+    "template_refused": (
+        "the chat template refuses it ({reason})",
+        "对话模板拒绝了该样本（{reason}）",
+    ),
     "untokenizable": (
         "the tokenizer refuses it; look for half of a \\ud83d pair ({reason})",
         "分词器无法处理；请检查是否有残缺的 \\ud83d 代理对（{reason}）",
@@ -202,7 +211,10 @@ MESSAGES = {
         "{option} 必须大于 0 且小于 2,147,483,648，而不是 {value}。",
     ),
     "no_folder": ("There is no folder {path!r}.", "目录 {path!r} 不存在。"),
-    "needs_gpu": ("{option} has an effect only with --gpu.", "{option} 只有和 --gpu 一起使用才有效。"),
+    "needs_gpu": (
+        "{option} has an effect only with --gpu.",
+        "{option} 只有和 --gpu 一起使用才有效。",
+    ),
     "output_exists": (
         "{path} exists, and a filtered copy never replaces a file. Choose a new name.",
         "{path} 已存在，过滤后的副本不会覆盖任何文件。请换一个文件名。",

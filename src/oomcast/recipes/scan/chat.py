@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ from oomcast.catalog.text import Text, text
 from oomcast.recipes.scan.protocol import Message, RowError
 
 _MARK = "oomcastmark"
+_USUAL = ("system", "user", "assistant")
 _QUESTION = {"role": "user", "content": "a"}
 _ANSWER = {"role": "assistant", "content": "b"}
 _CALL = {"id": "a" * 9, "type": "function", "function": {"name": _MARK, "arguments": {}}}
@@ -17,7 +19,6 @@ _TOOL = {"name": _MARK, "description": "a", "parameters": {"type": "object", "pr
 # A conversation for each feature, which shows the mark only if the template renders that feature.
 _PROBES: dict[str, tuple[list[Any], list[Any] | None]] = {
     "system": ([{"role": "system", "content": _MARK}, _QUESTION, _ANSWER], None),
-    "tool": ([_QUESTION, _ANSWER, {"role": "tool", "content": _MARK}, _ANSWER], None),
     "tool_calls": ([_QUESTION, {**_ANSWER, "tool_calls": [_CALL]}], None),
     "tools": ([_QUESTION, _ANSWER], [{"type": "function", "function": _TOOL}]),
 }
@@ -30,6 +31,10 @@ class Template:
         self._wants_parts = hasattr(owner, "tokenizer")
         self.exists = bool(getattr(owner, "chat_template", None))
         self._lacks = {name for name, probe in _PROBES.items() if not self._shows(*probe)}
+        self._shows_role = functools.lru_cache(256)(self._probe_role)
+
+    def _probe_role(self, role: str) -> bool:
+        return self._shows([_QUESTION, _ANSWER, {"role": role, "content": _MARK}, _ANSWER], None)
 
     def _shows(self, chat: list[Message], tools: list[Any] | None) -> bool:
         try:
@@ -78,12 +83,14 @@ class Template:
             chat = [_joined(first, first["content"], _json(tools)), *chat[first is chat[0] :]]
         if chat[0]["role"] == "system" and len(chat) > 1 and self._lacking("system"):
             chat = [_joined(chat[1], chat[0]["content"], chat[1]["content"]), *chat[2:]]
-        if any(m["role"] == "tool" or "tool_calls" in m for m in chat):
-            chat = [self._adapt_tool_turn(message) for message in chat]
+        if any(m["role"] not in _USUAL or "tool_calls" in m for m in chat):
+            chat = [self._adapt_turn(message) for message in chat]
         return chat
 
-    def _adapt_tool_turn(self, message: Message) -> Message:
-        if message["role"] == "tool" and self._lacking("tool"):
+    def _adapt_turn(self, message: Message) -> Message:
+        if message["role"] not in _USUAL and not self._shows_role(message["role"]):
+            if self.exists:
+                self._assume(text("scan.template_lacks", feature=message["role"][:40]))
             return {**message, "role": "user"}
         if message.get("tool_calls") and self._lacking("tool_calls"):
             plain = {"role": message["role"]}

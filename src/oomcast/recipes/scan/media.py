@@ -55,7 +55,7 @@ class Expansion:
 
     @functools.cached_property
     def _offset(self) -> int | None:
-        """Many processors can count without pixels. That is trusted where it matches a real call."""
+        """Many processors can count without pixels. That is trusted if real calls agree."""
         try:
             offsets = {self._image(shape) - self._counted(shape) for shape in _PROBES}
         except Exception:
