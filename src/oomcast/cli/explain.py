@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -62,3 +62,24 @@ def command(
         colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
         width = min(shutil.get_terminal_size((WIDEST, 0)).columns - 2, WIDEST)
         print(to_terminal(explanation, lang, width, colour), end="")
+
+
+def plain_arguments(words: list[str]) -> dict[str, Any] | None:
+    """The arguments of an ordinary command line; None leaves it, and any error in it, to typer.
+
+    Typer's parser imports pydantic, which takes longer than reading a log does.
+    """
+    arguments: dict[str, Any] = {"files": []}
+    remaining = iter(words)
+    for word in remaining:
+        if word in ("--model", "--json", "--html", "--lang"):
+            arguments[word[2:]] = next(remaining, None)
+        elif word == "--markdown":
+            arguments["markdown"] = True
+        elif word == "-" or not word.startswith("-"):
+            arguments["files"].append(word)
+        else:
+            return None
+    if None in arguments.values() or os.name == "nt":  # where typer also expands wildcards
+        return None
+    return {**arguments, "lang": options.choose_language(arguments.get("lang", ""))}

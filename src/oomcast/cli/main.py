@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import io
+import os
+import signal
 import sys
 import traceback
 from collections.abc import Sequence
@@ -62,12 +64,27 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that cannot show Chinese or bars
         sys.stdout.reconfigure(errors="replace")
     try:
-        build(words[:1] if words and words[0] in COMMANDS else COMMANDS)(words, prog_name="oomcast")
+        _dispatch(words)
+    except BrokenPipeError:  # `| head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(OomcastError.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
     except OomcastError as error:
         _fail(error.message, error.exit_code)
     except Exception:  # Python's own exit code, 1, would read as "does not fit"
         traceback.print_exc()
         _fail(text("cli.bug"), OomcastError.exit_code)
+
+
+def _dispatch(words: list[str]) -> None:
+    if words[:1] == ["explain"]:
+        from oomcast.cli import explain
+
+        if (arguments := explain.plain_arguments(words[1:])) is not None:
+            explain.command(**arguments)
+            return
+    build(words[:1] if words and words[0] in COMMANDS else COMMANDS)(words, prog_name="oomcast")
 
 
 def _fail(message: Text, exit_code: int) -> NoReturn:

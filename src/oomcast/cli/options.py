@@ -23,7 +23,7 @@ def language() -> str:
     return _language or locale_language()
 
 
-def _choose_language(value: str) -> str:
+def choose_language(value: str) -> str:
     global _language
     code = value[:2].lower()
     _language = code if code in LANGUAGES else None
@@ -38,7 +38,7 @@ Lang = Annotated[
     typer.Option(
         "--lang",
         metavar="en|zh",
-        callback=_choose_language,
+        callback=choose_language,
         autocompletion=lambda: list(LANGUAGES),
         is_eager=True,
         show_default=False,

@@ -60,6 +60,8 @@ def rank(clues: Iterable[Clue]) -> list[Cause]:
     for id in ranked:
         rival = max((score for other, score in scores.items() if other != id), default=0)
         confidence = _confidence(scores[id], by_cause[id][0].weight, rival)
+        if causes and causes[-1].confidence == "low":
+            confidence = "low"
         causes.append(Cause(id, confidence, [clue.text for clue in by_cause[id]]))
     return causes
 

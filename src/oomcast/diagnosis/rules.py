@@ -100,7 +100,8 @@ def _fragmentation(facts: Evidence) -> Iterator[Clue]:
         if room > 0 and share >= LARGE / 2:
             words = text("causes.in_pieces", idle=idle, share=share, requested=facts.requested)
             ample = room >= LARGE * facts.limit and idle >= 2 * facts.requested
-            yield Clue("fragmentation", STRONG - 1 if ample else WEAK + 1, words)
+            weight = STRONG - 1 if ample else FAIR + 1 if share >= 1.5 * LARGE else WEAK + 1
+            yield Clue("fragmentation", weight, words)
 
 
 def _passing(facts: Evidence) -> Iterator[Clue]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from oomcast.logs import marks
-from oomcast.logs.frames import Frame, frames_of
+from oomcast.logs.frames import Frame, frames_after, frames_of
 from oomcast.logs.job import Job
 from oomcast.logs.lines import Line
 from oomcast.logs.messages import Message
@@ -18,6 +18,8 @@ MIB = 2**20
 # The most that a process usually holds outside the allocator: the CUDA context, NCCL, kernels.
 OVERHEAD = 1400 * MIB
 SETTLED = 3  # after this many steps the weights, the optimizer and some batches are known to fit
+SMALL, LARGE, HUGE = 0.02, 0.04, 0.25  # a request, as a part of the room
+ABSURD = 2**41  # more than any card or common host has
 _TITLE = 3  # lines at the top of a thread, where its title may quote the message
 
 
@@ -35,6 +37,7 @@ class Case:
     job: Job = field(default_factory=Job)
     model: Dimensions = field(default_factory=Dimensions)
     growth: Growth | None = None
+    occasion: tuple[str, Line] | None = None  # when the person says that it fails
 
     @cached_property
     def message(self) -> Message:
@@ -43,9 +46,10 @@ class Case:
 
     @cached_property
     def first(self) -> Message:
-        first = self.sightings[0]
-        titled = first.message.line.index < _TITLE and first.message.line.speaker
-        return self.message if titled else first.message
+        """A thread's title, which quotes part of the message, gives way to its body."""
+        first, *others = (seen.message for seen in self.sightings)
+        titled = first.line.index < _TITLE and first.line.speaker and others
+        return max(others, key=lambda m: len(m.sizes)) if titled and len(first.sizes) < 3 else first
 
     @cached_property
     def frames(self) -> list[Frame]:
@@ -58,7 +62,8 @@ class Case:
 
     @cached_property
     def phase(self) -> tuple[str | None, Frame | None]:
-        return marks.phase_of(self.frames)
+        found = marks.phase_of(self.frames)
+        return found if found[0] else marks.phase_of(frames_after(self.message))
 
     @cached_property
     def tensor(self) -> tuple[str | None, Frame | None]:
@@ -69,6 +74,13 @@ class Case:
 
     def size(self, name: str) -> int:
         return self.message.sizes.get(name, 0)
+
+    @property
+    def on_gpu(self) -> bool:
+        """False where no allocation on a card failed, so that frames and figures are no guide."""
+        absurd = self.size("requested") >= ABSURD or self.message.kind == "absurd"
+        pinning = self.message.kind == "driver" and self.marked("pinning")
+        return self.message.backend not in (None, "cpu") and not (absurd or pinning)
 
     @property
     def settled(self) -> bool:
@@ -148,11 +160,14 @@ def _sightings(lines: Sequence[Line], messages: Sequence[Message]) -> list[Sight
         before = [line for line in lines[start : at + 1] if line.speaker == speaker]
         progress = progress_of(before, [n for n in lines[at + 1 : at + 5] if n.speaker == speaker])
         if previous and progress == Progress() and previous.message.line.speaker == speaker:
-            other_rank = (previous.message.device, previous.message.line.rank) != (message.device, message.line.rank)  # fmt: skip
-            progress = previous.progress if other_rank else progress
+            progress = previous.progress if _other_rank(previous.message, message) else progress
         previous = found[id(message)] = Sighting(message, frames_of(message), progress, before)
         start = at + 1
     return [found[id(message)] for message in messages]
+
+
+def _other_rank(one: Message, other: Message) -> bool:
+    return (one.device, one.line.rank) != (other.device, other.line.rank)
 
 
 def _same(first: Sighting, second: Sighting) -> bool:
@@ -172,9 +187,10 @@ def _same(first: Sighting, second: Sighting) -> bool:
         return False
     if agree("requested", 0) and agree("allocated", 0.05):
         return True
-    ranks = (one.device, one.line.rank) != (other.device, other.line.rank)
+    if other.processes and one.sizes.get("own") in (size for _, size in other.processes):
+        return True  # two processes on one card, each of which names the other
     places = {(s.frames[-1].path, s.frames[-1].function) for s in (first, second) if s.frames}
     together = (
         one.line.speaker == other.line.speaker and first.progress.done == second.progress.done
     )
-    return ranks and together and len(places) <= 1
+    return _other_rank(one, other) and together and len(places) <= 1

@@ -5,7 +5,6 @@ from __future__ import annotations
 from oomcast.catalog.text import text
 from oomcast.diagnosis.evidence import Evidence
 from oomcast.logs.cases import OVERHEAD, Case
-from oomcast.logs.job import Job
 
 # Bytes for each trained parameter beyond a 16-bit weight, at the least: a gradient and two moments.
 STATE_BYTES = 6
@@ -72,7 +71,7 @@ def _estimate_model(case: Case, evidence: Evidence) -> None:
         job.on("device_map") or case.marked("device_map") or (job.visible > 1 and not job.ranks)
     )
     unknown_stage = job.on("deepspeed") and not job.zero_stage
-    if not (parameters and case.model.certain) or spread or unknown_stage or offloads(job):
+    if not (parameters and case.model.certain) or spread or unknown_stage or job.offloads:
         return
     bits = job.number("bits") or (4 if job.on("4bit") else 8 if job.on("8bit") else 16)
     if any(mark in case.model.name.lower() for mark in ("int4", "4bit", "gptq", "awq", "int8")):
@@ -85,7 +84,3 @@ def _estimate_model(case: Case, evidence: Evidence) -> None:
         evidence.state = trained * STATE_BYTES // (shards if stage else 1)
     source = text("clues.estimated", model=case.model.name, billions=parameters / 1e9, bits=bits)
     evidence.sources |= {"weights": source, "state": source}
-
-
-def offloads(job: Job) -> bool:
-    return job.on("offload") or "offload" in job.word("deepspeed") + job.word("fsdp")

@@ -58,25 +58,51 @@ class Format(NamedTuple):
 # Failures that come with no figures.
 FORMATS = (
     Format("absurd", ALLOCATION, "cuda", "allocatemorethan1eb"),
-    Format("nccl", ALLOCATION, "cuda", "failure'outofmemory failure2'outofmemory failedtocudacalloc failedtocudamalloc"),
-    Format("driver", ALLOCATION, "hip", "hiperror:outofmemory hiperroroutofmemory [hip]:outofmemory"),
+    Format("nccl", ALLOCATION, "cuda", """
+        failure'outofmemory failure2'outofmemory failedtocudacalloc failedtocudamalloc"""),
+    Format("driver", ALLOCATION, "hip", """
+        hiperror:outofmemory hiperroroutofmemory [hip]:outofmemory"""),
     Format("driver", ALLOCATION, "xpu", "error_out_of_device_memory"),
-    Format("driver", ALLOCATION, "cuda", "cudaerror:outofmemory error(2):outofmemory drivererror:outofmemory [cuda]:outofmemory cudaerrormemoryallocation cuda_error_out_of_memory error2:outofmemory erroroutofmemoryatline outofmemoryerror:allocationondevice"),
+    Format("driver", ALLOCATION, "cuda", """
+        cudaerror:outofmemory error(2):outofmemory drivererror:outofmemory [cuda]:outofmemory
+        cudaerrormemoryallocation cuda_error_out_of_memory error2:outofmemory
+        erroroutofmemoryatline outofmemoryerror:allocationondevice"""),
     Format("library", ALLOCATION, "cuda", "_status_alloc_failed"),
-    Format("host", ALLOCATION, "cpu", "arraymemoryerror cannotallocatememory std::bad_alloc pagingfileistoosmall 页面文件太小"),
-    Format("assertion", FAULT, None, "device-sideasserttriggered srcindex<srcselectdimsize t<n_classes"),
-    Format("illegal", FAULT, None, "illegalmemoryaccess misalignedaddress illegalinstruction unspecifiedlaunchfailure memoryaccessfault"),
-    Format("kernel_limit", FAULT, None, "outofresource:sharedmemory invalidconfigurationargument nokernelimageisavailable"),
-    Format("shared_memory", FAULT, None, "insufficientsharedmemory outofsharedmemory signal:buserror exitcode:-7 (sigbus) returncode=-7"),
-    Format("oom_killer", AFTERMATH, None, "oom-kill oom_kill oomkilled outofmemory:kill noderunninglowonmemory exceededjobmemorylimit usingallavailableram"),
-    Format("killed", AFTERMATH, None, "exitcode:-9 exitcode-9 exitcode=-9 returncode=-9 returncode:-9 returncode-9 withcode-9 code137 code:137 code=137 status137 exited(137) signal9( signals.sigkill withsignalsigkill bysignal:killed bysignal9 bysigkill receivedsigkill 已杀死"),
-    Format("workspace", AFTERMATH, None, "cublas_status_not_initialized cudnn_status_not_initialized cudnn_status_internal_error unabletofindavalidcudnnalgorithm unabletofindanengine"),
-    Format("library_fault", AFTERMATH, None, "_status_execution_failed _status_not_supported _status_invalid_value"),
-    Format("timeout", AFTERMATH, None, "collectiveoperationtimeout sockettimeout beforetimingout launchtimedout"),
+    Format("host", ALLOCATION, "cpu", """
+        arraymemoryerror cannotallocatememory std::bad_alloc pagingfileistoosmall 页面文件太小"""),
+    Format("dispatched", ALLOCATION, None, """
+        modulesaredispatchedonthecpuorthedisk noavailablememoryforthecacheblocks"""),
+    Format("occupied", ALLOCATION, None, "onstartupislessthandesiredgpumemory"),
+    Format("assertion", FAULT, None, """
+        device-sideasserttriggered srcindex<srcselectdimsize t<n_classes"""),
+    Format("illegal", FAULT, None, """
+        illegalmemoryaccess misalignedaddress illegalinstruction unspecifiedlaunchfailure
+        memoryaccessfault"""),
+    Format("kernel_limit", FAULT, None, """
+        outofresource:sharedmemory invalidconfigurationargument nokernelimageisavailable"""),
+    Format("shared_memory", FAULT, None, """
+        insufficientsharedmemory outofsharedmemory signal:buserror exitcode:-7 (sigbus)
+        returncode=-7"""),
+    Format("oom_killer", AFTERMATH, None, """
+        oom-kill oom_kill oomkilled outofmemory:kill noderunninglowonmemory
+        exceededjobmemorylimit usingallavailableram"""),
+    Format("killed", AFTERMATH, None, """
+        exitcode:-9 exitcode-9 exitcode=-9 returncode=-9 returncode:-9 returncode-9 withcode-9
+        code137 code:137 code=137 status137 exited(137) signal9( signals.sigkill
+        withsignalsigkill bysignal:killed bysignal9 bysigkill receivedsigkill 已杀死"""),
+    Format("workspace", AFTERMATH, None, """
+        cublas_status_not_initialized cudnn_status_not_initialized cudnn_status_internal_error
+        unabletofindavalidcudnnalgorithm unabletofindanengine"""),
+    Format("library_fault", AFTERMATH, None, """
+        _status_execution_failed _status_not_supported _status_invalid_value"""),
+    Format("timeout", AFTERMATH, None, """
+        collectiveoperationtimeout sockettimeout beforetimingout launchtimedout"""),
     Format("signal", AFTERMATH, None, "segmentationfault exitcode:-11 (sigsegv) returncode=-11"),
-    Format("mention", MENTION, "cuda", "cudaoutofmemory outofmemoryerror cudaoom 显存不足 爆显存 显存溢出"),
     Format("mention", MENTION, "hip", "hipoutofmemory"),
     Format("mention", MENTION, "npu", "npuoutofmemory"),
     Format("mention", MENTION, "xpu", "xpuoutofmemory"),
     Format("mention", MENTION, "mps", "mpsbackendoutofmemory"),
+    Format("mention", MENTION, "cuda", """
+        cudaoutofmemory outofmemoryerror cudaoom oomwhenallocating resource_exhausted:outofmemory
+        outofmemoryerrorongpu 显存不足 爆显存 显存溢出"""),
 )  # fmt: skip

@@ -12,12 +12,16 @@ from oomcast.logs.messages import Message
 
 _FRAME = re.compile(
     r"""[Ff]ile "?(?P<a>[^"\n]{1,300}?)"?, line \d+(?:, in ?(?P<f>[\w<>.]*))?"""
-    r"|(?<!\S)\[?(?P<b>\S{1,300}?\.py|<ipython[^>]{0,40}>)(?:\]\(\S{1,80}\))?(?::\d+,?)? in (?P<g>[\w<>.]+)"
+    r"|(?<!\S)\[?(?P<b>\S{1,300}?\.py|<ipython[^>]{0,40}>)"  # rich and notebooks
+    r"(?:\]\(\S{1,80}\))?(?::\d+,?)? in (?P<g>[\w<>.]+)"
     r"|^(?:line \d+, in (?P<h>[\w<>.]+)|Cell In ?\[)"
 )
 _POINTER = re.compile(r"(?:❱|\?|-+>) ?\d+[ │|]*(.*)")
 _CODE = re.compile(r"(?:return |[\w.,\[\] ]{1,60} [-+*]?= )?[\w.]+\(.{0,300}")
-_LAUNCHERS = ("distributed/run.py", "distributed/launch", "/elastic/", "accelerate/commands/", "bin/torchrun", "bin/accelerate", "subprocess.py")  # fmt: skip
+_LAUNCHERS = (
+    "distributed/run.py", "distributed/launch", "/elastic/", "accelerate/commands/",
+    "bin/torchrun", "bin/accelerate", "subprocess.py",
+)  # fmt: skip
 
 
 @dataclass
@@ -46,7 +50,12 @@ def frames_of(message: Message) -> list[Frame]:
     if frames:
         return frames
     loose = [Frame("", "", code[0], line) for line in lead[-4:] if (code := _loose_code(line))]
-    return _parse([line for line in message.trail if line.speaker == own.speaker]) + loose
+    return frames_after(message) + loose
+
+
+def frames_after(message: Message) -> list[Frame]:
+    """Where ranks write at once, part of a traceback comes after its message."""
+    return _parse([line for line in message.trail if line.speaker == message.line.speaker])
 
 
 def _starts_traceback(words: str) -> bool:
@@ -77,7 +86,7 @@ def _parse(lines: Sequence[Line]) -> list[Frame]:
         if frames and not matches:
             if pointed := _POINTER.match(words):
                 frames[-1].source = pointed[1][:300]
-            elif wants_source and not words[0].isdigit() and "Error" not in words:
+            elif wants_source and not words[:1].isdigit() and "Error" not in words:
                 frames[-1].source = words[:300]
             wants_source = False
     return [frame for frame in frames if not any(path in frame.path for path in _LAUNCHERS)]

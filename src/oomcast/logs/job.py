@@ -1,4 +1,4 @@
-"""What a log says of the job: settings in any spelling, versions, the framework and the cards."""
+"""What a log says of the job: its settings, versions, framework and cards."""
 
 from __future__ import annotations
 
@@ -10,85 +10,20 @@ from oomcast.catalog.frameworks import FRAMEWORKS
 from oomcast.logs.command import Command, find_command
 from oomcast.logs.frames import Frame
 from oomcast.logs.lines import Line
+from oomcast.logs.settings import KEYS, Setting
 
-# Each setting's keys in the frameworks and in common scripts, the most exact first.
-KEYS = {
-    "batch_size": "per_device_train_batch_size micro_batch_size train_micro_batch_size_per_gpu per_gpu_train_batch_size batch_size_training batch_size",
-    "eval_batch_size": "per_device_eval_batch_size eval_batch_size",
-    "accumulation": "gradient_accumulation_steps",
-    "max_length": "cutoff_len sequence_len model_max_length max_seq_length max_seq_len max_length block_size seq_length",
-    "input_length": "max_input_length max_source_length",
-    "output_length": "max_output_length max_target_length",
-    "model": "model_name_or_path model_id_or_path base_model pretrained_model_name_or_path _name_or_path model_name model_path model_id model model_type",
-    "method": "finetuning_type tuner_type train_type sft_type peft_type adapter",
-    "lora": "lora_rank lora_r lora_enable use_lora use_peft lora_alpha",
-    "bits": "quantization_bit quant_bits bits",
-    "4bit": "load_in_4bit q_lora",
-    "8bit": "load_in_8bit",
-    "bf16": "bf16 pure_bf16",
-    "fp16": "fp16",
-    "dtype": "torch_dtype dtype mixed_precision precision",
-    "checkpointing": "gradient_checkpointing use_gradient_checkpointing",
-    "no_checkpointing": "disable_gradient_checkpointing",
-    "fused_loss": "use_liger_kernel enable_liger_kernel use_liger",
-    "attention": "attn_implementation attn_impl flash_attn",
-    "optimizer": "optim optimizer",
-    "deepspeed": "deepspeed",
-    "zero_stage": "zero_stage",
-    "offload": "offload_optimizer offload_optimizer_device offload",
-    "fsdp": "fsdp fsdp_config enable_fsdp",
-    "device_map": "device_map",
-    "objective": "rlhf_type stage rl",
-    "eval_steps": "eval_steps",
-    "save_steps": "save_steps",
-    "processes": "nproc_per_node num_gpus num_processes world_size",
-    "visible": "cuda_visible_devices hip_visible_devices ascend_rt_visible_devices",
-    "allocator": "pytorch_cuda_alloc_conf pytorch_hip_alloc_conf pytorch_alloc_conf pytorch_npu_alloc_conf",
-    "parameters": "all_params",
-    "trainable": "trainable_params",
-    "vocabulary": "vocab_size padded_vocab_size",
-    "hidden": "hidden_size",
-    "heads": "num_attention_heads",
-    "intermediate": "intermediate_size ffn_hidden_size",
-    "usual": "learning_rate output_dir num_train_epochs logging_steps",
-}  # fmt: skip
-_PHRASES = {
-    "Instantaneous batch size per device": "per_device_train_batch_size",
-    "Gradient Accumulation steps": "gradient_accumulation_steps",
-    "Number of trainable parameters": "trainable_params",
-    "trainable params": "trainable_params",
-    "all params": "all_params",
-}
 _PACKAGES = (
     ("llama-factory", ("llamafactory", "llmtuner", "llama-factory")),
     ("ms-swift", ("/swift/",)),
     ("axolotl", ("axolotl",)),
     ("trl", ("/trl/",)),
 )
-_WANTED = {key for keys in KEYS.values() for key in keys.split()}.union(
-    *(framework.marks for framework in FRAMEWORKS.values())
-)
-_VALUE = r"""((?:[^\s'",(){}\[\]\\]|,(?=\w)(?!\w+=)|\\(?=\w)){1,300})"""
-_FLAG = re.compile(rf"""--([A-Za-z][\w-]{{1,50}})(?:(?:=| +|['"], *)['"]?(?!-){_VALUE})?""")
-_PAIR = re.compile(
-    rf"""(?<![\w./-])([A-Za-z_]\w{{1,50}})['"]? ?(?:[:=]|\.{{3,80}}) *(?:['"]?{_VALUE}(\(?)|$|\{{)"""
-)
 _VERSION = re.compile(
-    r"(?<![\w.-])(?:py)?(torch|transformers)`?(?: version[^:\n]{0,10})?[ :=]{1,60}(\d{1,3}(?:\.\d{1,3}){1,2})"
+    r"(?<![\w.-])(?:py)?(torch|transformers)`?(?: version[^:\n]{0,10})?"
+    r"[ :=]{1,60}(\d{1,3}(?:\.\d{1,3}){1,2})"
 )
 _SIBLING = re.compile(r"(?:Killing subprocess|Sending process|\(pid:) (\d+)")
 _OFF = ("false", "0", "none", "null", "no", "off")
-
-
-@dataclass
-class Setting:
-    key: str
-    value: str
-    line: Line
-    flag: bool
-
-    def quote_words(self) -> str:
-        return f"--{self.key} {self.value}" if self.flag else f"{self.key}: {self.value}"
 
 
 @dataclass
@@ -103,7 +38,7 @@ class Job:
         return next(self.all(name), None)
 
     def all(self, name: str) -> Iterator[Setting]:
-        return (self.settings[key] for key in KEYS[name].split() if key in self.settings)
+        return (self.settings[key] for key in KEYS[name] if key in self.settings)
 
     def word(self, name: str) -> str:
         setting = self.get(name)
@@ -127,11 +62,45 @@ class Job:
 
     @property
     def adapters(self) -> bool:
-        return (
-            self.on("method")
-            and self.word("method") != "full"
-            or (not self.get("method") and self.on("lora"))
-        )
+        if self.get("method"):
+            return self.on("method") and self.word("method") != "full"
+        return self.on("lora")
+
+    @property
+    def batch(self) -> int | None:
+        default = 1 if self.framework == "ms-swift" and self.command else None
+        return self.number("batch_size") or default
+
+    @property
+    def chooses_defaults(self) -> bool:
+        """These frameworks turn on 16 bits and checkpointing unless told not to."""
+        return self.framework in ("llama-factory", "ms-swift")
+
+    @property
+    def checkpointing(self) -> bool:
+        if self.get("checkpointing"):
+            return self.on("checkpointing")
+        return self.chooses_defaults and not self.on("no_checkpointing")
+
+    @property
+    def offloads(self) -> bool:
+        return self.on("offload") or "offload" in self.word("deepspeed") + self.word("fsdp")
+
+    @property
+    def flash(self) -> bool:
+        return any(word in self.word("attention") for word in ("fa2", "flash", "true"))
+
+    @property
+    def eager(self) -> bool:
+        """transformers chooses SDPA only from torch 2.1.1."""
+        old = "transformers" in self.versions and self.versions.get("torch", (9,)) < (2, 1, 1)
+        return self.word("attention") in ("eager", "disabled") or (old and not self.flash)
+
+    @property
+    def one_process(self) -> bool:
+        """Several cards are visible to a job that was started with no launcher."""
+        plain = self.command is not None and not self.command.launched
+        return self.visible > 1 and self.ranks < 2 and plain
 
     @property
     def zero_stage(self) -> int | None:
@@ -145,27 +114,6 @@ class Job:
         return bool(self.get("batch_size")) and len(list(self.all("usual"))) >= 2
 
 
-def read_settings(lines: Sequence[Line]) -> list[Setting]:
-    found = []
-    for line in lines:
-        words = line.text
-        if words.startswith("#") or " out of memory" in words and "If reserved" in words:
-            words = words.partition("If reserved")[0].partition("#")[0]
-        if "try setting" in words or "expandable_segments:True to avoid" in words:
-            continue  # PyTorch's own hint, not a setting
-        for phrase, key in _PHRASES.items():
-            words = words.replace(phrase, key)
-        pairs = [(key, value or "true", True) for key, value in _FLAG.findall(words)]
-        pairs += [
-            (k, value or "true", False) for k, value, call in _PAIR.findall(words) if not call
-        ]
-        for key, value, flag in pairs:
-            name = key.lower().replace("-", "_")
-            if name in _WANTED and not value.startswith(("self.", "args.", "$", "training_args.")):
-                found.append(Setting(name, value.rstrip(";`"), line, flag))
-    return found
-
-
 def job_of(
     lines: Sequence[Line], settings: Sequence[Setting], at: Line, frames: Sequence[Frame]
 ) -> Job:
@@ -176,7 +124,8 @@ def job_of(
         if ours and (setting.line.index <= at.index or setting.key not in job.settings):
             job.settings[setting.key] = setting
     for line in lines:
-        for package, version in _VERSION.findall(line.text[:300].lower()):
+        ours = line.speaker == at.speaker and ("orch" in line.text or "ransformers" in line.text)
+        for package, version in _VERSION.findall(line.text[:300].lower()) if ours else ():
             job.versions.setdefault(package, tuple(map(int, version.split("."))))
     job.framework = framework_of(job, frames)
     job.ranks = job.number("processes") or _count_ranks(lines, at)

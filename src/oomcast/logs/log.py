@@ -6,21 +6,22 @@ from collections.abc import Sequence
 
 from oomcast.catalog.text import Text, text
 from oomcast.diagnosis.causes import Cause
-from oomcast.diagnosis.evidence import Evidence
-from oomcast.diagnosis.rules import diagnose
-from oomcast.logs import figures, remedies
+from oomcast.logs import prose
 from oomcast.logs.answer import Diagnosis, Explanation, Facts
 from oomcast.logs.cases import Case, find_cases
-from oomcast.logs.clues import clues_of, gpu_failed
-from oomcast.logs.formats import OTHER
-from oomcast.logs.job import job_of, read_settings
+from oomcast.logs.clues import causes_of
+from oomcast.logs.figures import memory_of
+from oomcast.logs.futile import futile_for
+from oomcast.logs.job import job_of
 from oomcast.logs.lines import Line
 from oomcast.logs.messages import find_messages
 from oomcast.logs.model import Dimensions, model_of
 from oomcast.logs.next_step import next_step
 from oomcast.logs.notes import notes_of
 from oomcast.logs.progress import growth_of
-from oomcast.logs.shapes import Shape, decode
+from oomcast.logs.remedies import fixes_for
+from oomcast.logs.settings import read_settings
+from oomcast.logs.shapes import decode
 
 MOST_FAILURES, MOST_CAUSES = 8, 3
 
@@ -33,6 +34,7 @@ def explain_lines(lines: Sequence[Line], model: Dimensions | None) -> Explanatio
         case.job = job_of(lines, settings, case.message.line, case.frames)
         case.model = model or model_of(case.job, lines, case.frames)
         case.growth = growth_of(max((seen.before for seen in case.sightings), key=len))
+        case.occasion = prose.occasion(lines, case.message.line.speaker)
         explanation.failures.append(_diagnose(case, lines))
     if len(cases) > MOST_FAILURES:
         explanation.notes.append(text("explain.more_failures", count=len(cases) - MOST_FAILURES))
@@ -40,37 +42,25 @@ def explain_lines(lines: Sequence[Line], model: Dimensions | None) -> Explanatio
 
 
 def _diagnose(case: Case, lines: Sequence[Line]) -> Diagnosis:
-    on_gpu = gpu_failed(case)
-    shapes = decode(case) if on_gpu else []
-    causes = _causes(case, shapes)
-    script = next(
-        (f.path for f in case.frames if f.path.endswith(".py") and "-packages" not in f.path), ""
-    )
-    shortfall = case.size("allocated") + case.size("requested") - case.limit if case.size("allocated") else 0  # fmt: skip
-    diagnosis = Diagnosis(
+    shapes = decode(case) if case.on_gpu else []
+    causes, message = causes_of(case, shapes)[:MOST_CAUSES], case.message
+    own = (f.path for f in case.frames if f.path.endswith(".py") and "-packages" not in f.path)
+    step, command = next_step(case, causes, lines)
+    return Diagnosis(
         headline=_headline(case, causes),
         facts=_facts(case),
         causes=causes,
         place=case.first.line.place(),
         occurrences=len(case.sightings),
-        memory=figures.memory_of(case),
+        memory=memory_of(case),
         shapes=[shape.text for shape in shapes],
         series=case.growth.sizes if case.growth else [],
         notes=notes_of(case, causes, shapes, lines),
+        fixes=fixes_for(causes, case.job, message.backend, next(own, ""), message.kind),
+        futile=list(futile_for(causes, case.job, case)) if message.kind != "exception" else [],
+        next_step=step,
+        command=command,
     )
-    if shapes and case.model.name and not case.model.certain:
-        diagnosis.notes.append(text("notes.model_guessed", model=case.model.name))
-    if case.message.tier != OTHER:
-        diagnosis.fixes = remedies.fixes_for(causes, case.job, case.message.backend, script)
-        diagnosis.futile = list(remedies.futile_for(causes, case.job, shortfall))
-    diagnosis.next_step, diagnosis.command = next_step(case, causes, lines)
-    return diagnosis
-
-
-def _causes(case: Case, shapes: Sequence[Shape]) -> list[Cause]:
-    evidence = figures.evidence_of(case) if gpu_failed(case) else Evidence()
-    causes = diagnose(evidence, clues_of(case, shapes))[:MOST_CAUSES]
-    return causes or [Cause("activations", "low", [text("clues.mention")])]
 
 
 def _facts(case: Case) -> Facts:
@@ -81,7 +71,7 @@ def _facts(case: Case) -> Facts:
 
 
 def _headline(case: Case, causes: Sequence[Cause]) -> Text:
-    if not gpu_failed(case):
+    if not case.on_gpu or causes[0].id in ("not-oom", "host-memory"):
         kind = causes[0].id if causes[0].id in ("not-oom", "host-memory") else "unclear"
         return text(f"explain.headline_{kind}")
     device, progress, phase = case.first.device, case.progress, case.phase[0]

@@ -60,7 +60,8 @@ MARKS: dict[str, tuple[str, ...]] = {
         ),
         "trainer.py:__init__|", "modules/linear.py:__init__|", "modules/sparse.py:__init__|",
         "module.py:convert|", "module.py:to|", "module.py:cuda|", "param.data.to(", "value.to(",
-        "model.to(", "model.cuda(", "model.half(", "model.float(", "from_pretrained(", "return t.to(",
+        "model.to(", "model.cuda(", "model.half(", "model.float(", "from_pretrained(",
+        "return t.to(", "deepspeed/__init__.py:initialize|", "_prepare_deepspeed|",
     ),
     "optimizer": (
         "/optim/", "/ops/adam/", "optimization.py:step|", "optimizer.step(", "scaler.step(",
@@ -84,13 +85,17 @@ MARKS: dict[str, tuple[str, ...]] = {
     ),
     "gathering": ("all_gather", "allgather", "_alloc_padded_unsharded", "_unshard|"),
     "replica": ("parallel/data_parallel.py", "parallel_apply.py"),
-    "piling": ("parallel/_functions.py", "parallel/comm.py", "cuda/comm.py", "parallel/replicate.py", ":gather_map|"),
+    "piling": (
+        "parallel/_functions.py", "parallel/comm.py", "cuda/comm.py", "parallel/replicate.py",
+        ":gather_map|",
+    ),
+    "between_steps": (":_maybe_log_save_evaluate|",),
     "device_map": ("accelerate/hooks.py",),
     "context": (
         *_functions("set_device _lazy_init mem_get_info barrier init_process_group"),
         "_cuda_setdevice", "_cuda_init", "cudamemgetinfo",
     ),
-    "pinning": ("pin_memory", "cpu_adam"),
+    "pinning": ("pin_memory", "pinned", "cpu_adam", "cpu_memory", "cudahostalloc"),
 }  # fmt: skip
 INNERMOST = 3  # frames that can speak for the tensor being made
 _PLUMBING = ("_call_impl", "_wrapped_call_impl", "new_forward", "wrapped_fn", "wrapper", "inner")

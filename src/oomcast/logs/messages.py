@@ -20,7 +20,8 @@ _SIZE = re.compile(r"(\d{1,20}(?:,\d{3})*)(?:[.,](\d{1,6}))?(?:([kmgtpe])i?b|byt
 _DEVICE = re.compile(r"(?:gpu|npu|xpu|device)(\d{1,3})(?:;|has|would|$)")
 _PROCESS = re.compile(r"process(\d{1,10})has$")
 _BARE = re.compile(
-    r"(?:.{0,200}\d {1,40}|.{0,300}[\]:] ?)?(Killed|killed(?=  ))(?:$|  | python)|MemoryError\b|SIGKILL$"
+    r"(?:.{0,200}\d {1,40}|.{0,300}[\]:] ?)?(Killed|killed(?=  ))(?:$|  | python)"
+    r"|MemoryError\b|SIGKILL$"
 )
 _EXCEPTION = re.compile(r"(?:[\w.]{1,80}\.)?[A-Z]\w{0,60}(?:Error|Exception)(?::|$)")
 

@@ -7,10 +7,14 @@ import shlex
 from collections.abc import Sequence
 
 from oomcast.catalog.cards import CARDS, option_name
+from oomcast.catalog.models import find_model
 from oomcast.catalog.text import Text, text
 from oomcast.diagnosis.causes import Cause
 from oomcast.logs.cases import Case
+from oomcast.logs.job import Job
 from oomcast.logs.lines import Line
+from oomcast.logs.prose import own_lines
+from oomcast.logs.remedies import YOUR_COMMAND
 
 GIB = 2**30
 SAME_CARD = 0.45 * GIB  # one model's capacity varies by this much with the driver
@@ -23,26 +27,53 @@ def next_step(
     case: Case, causes: Sequence[Cause], lines: Sequence[Line]
 ) -> tuple[Text | None, str | None]:
     first = causes[0]
-    if first.id in ("not-oom", "host-memory") or case.message.backend not in ("cuda", "hip"):
+    if first.id in ("not-oom", "host-memory") or case.message.backend not in ("cuda", "hip", None):
         return None, None
     if first.id == "other-process":
         tool = "rocm-smi --showpids" if case.message.backend == "hip" else "nvidia-smi"
         return text("explain.next_look"), tool
-    command = case.job.command
     words = ["oomcast", "plan", "--gpu", _cards(case, lines)]
     if case.capped:
         words += ["--memory-limit", f"{case.size('allowed') / GIB:.4g}GiB"]
-    parts = [shlex.join(words), "--", shlex.join(command.words) if command else "<your command>"]
-    variables = [word.partition("=") for word in command.variables] if command else []
-    parts[:0] = [f"{name}={shlex.quote(value)}" for name, _, value in variables]
+    if command := case.job.command:
+        variables = (word.partition("=") for word in command.variables)
+        prefix = "".join(f"{name}={shlex.quote(value)} " for name, _, value in variables)
+        line = prefix + shlex.join([*words, "--", *command.words])
+    elif recipe := _recipe(case.job):
+        line = shlex.join([*words, *recipe])
+    else:
+        line = f"{shlex.join(words)} -- {YOUR_COMMAND}"
     return text(
         "explain.next_plan" if first.confidence == "high" else "explain.next_undecided"
-    ), " ".join(parts)
+    ), line
+
+
+def _recipe(job: Job) -> list[str]:
+    """`plan --model`, where the settings are there but the command is not."""
+    model = find_model(job.word("model"), exact=True)
+    sharded = job.on("deepspeed") or job.on("fsdp")
+    if (
+        not (model and job.batch and job.max_length)
+        or sharded
+        or job.word("objective") not in ("", "sft", "pt")
+    ):
+        return []
+    words = [
+        "--model",
+        model.short_name,
+        "--batch",
+        str(job.batch),
+        "--length",
+        str(job.max_length),
+    ]
+    if job.adapters:
+        words += ["--lora", str(job.number("rank") or 8)]
+        words += ["--quantize", "4bit"] if job.on("4bit") or job.number("bits") == 4 else []
+    return words + ["--checkpointing"] * job.checkpointing
 
 
 def _cards(case: Case, lines: Sequence[Line]) -> str:
-    speaker = case.message.line.speaker
-    own = " ".join(line.text[:500] for line in lines[:2000] if line.speaker == speaker).lower()
+    own = " ".join(line.text[:500] for line in own_lines(lines, case.message.line.speaker)).lower()
     counted = _COUNTED.search(own)
     count = case.job.ranks or case.job.visible or (int(counted[1]) if counted else 1)
     name = card_name(case.size("capacity"), case.message.backend, own)

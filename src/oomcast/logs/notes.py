@@ -7,18 +7,17 @@ from collections.abc import Iterator, Sequence
 from oomcast.catalog.text import Text, text
 from oomcast.diagnosis.causes import Cause
 from oomcast.logs.cases import Case
-from oomcast.logs.clues import gpu_failed
 from oomcast.logs.lines import Line
+from oomcast.logs.prose import says_it_grows
 from oomcast.logs.shapes import SMALLEST, Shape
 
-_GROWTH_WORDS = ("keeps growing", "keeps increasing", "keeps rising", "gradually", "memory leak", "不断增", "不断上", "持续增", "一直增", "逐渐增", "越来越", "涨", "泄露", "泄漏")  # fmt: skip
 _DEFAULTS_OFF = ("plain", "trainer")  # the other frameworks choose a precision or checkpointing
 
 
 def notes_of(
     case: Case, causes: Sequence[Cause], shapes: Sequence[Shape], lines: Sequence[Line]
 ) -> list[Text]:
-    if not gpu_failed(case):
+    if not case.on_gpu:
         return []
     return [
         *_message(case),
@@ -40,11 +39,6 @@ def _message(case: Case) -> Iterator[Text]:
         yield text("notes.spilled")
 
 
-def implicit_device_map(case: Case) -> bool:
-    job = case.job
-    return job.framework == "ms-swift" and job.visible > 1 and job.ranks < 2
-
-
 def _settings(case: Case) -> Iterator[Text]:
     job = case.job
     if job.spelled_out and job.framework in _DEFAULTS_OFF:
@@ -54,22 +48,15 @@ def _settings(case: Case) -> Iterator[Text]:
             )
         if not job.on("checkpointing"):
             yield text("notes.no_checkpointing")
-    if implicit_device_map(case) and (visible := job.get("visible")):
+    if job.framework == "ms-swift" and job.one_process and (visible := job.get("visible")):
         yield text("notes.device_map", count=job.visible, source=visible.line.place())
     if case.marked("piling") or case.marked("replica"):
         yield text("notes.data_parallel")
-    torch = job.versions.get("torch")
-    flash = "fa2" in job.word("attention") or "flash" in job.word("attention")
-    if (
-        torch
-        and torch < (2, 1, 1)
-        and "transformers" in job.versions
-        and not (flash or case.marked("piling"))
-    ):
-        yield text("notes.eager", version=".".join(map(str, torch)))
 
 
 def _lengths(case: Case, shapes: Sequence[Shape]) -> Iterator[Text]:
+    if shapes and case.model.name and not case.model.certain:
+        yield text("notes.model_guessed", model=case.model.name)
     allowed = case.job.max_length
     lengths = [shape.length for shape in shapes]
     if allowed and lengths and min(lengths) > allowed:
@@ -79,9 +66,5 @@ def _lengths(case: Case, shapes: Sequence[Shape]) -> Iterator[Text]:
 
 
 def _growth(case: Case, causes: Sequence[Cause], lines: Sequence[Line]) -> Iterator[Text]:
-    if causes[0].id == "leak":
-        return
-    speaker = case.message.line.speaker
-    own = (line.text.lower() for line in lines[:2000] if line.speaker == speaker)
-    if any(word in words for words in own for word in _GROWTH_WORDS):
+    if causes[0].id != "leak" and says_it_grows(lines, case.message.line.speaker):
         yield text("notes.high_water")

@@ -11,21 +11,26 @@ from oomcast.logs.lines import Line
 
 _BAR = re.compile(r"(?<![\d.])(\d{1,9})/(\d{1,9}) \[(?=[\d<])([^\]]{0,60})")
 _COUNTER = re.compile(
-    r"(?<![a-z_])(?:global_step(?:/max_steps)?|step|iter(?:ation)?|num_updates)['\"]?[ :=#\[']{1,4}(\d{1,9})(?:/(\d{1,9}))?"
+    r"(?<![a-z_])(?:global_step(?:/max_steps)?|step|iter(?:ation)?|num_updates)"
+    r"['\"]?[ :=#\[']{1,4}(\d{1,9})(?:/(\d{1,9}))?"
     r"|after (?:about |around |~)?(\d{1,9}) (?:steps|iterations|batches)"
     r"|第 ?([\d一二三四五六七八九十]{1,6}) ?个? ?(?:step|步|iter)"
 )
 _READING = re.compile(
-    r"([a-z][a-z_/ ]{0,30})(?:\(([gm])i?b\))?['\"]?[ :=]{1,3}'?(\d{1,15}(?:\.\d+)?) ?(?:([kmg])i?b?\b)?"
+    r"([a-z][a-z_/ ]{0,30})(?:\(([gm])i?b\))?['\"]?[ :=]{1,3}'?"
+    r"(\d{1,15}(?:\.\d+)?) ?(?:([kmg])i?b?\b)?"
 )
 _NUMERALS = "一二三四五六七八九十"
 _LOADING = ("loading checkpoint", "loading weights", "loading pipeline", "loading safetensors")
 _EVALUATING = ("eval", "valid", "val:", "predict", "test", "sanity")
-_CHORES = ("map", "filter", "download", "fetch", "generating", "token", "convert", "load", "extract", "pack")  # fmt: skip
+_CHORES = (
+    "map", "filter", "download", "fetch", "generating", "token", "convert", "load", "extract",
+    "pack", "caching",
+)  # fmt: skip
 # A line that says what the job turned to; the last one before the failure counts.
 _TURNS = (
     ("evaluation", ("running evaluation", "running prediction", "*** evaluate ***")),
-    ("checkpoint", ("saving model checkpoint", "saving checkpoint", "'train_runtime'", "failed to clone()")),
+    ("checkpoint", ("saving model", "saving checkpoint", "'train_runtime'", "failed to clone()")),
     ("evaluated", ("'eval_loss'", "'eval_runtime'")),
     ("resumed", ("continuing training from", "resuming training", "resuming from")),
     ("training", ("'loss':", '"loss":', "running training")),
@@ -159,7 +164,6 @@ def _rising(label: str, readings: list[tuple[int, Line]]) -> Growth | None:
     counted = [progress_of([line], []).done for line in (first, last)]
     steps = (counted[1] or 0) - (counted[0] or 0)
     steps = steps if steps > 0 else len(rises)
-    high_water = (
-        any(word in label for word in _HIGH_WATER) or "alloc" not in label and label != "ma"
-    )
+    live = "alloc" in label or label == "ma"
+    high_water = not live or any(word in label for word in _HIGH_WATER)
     return Growth(sizes, total // steps, steps, high_water, first, last)

@@ -1,15 +1,14 @@
-"""What to try for each cause, in the framework's own keys, and what is not worth trying."""
+"""What to try for each cause, in the framework's own keys."""
 
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from oomcast.catalog.frameworks import FRAMEWORKS, own_keys, written
-from oomcast.catalog.text import Text, text
-from oomcast.diagnosis.causes import Cause
-from oomcast.logs import figures
+from oomcast.catalog.text import text
+from oomcast.diagnosis.causes import PASSING, Cause
 from oomcast.logs.answer import Fix
 from oomcast.logs.job import Job
 
@@ -31,6 +30,15 @@ FIXES = {
     "other-process": "look",
     "host-memory": "confirm_kill less_ram",
     "not-oom": "blocking",
+}
+# Failures whose wording says more than their cause does, by their kind in formats.FORMATS.
+BY_KIND = {
+    "shared_memory": "more_shm",
+    "timeout": "find_rank",
+    "host": "less_ram",
+    "oom_killer": "less_ram",
+    "kernel_limit": "",
+    "exception": "",
 }
 # The settings of catalog/frameworks.py that each fix changes.
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -54,29 +62,39 @@ COMMANDS = {
     "one_gpu": "export CUDA_VISIBLE_DEVICES=0",
     "set_device": 'torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))',
     "load_on_cpu": 'torch.load(path, map_location="cpu")',
-    "look": "nvidia-smi",
+    "more_shm": "docker run --shm-size 16g ...",
+    "find_rank": "export NCCL_DEBUG=INFO",
     "confirm_kill": "sudo dmesg -T | grep -i 'killed process'",
     "blocking": "export CUDA_LAUNCH_BLOCKING=1",
 }
 CHANGES_TRAINING = (
     "half_weights quantize small_optimizer lora precision shorter one_gpu eval_loss_only"
 )
-_PER_BATCH = ("activations", "attention", "logits", "long-batch")
-_COMMAND = "<your command>"
+_SWIFT_2 = {"attn_impl": ("use_flash_attn", True), "use_liger_kernel": ("use_liger", True)}
+YOUR_COMMAND = "<your command>"
 
 
 def fixes_for(
-    causes: Sequence[Cause], job: Job, backend: str | None = "cuda", script: str = ""
+    causes: Sequence[Cause],
+    job: Job,
+    backend: str | None = "cuda",
+    script: str = "",
+    kind: str = "",
 ) -> list[Fix]:
-    """For the first cause, and the best one or two for each other cause that is likely too."""
-    names = [name for name in FIXES[causes[0].id].split() if not _needless(name, job)]
-    for cause in causes[1:]:
-        if cause.confidence != "low" or causes[0].confidence != "high":
-            names += [name for name in FIXES[cause.id].split() if not _needless(name, job)][:1]
+    """For the first cause, with the best one for each other cause that is likely too."""
+    first, *others = (
+        [name for name in FIXES[cause.id].split() if not _needless(name, job)] for cause in causes
+    )
+    for cause, names in zip(causes[1:], others, strict=True):
+        if cause.id in PASSING and causes[0].id == "long-batch" and cause is causes[1]:
+            first[:0] = names[:1]  # the long batch is too large because of this part
+        elif cause.confidence != "low" and causes[0].confidence != "high":
+            first += names[:1]
+    names = BY_KIND[kind].split() if kind in BY_KIND else first
     if backend not in ("cuda", "hip"):
-        names = [name for name in names if name not in ("run", "look", "expandable")]
+        names = [name for name in names if name not in ("run", "expandable")]
     values = {
-        "command": _COMMAND,
+        "command": YOUR_COMMAND,
         "model": shlex.quote(setting.value) if (setting := job.get("model")) else "MODEL",
         "backend": (backend or "cuda").upper(),
         "gpus": job.visible if job.visible > 1 else "gpu",
@@ -91,34 +109,30 @@ def fixes_for(
 
 def _needless(name: str, job: Job) -> bool:
     """The log shows that the job does this already."""
-    by_default = job.framework in ("llama-factory", "ms-swift") and not job.get("checkpointing")
+    half = job.chooses_defaults or "16" in job.word("dtype")
     return {
-        "checkpointing": job.on("checkpointing") or (by_default and not job.on("no_checkpointing")),
-        "precision": job.on("bf16") or job.on("fp16") or not job.spelled_out or by_default,
-        "half_weights": "16" in job.word("dtype") or by_default or job.on("bits") or job.on("4bit"),
+        "checkpointing": job.checkpointing,
+        "precision": half or job.on("bf16") or job.on("fp16") or not job.spelled_out,
+        "half_weights": half or job.on("bits") or job.on("4bit"),
         "quantize": job.number("bits") == 4 or job.on("4bit"),
         "shard_weights": job.zero_stage == 3 or job.on("fsdp"),
-        "shard_state": figures.offloads(job),
+        "shard_state": job.offloads,
         "small_optimizer": "8bit" in job.word("optimizer") or job.on("deepspeed"),
         "lora": job.adapters,
         "fused_loss": job.on("fused_loss"),
-        "fused_attention": "fa2" in job.word("attention") or "flash" in job.word("attention"),
-        "smaller_batch": _batch(job) == 1,
+        "fused_attention": job.flash,
+        "smaller_batch": job.batch == 1,
         "eval_batch": job.number("eval_batch_size") == 1,
         "expandable": "expandable_segments:true" in job.word("allocator"),
     }.get(name, False)
 
 
-def _batch(job: Job) -> int | None:
-    default = 1 if job.framework == "ms-swift" and job.command else None
-    return job.number("batch_size") or default
-
-
 def _keys(name: str, job: Job) -> list[str]:
     settings = SETTINGS.get(name, {})
-    if name == "smaller_batch" and (batch := _batch(job)):
+    if name == "smaller_batch" and (batch := job.batch):
         parts = next((n for n in range(2, min(batch, 64)) if batch % n == 0), batch)
-        settings = {"batch_size": batch // parts, "accumulation": (job.number("accumulation") or 1) * parts}  # fmt: skip
+        accumulation = (job.number("accumulation") or 1) * parts
+        settings = {"batch_size": batch // parts, "accumulation": accumulation}
     if name == "fused_attention" and job.versions.get("torch", (9,)) < (2, 1, 1):
         settings = {"attention": "flash_attention_2"}
     keys: dict[str, Any] = {}
@@ -126,9 +140,11 @@ def _keys(name: str, job: Job) -> list[str]:
         keys |= own_keys(job.framework, setting, value) or {}
     if name == "shorter" and (seen := job.get("max_length") or job.get("input_length")):
         keys = {seen.key: int(seen.value) * 3 // 4} if seen.value.isdecimal() else {}
-    for older in ("sft_type", "train_type"):  # ms-swift 2 and 3
-        if older in job.settings and "tuner_type" in keys:
-            keys[older] = keys.pop("tuner_type")
+    if "sft_type" in job.settings:
+        keys = dict(_SWIFT_2.get(key, (key, value)) for key, value in keys.items())
+    older = next((key for key in ("sft_type", "train_type") if key in job.settings), None)
+    if older and "tuner_type" in keys:
+        keys[older] = keys.pop("tuner_type")
     return written(keys, _style(job)) if keys else []
 
 
@@ -137,36 +153,3 @@ def _style(job: Job) -> str:
     if seen := job.get("batch_size") or job.get("max_length") or job.get("method"):
         return "flags" if seen.flag else "python" if f"{seen.key}=" in seen.line.text else "yaml"
     return "python" if job.framework == "trainer" else FRAMEWORKS[job.framework].style
-
-
-def futile_for(causes: Sequence[Cause], job: Job, shortfall: int) -> Iterator[Text]:
-    """`shortfall` is what the request would still lack if the cache were in one piece."""
-    first = causes[0].id
-    if first in ("not-oom", "host-memory"):
-        yield text("remedies.futile_gpu")
-        return
-    allocator = job.get("allocator")
-    if shortfall > 0:
-        yield text("futile.allocator", over=shortfall)
-    elif allocator and "max_split_size_mb" in allocator.value:
-        yield text("remedies.futile_split", source=allocator.line.place())
-    elif first in _PER_BATCH and any(cause.id == "fragmentation" for cause in causes):
-        yield text("remedies.futile_postpone")
-    if first != "other-process":
-        yield text("futile.empty_cache")
-    if first in ("weights", "optimizer", "leak") or (first == "data-parallel"):
-        yield text("futile.leak" if first == "leak" else "futile.batch")
-    if first in _PER_BATCH and _batch(job) == 1:
-        yield text("futile.accumulation")
-    if first in _PER_BATCH and (job.ranks > 1 or job.visible > 1):
-        yield text("remedies.futile_more_gpus")
-    elif first in ("weights", "optimizer"):
-        yield text("futile.cards_copies")
-    if first in ("attention", "logits", "long-batch") and not job.on("4bit"):
-        yield text("remedies.futile_quantize")
-    if any(_mentions(line, "clues.collecting") for line in causes[0].evidence):
-        yield text("futile.eval_batch")
-
-
-def _mentions(words: Text, id: str) -> bool:
-    return words.id == id or any(isinstance(v, Text) and v.id == id for v in words.values.values())

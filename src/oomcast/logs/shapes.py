@@ -8,13 +8,19 @@ from typing import NamedTuple
 
 from oomcast.catalog.models import MODELS
 from oomcast.catalog.text import Text, text
-from oomcast.logs.cases import MIB, Case
+from oomcast.logs.cases import MIB, SMALL, Case
 from oomcast.logs.model import Dimensions
 
 SEGMENT = 2 * MIB  # a large request is rounded up to a multiple of this
 SMALLEST = 20 * MIB  # up to here, the printed size is a standard segment and hides the request
 WIDTHS = ((4, "fp32"), (2, "16-bit"))
-COMMON_VOCABULARIES = {32000: "Llama 2, Mistral", 128256: "Llama 3", 151936: "Qwen", 152064: "Qwen", 256000: "Gemma"}  # fmt: skip
+COMMON_VOCABULARIES = {
+    32000: "Llama 2, Mistral",
+    128256: "Llama 3",
+    151936: "Qwen",
+    152064: "Qwen",
+    256000: "Gemma",
+}
 # Image encoders whose attention is large enough to matter: heads, and patches of one image.
 ENCODERS = {"EVA2-CLIP-E, 1120 px": (16, 6401), "SAM ViT-H": (16, 4096)}
 _PAIRED = ("dpo", "rm", "orpo", "simpo", "cpo", "ipo")  # a chosen and a rejected row for each
@@ -38,29 +44,31 @@ def decode(case: Case) -> list[Shape]:
         least, most = requested - blur, requested + blur
     sizes = range(least, most + 1)
     framed = case.tensor[0]
-    if case.phase[0] in ("setup", "optimizer", "checkpoint") or case.marked("gathering") or case.marked("piling"):  # fmt: skip
-        return (
-            list(_weights(case.model, sizes))[:2]
-            or list(_logits(case, sizes))[: framed == "logits"]
-        )
+    weighty = case.phase[0] in ("setup", "optimizer", "checkpoint")
+    if weighty or case.marked("gathering") or case.marked("piling"):
+        found = [*_weights(case.model, sizes), *_shard(case)][:2]
+        return found or list(_logits(case, sizes))[: framed == "logits"]
     shapes = [*_attention(case, sizes), *_logits(case, sizes), *_activations(case, sizes)]
+    if requested.bit_count() == 1 and not (_batch(case) or framed):
+        shapes = []  # a power of two, which any number of shapes have
     if case.model.hidden:
         shapes += _weights(case.model, sizes)
     shapes.sort(key=lambda shape: (shape.kind != framed, not shape.exact))
-    likely = [s for s in shapes if s.kind == framed and case.share > 0.02] or [
-        s for s in shapes if s.exact
-    ]
-    if likely:
-        return likely[:1] if likely[0].exact else likely[:2]
-    large = [shape for shape in shapes if shape.kind != "activations"] if case.share > 0.02 else []
-    return list({shape.kind: shape for shape in reversed(large)}.values())[::-1]
+    return _likeliest(case, shapes)
+
+
+def _likeliest(case: Case, shapes: list[Shape]) -> list[Shape]:
+    large = case.share > SMALL
+    framed = [shape for shape in shapes if shape.kind == case.tensor[0] and large]
+    if likely := framed or [shape for shape in shapes if shape.exact]:
+        allowed = [s for s in likely if s.length <= (case.job.max_length or s.length)] or likely
+        return allowed[:1] if allowed[0].exact else allowed[:2]
+    firsts = {shape.kind: shape for shape in reversed(shapes) if shape.kind != "activations"}
+    return list(firsts.values())[::-1] if large else []
 
 
 def _batch(case: Case) -> int | None:
-    evaluating = case.phase[0] == "evaluation"
-    batch = case.job.number("eval_batch_size" if evaluating else "batch_size")
-    if batch is None and case.job.framework == "ms-swift" and case.job.command:
-        batch = 1  # its default
+    batch = case.job.number("eval_batch_size") if case.phase[0] == "evaluation" else case.job.batch
     return batch and batch * (2 if case.job.word("objective") in _PAIRED else 1)
 
 
@@ -73,7 +81,9 @@ def _length(case: Case, lengths: range, unit: int) -> tuple[int, bool]:
     rounded = lengths[-1] // unit * unit
     if rounded in lengths and len(lengths) <= unit / 32:
         return rounded, True
-    return lengths[len(lengths) // 2], False
+    middle = lengths[len(lengths) // 2]
+    padded = round(middle / 8) * 8  # most collators pad to a multiple of 8
+    return padded if padded in lengths else middle, False
 
 
 def _too_long(case: Case, length: int) -> bool:
@@ -143,14 +153,25 @@ def _activations(case: Case, sizes: range) -> Iterator[Shape]:
 def _weights(named: Dimensions, sizes: range) -> Iterator[Shape]:
     others = (Dimensions(m.short_name, 0, m.vocabulary, m.hidden, m.intermediate) for m in MODELS)
     for model in [named] if named.hidden else others:
-        matrices = (("mlp_weight", model.intermediate), ("embedding", model.vocabulary), ("projection", model.hidden))  # fmt: skip
-        for name, rows in matrices:
+        matrices = {
+            "mlp_weight": model.intermediate,
+            "embedding": model.vocabulary,
+            "projection": model.hidden,
+        }
+        for name, rows in matrices.items():
             for each, dtype in reversed(WIDTHS):
                 if rows * model.hidden * each in sizes:
                     words = text(f"shapes.{name}", shape=f"{rows} x {model.hidden}", dtype=dtype)
                     if model is not named:
                         words = text("shapes.if_model", shape=words, model=model.name)
                     yield Shape("weights", words, True)
+
+
+def _shard(case: Case) -> Iterator[Shape]:
+    """ZeRO and FSDP keep each rank's share of all the parameters in one flat fp32 tensor."""
+    whole, ranks = 4 * case.model.parameters, case.job.ranks or case.job.visible
+    if whole and ranks and abs(whole / ranks / case.size("requested") - 1) < 0.1:
+        yield Shape("weights", text("shapes.shard", ranks=ranks), False)
 
 
 def weight_sized(case: Case) -> bool:

@@ -12,6 +12,7 @@ from oomcast.diagnosis.evidence import Evidence
 from oomcast.diagnosis.rules import diagnose
 from oomcast.logs import marks, remedies
 from oomcast.logs.answer import Diagnosis, Facts, Holding
+from oomcast.logs.futile import futile_for
 from oomcast.logs.job import Job, framework_of
 from oomcast.logs.snapshot_file import Event, Snapshot, Stack
 
@@ -37,7 +38,8 @@ def explain_snapshot(snapshot: Snapshot) -> Diagnosis:
     phases = [_phase(stack) for stack in snapshot.stacks]
     passes, born, end = _passes(events[:at], phases)
     series = [allocated - end + one.start for one in passes]
-    kinds = {index: _kind(snapshot.stacks[index], phases[index]) for index in {b.stack for b in live.values()}}  # fmt: skip
+    stacks = {block.stack for block in live.values()}
+    kinds = {index: _kind(snapshot.stacks[index], phases[index]) for index in stacks}
     evidence = Evidence(limit=reserved, allocated=allocated, reserved=reserved, step=len(passes))
     _add_growth(evidence, series, snapshot, live, born)
     if failure:
@@ -204,7 +206,11 @@ def _advise(diagnosis: Diagnosis, snapshot: Snapshot, evidence: Evidence) -> Non
         diagnosis.notes.append(text("notes.holes", **holes))
     if not snapshot.events:
         diagnosis.notes.append(text("notes.no_history"))
-    elif len(diagnosis.series) >= 3 and not evidence.growth:
+    elif evidence.growth:
+        series = diagnosis.series
+        ends = {"first": series[0], "last": series[-1], "count": len(series)}
+        diagnosis.notes.append(text("notes.series", **ends))
+    elif len(diagnosis.series) >= 3:
         diagnosis.notes.append(text("notes.no_growth", count=len(diagnosis.series)))
     if not diagnosis.causes:
         return
@@ -212,8 +218,8 @@ def _advise(diagnosis: Diagnosis, snapshot: Snapshot, evidence: Evidence) -> Non
     job.framework = framework_of(
         job, [frame for stack in snapshot.stacks[:200] for frame in stack.frames]
     )
-    diagnosis.fixes = remedies.fixes_for(diagnosis.causes[:1], job)
-    diagnosis.futile = list(remedies.futile_for(diagnosis.causes, job, 0))
+    diagnosis.fixes = remedies.fixes_for(diagnosis.causes, job)
+    diagnosis.futile = list(futile_for(diagnosis.causes, job))
     diagnosis.next_step, diagnosis.command = (
         text("explain.next_plan"),
         "oomcast plan -- <your command>",

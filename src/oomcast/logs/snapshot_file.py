@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import io
 import pickle
+import pickletools
+import re
 from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple, NoReturn
 
@@ -53,11 +55,11 @@ def read_snapshot(file: IO[bytes], head: bytes, name: str) -> Snapshot:
     while block := file.read(2**24):
         if buffer.write(block) and buffer.tell() > LARGEST:
             raise InputError(text("explain.pickle_large", name=name, limit=LARGEST))
-    buffer.seek(0)
     unpickler = _PlainUnpickler(buffer)
     unpickler.name = name
     try:
-        return _Reader().read(unpickler.load())
+        _check_memo(buffer)
+        return _Reader(len(buffer.getbuffer())).read(unpickler.load())
     except InputError:
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
@@ -65,14 +67,38 @@ def read_snapshot(file: IO[bytes], head: bytes, name: str) -> Snapshot:
         raise InputError(text("explain.not_snapshot", name=name, reason=reason)) from error
 
 
+def _check_memo(buffer: io.BytesIO) -> None:
+    """The unpickler makes a table as long as the largest index, and one bad byte can ask for 64 GB.
+
+    Runs of opcodes with a fixed length are stepped over at once, for speed.
+    """
+    fixed = [
+        re.escape(op.code.encode("latin-1")) + b"." * (op.arg.n if op.arg else 0)
+        for op in pickletools.opcodes
+        if (op.arg is None or op.arg.n >= 0) and op.name not in ("LONG_BINPUT", "STOP")
+    ]
+    run = re.compile(b"(?:" + b"|".join(fixed) + b"){0,1000}", re.DOTALL)
+    data, name = buffer.getvalue(), ""
+    buffer.seek(0)
+    while name != "STOP" and (match := run.match(data, buffer.tell())):
+        buffer.seek(match.end())
+        opcode, argument, _ = next(pickletools.genops(buffer))
+        name = opcode.name
+        if name.endswith("PUT") and int(argument or 0) > len(data):
+            raise ValueError("an index lies outside the file")
+    buffer.seek(0)
+
+
 class _Reader:
-    def __init__(self) -> None:
-        self.snapshot = Snapshot()
+    def __init__(self, size: int) -> None:
+        self.snapshot, self._size = Snapshot(), size
         self._stacks: dict[tuple[int, ...], int] = {}
 
     def read(self, data: Any) -> Snapshot:
         data = {"segments": data} if isinstance(data, list) else data  # `memory_snapshot()`
         snapshot, segments, traces = self.snapshot, data["segments"], data.get("device_traces", [])
+        if sum(map(len, (*traces, *(segment["blocks"] for segment in segments)))) > self._size:
+            raise ValueError("its lists repeat")  # references let a small file stand for billions
         totals: dict[int, int] = {}
         for segment in segments:
             device = int(segment.get("device", 0))

@@ -1,4 +1,4 @@
-"""Reads a log of any size in bounded memory: its start, its end, and what surrounds each failure."""
+"""Reads a log of any size in bounded memory: its start, its end, and around each failure."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def read_excerpt(file: IO[bytes], head: bytes, name: str) -> Excerpt:
 
 def _blocks(file: IO[bytes], head: bytes, name: str) -> Iterator[bytes]:
     """In an encoding where ASCII is itself, so that anchors can be sought without decoding."""
-    encoding = json.detect_encoding(head)
+    encoding = _wide_encoding(head)
     decoder = codecs.getincrementaldecoder(encoding)("replace")
     block = head
     while block:
@@ -57,6 +57,18 @@ def _blocks(file: IO[bytes], head: bytes, name: str) -> Iterator[bytes]:
             raise InputError(text("explain.binary", name=name))
         yield plain
         block = file.read(BLOCK)
+
+
+def _wide_encoding(head: bytes) -> str:
+    """By its byte order mark, or else by the zero that UTF-16 puts beside each ASCII character."""
+    if head.startswith(
+        (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+    ):
+        return json.detect_encoding(head)
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if abs(even - odd) > len(head) / 8:
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8"
 
 
 def _is_binary(block: bytes) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from oomcast.catalog.text import Text, text
-from oomcast.diagnosis.causes import title
+from oomcast.diagnosis.causes import Cause, title
 from oomcast.logs.answer import Diagnosis, Explanation
 from oomcast.report.terminal import clean
 
@@ -73,7 +73,7 @@ def sections(failure: Diagnosis, language: str) -> list[Section]:
 
     causes = [
         Item(
-            say(text(f"explain.cause_{cause.confidence}", title=title(cause.id))),
+            say(text(f"explain.cause_{cause.confidence}", title=_title(cause))),
             [say(words) for words in cause.evidence],
         )
         for cause in failure.causes
@@ -85,10 +85,11 @@ def sections(failure: Diagnosis, language: str) -> list[Section]:
         )
         for fix in failure.fixes
     ]
+    shapes = [say(shape) for shape in failure.shapes] if len(failure.shapes) > 1 else []
     command = [clean(failure.command or "")]
     content = {
         "why": causes,
-        "request": [Item(say(words)) for words in _request(failure)],
+        "request": [Item(say(_request(failure)), shapes)] if failure.facts.requested_bytes else [],
         "memory": [Item(say(_memory(failure)))] if failure.memory else [],
         "alive": [Item(say(words)) for words in _holdings(failure)],
         "notes": [Item(say(words)) for words in failure.notes],
@@ -103,11 +104,18 @@ def sections(failure: Diagnosis, language: str) -> list[Section]:
     ]
 
 
-def _request(failure: Diagnosis) -> Iterator[Text]:
-    if size := failure.facts.requested_bytes:
-        name = ("request", "request_one", "request_several")[min(len(failure.shapes), 2)]
-        yield text(f"explain.{name}", size=size, shape=failure.shapes[:1])
-        yield from failure.shapes if len(failure.shapes) > 1 else ()
+def _title(cause: Cause) -> Text:
+    """Nothing is called a leak without evidence of growth, nor said to be none without proof."""
+    if cause.id == "leak" and cause.confidence == "low":
+        return text("explain.leak_unproven")
+    if cause.id == "long-batch" and cause.confidence != "high":
+        return text("explain.long_unproven")
+    return title(cause.id)
+
+
+def _request(failure: Diagnosis) -> Text:
+    name = ("request", "request_one", "request_several")[min(len(failure.shapes), 2)]
+    return text(f"explain.{name}", size=failure.facts.requested_bytes, shape=failure.shapes[:1])
 
 
 def _memory(failure: Diagnosis) -> Text:

@@ -53,7 +53,7 @@ def _cells(words: str) -> int:
 def _wrap(words: str, lead: str, indent: str, width: int) -> Iterator[str]:
     """Chinese breaks between any two characters, each of which is two cells wide."""
     line = lead
-    for piece in re.findall(r" *[!-~]+| *.", words):
+    for piece in re.findall(r" *[!-~]+(?: [KMG]iB[!-~]*)?| *.", words):
         full = _cells(line + piece) > width and piece not in _NO_BREAK_BEFORE
         if full and line not in (lead, indent):
             yield line

@@ -6,14 +6,16 @@ import re
 
 _HIDDEN = "REDACTED"
 _SECRET_NAME = r"(?:token|secret|password|passwd|api[_-]?key|access[_-]?key|wandb[_-]?key)"
+_HOME = r"(?i)(?:\b[a-z]:)?[\\/]{1,2}(?:home\d?|users)[\\/]{1,2}[^\\/\s'\"`]+"
+_TOKEN_PREFIX = r"\b(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|wandb_v1_)"
 _RULES = (
-    (r"(?i)(?:\b[a-z]:)?[\\/]{1,2}(?:home\d?|users)[\\/]{1,2}[^\\/\s'\"`]+|(?<![\w.])/root(?![\w.-])", "~"),
-    (r"\b(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|wandb_v1_)(?=[\w-]*[A-Z\d])[A-Za-z\d][\w-]{15,}", _HIDDEN),
+    (_HOME + r"|(?<![\w.])/root(?![\w.-])", "~"),
+    (_TOKEN_PREFIX + r"(?=[\w-]*[A-Z\d])[A-Za-z\d][\w-]{15,}", _HIDDEN),
     (r"\bAKIA[A-Z\d]{16}\b|(?<![\w/])[a-f\d]{40}(?![\w/])|\beyJ[\w-]{10,}\.[\w.-]+", _HIDDEN),
     (rf"(?i)(--[\w-]{{0,40}}{_SECRET_NAME}['\",]* +['\"]?)(?!-)[^\s'\"`]+", rf"\1{_HIDDEN}"),
     (rf"(?i)({_SECRET_NAME}['\"]?(?:=|: ?)['\"]?|bearer )[^\s'\"`&,]+", rf"\1{_HIDDEN}"),
     (r"(?<=://)[^/\s@]{1,300}@", f"{_HIDDEN}@"),
-)  # fmt: skip
+)
 
 
 def redact(words: str) -> str:

@@ -193,10 +193,6 @@ MESSAGES = {
         "A device map spreads the layers over the cards, and leaves no room on each for activations.",
         "device map 把各层分散到多张卡上，但没有为各卡的激活值预留空间。",
     ),
-    "whole_copy": (
-        "Unless the weights are sharded as they load, each rank loads a whole copy.",
-        "除非加载时就切分权重，否则每个进程都会加载一份完整的模型。",
-    ),
     # What the job was doing
     "unpickling": (
         "It fails in `torch.load`, which puts tensors back on the card that saved them, beside what is there.",
@@ -245,8 +241,8 @@ MESSAGES = {
     ),
     # Growth
     "identical": (
-        "The very same figures are printed after {steps} steps ({places}). So one batch, of one shape, fails whenever it comes. A leak would fail at the same step each time.",
-        "在完成 {steps} 步之后打印出的数字完全相同（{places}）。可见是同一种形状的批次，何时遇到就何时失败。如果是泄漏，每次都会在同一步失败。",
+        "The very same figures are printed after {first:,} steps and, in another run, after {second:,} ({places}). So one batch fails whenever it comes, and nothing leaks: a leak would fail at the same step each time.",
+        "一次在 {first:,} 步之后、另一次在 {second:,} 步之后，打印出的数字完全相同（{places}）。可见是某个特定的批次，何时遇到就何时失败，并没有泄漏：如果是泄漏，每次都会在同一步失败。",
     ),
     "high_water": (
         "{count} readings rise steadily from {first:size} to {last:size}. They count cache or a peak, which can also rise with no leak.",
@@ -267,5 +263,37 @@ MESSAGES = {
     "step_unknown": (
         "The log does not show whether earlier steps fitted. If they did, this batch is longer.",
         "日志看不出之前的步骤是否正常。如果正常，那就是这个批次更长。",
+    ),
+    "dispatched": (
+        "The loader found too little room on the card for the model.",
+        "加载器发现显卡上没有足够的空间放下模型。",
+    ),
+    "occupied": (
+        "The card was already in use when the engine started.",
+        "推理引擎启动时显卡已经被占用。",
+    ),
+    "no_launcher": (
+        "{count} cards are visible to plain `python`, so Trainer uses nn.DataParallel, which gathers outputs and gradients on GPU 0.",
+        "直接用 `python` 启动且有 {count} 张卡可见，Trainer 会使用 nn.DataParallel，把输出和梯度都汇总到 GPU 0。",
+    ),
+    "between_steps": (
+        "It fails between steps, where Trainer evaluates and saves.",
+        "失败发生在两步之间，Trainer 正是在这里评估和保存。",
+    ),
+    "said_evaluation": (
+        "The report says that it fails when evaluating.",
+        "报告者说失败发生在评估时。",
+    ),
+    "said_checkpoint": (
+        "The report says that it fails when saving or resuming.",
+        "报告者说失败发生在保存或恢复时。",
+    ),
+    "last_frame": (
+        "The last frame was making this tensor, though its size is not given.",
+        "最后一层调用正在创建这种张量，不过没有给出大小。",
+    ),
+    "eager": (
+        "This job uses eager attention, as transformers does before torch 2.1.1, so the whole matrix of scores is built.",
+        "这个任务使用 eager 注意力（torch 2.1.1 之前 transformers 默认如此），会生成完整的分数矩阵。",
     ),
 }

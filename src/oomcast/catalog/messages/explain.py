@@ -134,4 +134,6 @@ MESSAGES = {
         "Read from the log by `oomcast explain`. Nothing was run.",
         "由 `oomcast explain` 根据日志推断，没有运行任何代码。",
     ),
+    "leak_unproven": ("A leak cannot be ruled out", "不能完全排除显存泄漏"),
+    "long_unproven": ("A batch that is longer than usual", "遇到了比平时更长的批次"),
 }

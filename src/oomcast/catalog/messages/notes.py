@@ -39,10 +39,6 @@ MESSAGES = {
         "The job runs under nn.DataParallel. Trainer wraps the model in it when plain `python` sees several cards.",
         "任务运行在 nn.DataParallel 之下。直接用 `python` 启动且有多张卡可见时，Trainer 会自动这样包装模型。",
     ),
-    "eager": (
-        "With torch {version}, transformers uses eager attention, whose scores grow with the square of the length. Fused attention needs torch 2.1.1 or flash-attn.",
-        "在 torch {version} 下，transformers 使用 eager 注意力，其分数矩阵随长度的平方增长。融合注意力需要 torch 2.1.1 以上或 flash-attn。",
-    ),
     "over_length": (
         "That is longer than the configured {allowed:,} tokens. Images and templates are often expanded after a row's length is checked.",
         "这比配置的 {allowed:,} 个 token 还长。图像和模板往往是在检查长度之后才展开的。",
@@ -66,5 +62,9 @@ MESSAGES = {
     "no_growth": (
         "No leak: nothing piles up over the {count:,} forward passes that were recorded.",
         "没有泄漏：在记录的 {count:,} 次前向传播中，没有张量持续堆积。",
+    ),
+    "series": (
+        "Between steps, what is alive rises from {first:size} to {last:size} over {count:,} forward passes.",
+        "在 {count:,} 次前向传播中，两步之间存活的张量从 {first:size} 增加到 {last:size}。",
     ),
 }

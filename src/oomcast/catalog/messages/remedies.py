@@ -31,8 +31,8 @@ MESSAGES = {
         "使用融合或分块的损失函数，它不会一次生成全部 logits。",
     ),
     "run": (
-        "Run it under the guard, which splits only the batches that do not fit.",
-        "在 oomcast 的保护下运行，它只拆分放不下的批次。",
+        "Run it under the guard, which splits or recomputes only the steps that do not fit.",
+        "在 oomcast 的保护下运行，它只对放不下的步骤做拆分或重算。",
     ),
     "smaller_batch": (
         "Use a smaller batch with more accumulation. (A contrastive loss would lose negatives.)",

@@ -33,4 +33,8 @@ MESSAGES = {
         "{shape} {dtype}：一个注意力权重，或它的梯度、优化器状态",
     ),
     "if_model": ("{shape}, if the model is like {model}", "{shape}（如果模型类似 {model}）"),
+    "shard": (
+        "one rank's fp32 share, 1/{ranks}, of all the parameters, or of their gradients or state",
+        "全部参数（或其梯度、优化器状态）分给一个进程的 1/{ranks}，fp32",
+    ),
 }

@@ -1,0 +1,54 @@
+"""Clues in how a failure is worded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from oomcast.diagnosis.causes import FAINT, FAIR, STRONG, WEAK, Clue
+from oomcast.logs.cases import ABSURD, Case
+from oomcast.logs.clues.clue import clue
+
+# What a failure with no figures suggests, by its kind in formats.FORMATS.
+WITHOUT_FIGURES: dict[str, dict[str, int]] = {
+    "absurd": {"not-oom": 4 * STRONG},
+    "assertion": {"not-oom": 4 * STRONG},
+    "illegal": {"not-oom": 4 * STRONG},
+    "kernel_limit": {"not-oom": 4 * STRONG},
+    "shared_memory": {"host-memory": 2 * STRONG},
+    "host": {"host-memory": 4 * STRONG},
+    "oom_killer": {"host-memory": 4 * STRONG},
+    "dispatched": {"weights": STRONG, "other-process": WEAK},
+    "occupied": {"other-process": STRONG},
+    "killed": {"host-memory": STRONG - 1},
+    "timeout": {"not-oom": FAIR},
+    "signal": {"not-oom": FAIR},
+    "exception": {"not-oom": STRONG - 1},
+    "library_fault": {"not-oom": FAIR, "activations": WEAK},
+    "workspace": {"activations": WEAK + 1, "not-oom": WEAK, "other-process": WEAK},
+    "library": {"activations": WEAK + 1, "other-process": WEAK, "not-oom": WEAK},
+    "driver": {"other-process": WEAK + 1, "weights": WEAK, "activations": WEAK},
+    "nccl": {"activations": WEAK + 1, "other-process": WEAK, "placement": FAINT},
+    "mention": {"activations": WEAK, "weights": FAINT, "optimizer": FAINT},
+}
+
+
+def wording(case: Case) -> Iterator[Clue]:
+    message, requested = case.message, case.size("requested")
+    for place, (cause, weight) in enumerate(WITHOUT_FIGURES.get(message.kind, {}).items()):
+        if place == 0:
+            yield clue(cause, weight, message.kind, message.line)
+        else:
+            yield clue(cause, weight, f"maybe_{cause}", None)
+    if requested >= ABSURD:
+        yield clue("not-oom", STRONG - 1, "enormous", None, size=requested)
+        if case.tensor[0] == "attention":
+            yield clue("attention", STRONG, "attention_frame", case.tensor[1], size=requested)
+    if message.backend == "cpu" and requested:
+        weight = FAIR if requested >= ABSURD else 4 * STRONG
+        yield clue("host-memory", weight, "cpu_allocator", message.line, size=requested)
+    if message.kind == "driver":
+        if frame := case.marked("pinning"):
+            yield clue("host-memory", 2 * STRONG, "pinning", frame)
+        elif frame := case.marked("context"):
+            yield clue("other-process", FAIR, "no_context", frame)
+            yield clue("placement", WEAK + FAINT, "maybe_placement", None)
