@@ -30,7 +30,8 @@ class _Archive:
         return getattr(self._archive, name)
 
     def write_record(self, name: str, data: Any, size: int) -> None:
-        if isinstance(data, (str, bytes)) or not _is_hollow(data):
+        tag = getattr(data, "tag", None)  # `data` is a storage, or else text
+        if tag is None or not tag.hollow:
             self._archive.write_record(name, data, size)
         elif hasattr(self._archive, "write_record_metadata"):
             self._archive.write_record_metadata(name, size)

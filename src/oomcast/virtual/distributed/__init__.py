@@ -2,6 +2,17 @@
 
 from __future__ import annotations
 
+import torch.distributed
+
+from oomcast.virtual.machine import machine
+
 
 def install() -> None:
-    pass
+    if not torch.distributed.is_available():
+        return
+    from oomcast.virtual.distributed import collectives, groups
+    from oomcast.virtual.libraries import deepspeed
+
+    groups.install(alone=not machine.compute)
+    collectives.install()
+    deepspeed.install()

@@ -1,0 +1,56 @@
+"""DeepSpeed runs as it is. Only its compiled operators, which need nvcc, are stood in for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from oomcast import patching
+from oomcast.catalog.text import text
+from oomcast.errors import OomcastError
+from oomcast.virtual.machine import machine
+
+# Python makes these optimizers' state, and their kernels only update it in place.
+IN_PLACE = ("cpu_adam", "cpu_adagrad", "cpu_lion", "fused_adam", "fused_lamb", "fused_lion")
+
+
+def install() -> None:
+    @patching.when_imported("deepspeed.ops.op_builder.builder")
+    def patch(builder: Any) -> None:
+        # Importing DeepSpeed beside a GPU asks nvcc for its version.
+        patching.wrap(builder, "installed_cuda_version")(lambda *_, **__: _cuda_version())
+        if not machine.compute:
+            patching.wrap(builder.OpBuilder, "load")(lambda _, self, *__, **___: _load(self.name))
+
+
+def _cuda_version() -> tuple[int, ...]:
+    return tuple(map(int, (torch.version.cuda or "0.0").split(".")[:2]))
+
+
+def _load(name: str) -> Any:
+    if name in IN_PLACE:
+        return _Optimizer()
+    if name == "utils":
+        return _Utilities()
+    raise OomcastError(text("ranks.deepspeed_operator", name=name))
+
+
+class _Optimizer:
+    """Any kernel that is asked for does nothing, and any feature is supported."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return lambda *_, **__: 1
+
+    @staticmethod
+    def lamb(parameter: torch.Tensor, *_: Any) -> torch.Tensor:
+        return parameter.new_ones(1, dtype=torch.float32)  # the trust ratio
+
+
+class _Utilities:
+    """Older releases compile their own copy of these two."""
+
+    flatten = staticmethod(torch._utils._flatten_dense_tensors)
+    unflatten = staticmethod(torch._utils._unflatten_dense_tensors)
