@@ -2,13 +2,17 @@ PYTHON ?= python3
 VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: demo test lint
+.PHONY: demo test test-frameworks lint
 
 demo: $(VENV)/.recipes
 	python examples/demo.py
 
 test: lint
 	pytest -q -n 2
+
+# Takes about 20 GB of disk: each framework needs an environment of its own.
+test-frameworks: $(VENV)/.dev
+	pytest -q tests/frameworks/test_frameworks.py
 
 lint: $(VENV)/.dev
 	ruff check .

@@ -23,10 +23,8 @@ TEMPLATE = (
 )
 
 
-def small_tokenizer(template=TEMPLATE):
+def small_core():
     """Each of WORDS is one token after a space, and a Chinese character is three."""
-    import transformers
-
     core = Tokenizer(models.BPE())
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
@@ -36,8 +34,14 @@ def small_tokenizer(template=TEMPLATE):
         show_progress=False,
     )
     core.train_from_iterator([f"{word} {word}" for word in WORDS], trainer)
+    return core
+
+
+def small_tokenizer(template=TEMPLATE):
+    import transformers
+
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core,
+        tokenizer_object=small_core(),
         eos_token="<|im_end|>",
         pad_token="<|endoftext|>",
         chat_template=template,

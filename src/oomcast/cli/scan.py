@@ -92,7 +92,8 @@ def command(
         cutoff, gpu, recipe, output, _columns(column or []), encoding, media_dir, max_pixels, fps,
         trust_remote_code, python,
     )  # fmt: skip
-    with _Progress(lang, quiet=True) as live, live.counting() as on_rows:
+    live = _Progress(lang, quiet=True)
+    with live, live.counting() as on_rows:
         result = scan(data, model, wishes, on_rows, live)
     if json != options.STANDARD_OUTPUT:
         show(result, lang)

@@ -22,7 +22,8 @@ Section = tuple[str, list[Text | str]]
 def headline(result: Scan) -> Text:
     lengths = result.lengths
     values = {"median": lengths.median, "p99": lengths.p99, "longest": lengths.max}
-    return text("scan.headline", rows=result.rows, path=result.path, **values)
+    name = "scan.headline" if result.rows > 1 else "scan.headline_one"
+    return text(name, rows=result.rows, path=result.path, **values)
 
 
 def sections(result: Scan) -> Iterator[Section]:

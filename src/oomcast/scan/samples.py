@@ -267,7 +267,8 @@ def _place_media(chat: list[Message], row: dict[str, Any]) -> tuple[list[Message
 
 
 def _parts(content: str | list[Any], marked: bool) -> Iterable[tuple[str, Any]]:
-    for part in [content] if isinstance(content, str) else content:
+    parts: list[Any] = [content] if isinstance(content, str) else content
+    for part in parts:
         kind = part.get("type", "text") if isinstance(part, dict) else "text"
         if kind == "text":
             words = _string(part.get("text") or "" if isinstance(part, dict) else part)

@@ -4,6 +4,7 @@ MESSAGES = {
         "{rows:,} rows in {path}: median {median:,} tokens, 99% within {p99:,}, longest {longest:,}",
         "{path} 共 {rows:,} 条：长度中位数 {median:,} token，99% 不超过 {p99:,}，最长 {longest:,}",
     ),
+    "headline_one": ("One row in {path}: {longest:,} tokens", "{path} 共 1 条：{longest:,} token"),
     "label_broken": ("Broken", "损坏"),
     "label_lengths": ("Lengths", "长度"),
     "label_outliers": ("Outliers", "超长"),

@@ -53,6 +53,8 @@ class Meter:
         processor = self._load("AutoProcessor")
         if not hasattr(processor, "tokenizer"):
             raise InputError(text("scan.text_model", model=self._settings.model))
+        if not getattr(processor, "chat_template", None):
+            processor.chat_template = self._tokenizer.chat_template
         return Expansion(processor, self._settings, self._assume)
 
     @functools.cached_property

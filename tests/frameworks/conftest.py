@@ -1,0 +1,6 @@
+def pytest_terminal_summary(terminalreporter):
+    """Prints the figures that docs/frameworks.md gives."""
+    terminalreporter.write_line("| Job | Versions | Steps | Peak, GiB | Seconds |")
+    for report in terminalreporter.stats.get("passed", []):
+        for _, result in report.user_properties:
+            terminalreporter.write_line(result)

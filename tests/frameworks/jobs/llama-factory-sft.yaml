@@ -1,0 +1,27 @@
+# The settings of LLaMA-Factory's LoRA example, on a local model and dataset.
+model_name_or_path: Qwen3-8B
+template: qwen3_nothink
+stage: sft
+do_train: true
+finetuning_type: lora
+lora_rank: 8
+lora_target: all
+dataset: alpaca
+cutoff_len: 2048
+max_samples: 1000
+preprocessing_num_workers: 16
+dataloader_num_workers: 4
+per_device_train_batch_size: 1
+gradient_accumulation_steps: 8
+num_train_epochs: 3.0
+learning_rate: 1.0e-4
+lr_scheduler_type: cosine
+warmup_ratio: 0.1
+bf16: true
+logging_steps: 10
+plot_loss: true
+report_to: none
+output_dir: out
+overwrite_output_dir: true
+save_steps: 100
+save_total_limit: 1

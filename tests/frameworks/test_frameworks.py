@@ -1,0 +1,107 @@
+"""Real frameworks and stacks, each in its own environment. Run by `make test-frameworks`."""
+
+import json
+import os
+import shlex
+import subprocess
+import time
+
+import pytest
+import yaml
+from frameworks import environments, workspace
+
+GIB = 2**30
+TRAINER = "python trainer.py --output_dir out --bf16 --num_train_epochs 1 --report_to none"
+TRAINER += " --gradient_checkpointing --save_steps 100 --save_total_limit 1"
+# Each job's environment and command.
+JOBS = {
+    "llama-factory-sft": ("llama-factory", "llamafactory-cli train llama-factory-sft.yaml"),
+    "llama-factory-dpo": ("llama-factory", "llamafactory-cli train llama-factory-dpo.yaml"),
+    "llama-factory-vision": ("llama-factory", "llamafactory-cli train llama-factory-vision.yaml"),
+    "ms-swift-sft": ("ms-swift", "swift sft ms-swift-sft.yaml"),
+    "trl-sft": ("trl", "trl sft --config trl-sft.yaml"),
+    "trl-dpo": ("trl", "trl dpo --config trl-dpo.yaml"),
+    "axolotl-sft": ("axolotl", "axolotl train axolotl-sft.yaml"),
+    "oldest": ("oldest", f"{TRAINER} --per_device_train_batch_size 2"),
+    "newest": ("newest", f"{TRAINER} --per_device_train_batch_size 2"),
+}
+# What makes a job too large for a 24 GiB card.
+GREEDY = {
+    "llama-factory-sft": {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1},
+    "ms-swift-sft": {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1},
+    "trl-sft": {"per_device_train_batch_size": 16, "gradient_accumulation_steps": 1},
+    "axolotl-sft": {"micro_batch_size": 4, "gradient_accumulation_steps": 1},
+}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return workspace.create(tmp_path / "work")
+
+
+@pytest.fixture
+def plan(oomcast, folder):
+    def run(environment, *words, env=None):
+        path = f"{environments.build(environment) / 'bin'}{os.pathsep}{os.environ['PATH']}"
+        env, started = {"PATH": path, **(env or {})}, time.monotonic()
+        done = oomcast("plan", "--json", "-", *words, env=env, cwd=folder, timeout=1800)
+        assert done.returncode in (0, 1), done.stdout + done.stderr
+        return json.loads(done.stdout) | {"seconds": time.monotonic() - started}
+
+    return run
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_its_own_command_is_forecast_and_changes_no_file(plan, folder, job, record_property):
+    environment, command = JOBS[job]
+    before = contents(folder)
+
+    answer = plan(environment, "--gpu", "A100-80GB", "--no-fixes", "--", *command.split())
+
+    [gpu], coverage = answer["gpus"], answer["coverage"]
+    assert answer["verdict"] == "fits"
+    assert 14.5 * GIB < gpu["breakdown"]["weights"] < 16.5 * GIB  # 8 billion, at two bytes each
+    assert gpu["breakdown"]["optimizer"] > 0
+    assert gpu["peak_allocated"] > gpu["breakdown"]["weights"] + GIB
+    assert coverage["steps"] == coverage["total_steps"] > 10
+    assert contents(folder) == before
+    versions = ", ".join(f"{name} {number}" for name, number in answer["setup"]["versions"].items())
+    figures = f"{coverage['steps']} | {gpu['peak_allocated'] / GIB:.1f} | {answer['seconds']:.0f}"
+    record_property("result", f"| {job} | {versions} | {figures} |")
+
+
+@pytest.mark.parametrize("job", GREEDY)
+def test_a_fix_fits_once_pasted_into_the_file(plan, folder, job, record_property):
+    environment, path = JOBS[job][0], folder / f"{job}.yaml"
+    settings = yaml.safe_load(path.read_text()) | GREEDY[job]
+    path.write_text(yaml.safe_dump(settings))
+
+    answer = plan(environment, "--gpu", "4090", path.name)
+    assert answer["verdict"] == "oom"
+    lines = next(fix["paste"] for fix in answer["fixes"] if ": " in fix["paste"][0])
+    exports = [shlex.split(line)[1] for line in lines if line.startswith("export ")]
+    keys = yaml.safe_load("\n".join(line for line in lines if not line.startswith("export ")))
+    path.write_text(yaml.safe_dump(settings | keys))
+
+    variables = dict(export.split("=", 1) for export in exports)
+    assert plan(environment, "--gpu", "4090", "--no-fixes", path.name, env=variables)["fits"]
+    record_property("result", f"{job} with {GREEDY[job]} fits with {lines}")
+
+
+@pytest.mark.parametrize("environment", ["llama-factory", "newest"])
+def test_scan_expands_video_as_the_processor_does(oomcast, folder, environment):
+    python = environments.build(environment) / "bin" / "python"
+    expected = int(subprocess.check_output([python, "video.py"], cwd=folder))
+    words = ["video.jsonl", "--model", "Qwen2.5-VL-7B-Instruct", "--python", python, "--json", "-"]
+    assert json.loads(oomcast("scan", *words, cwd=folder).stdout)["lengths"]["max"] == expected
+
+
+def test_scan_works_with_the_oldest_tokenizer(oomcast, folder):
+    words = ["data/alpaca.jsonl", "--model", "Qwen3-8B", "--cutoff", "512", "--json", "-"]
+    python = environments.build("oldest") / "bin" / "python"
+    old = oomcast("scan", *words, "--python", python, cwd=folder)
+    assert json.loads(old.stdout) == json.loads(oomcast("scan", *words, cwd=folder).stdout)
