@@ -114,3 +114,4 @@ class Coverage:
     phases: list[str] = field(default_factory=list)  # training, evaluation, generation, saving
     order_known: bool = True
     finished: bool = False  # the forecast is complete: nothing more will come
+    cut_short: bool = False  # the time budget ran out before the job's last step

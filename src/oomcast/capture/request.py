@@ -28,6 +28,7 @@ class Request:
     overrides: dict[str, Any] = field(default_factory=dict)
     time_budget: float = 120.0  # seconds for walking the data and executing steps
     screen: bool = False  # judge on the worst batches alone, without replaying every step
+    every_step: bool = False  # execute each step, and replay none from a template
     language: str = "en"
 
     @classmethod

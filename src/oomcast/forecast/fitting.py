@@ -60,7 +60,9 @@ class Fitter:
     def _distinct_monomials(self) -> dict[Monomial, Vector]:
         """Of those that are proportional over the samples, the one of lowest degree."""
         one = len(self._columns) - 1
-        varying = {column: index for index, column in enumerate(self._columns) if len(set(column)) > 1}
+        varying = {
+            column: index for index, column in enumerate(self._columns) if len(set(column)) > 1
+        }
         pairs = itertools.combinations_with_replacement([one, *varying.values()], 2)
         distinct: dict[Vector, tuple[Monomial, Vector]] = {}
         for left, right in pairs:

@@ -59,6 +59,19 @@ class Library:
     def covers(self, role: Role, point: Point) -> bool:
         return role in self._shelves and self._shelves[role].covers(point)
 
+    def bounds(self, role: Role, point: Point) -> bool:
+        """Whether a batch at least as heavy has been executed."""
+        return role in self._shelves and bool(self._shelves[role].heavier(point))
+
+    def excess(self, role: Role, point: Point) -> float:
+        """How many times larger a batch is than the largest that was executed."""
+        samples = self._shelves[role].programs
+        return max(1.0, *(point[i] / max(1, *(sample[i] for sample in samples)) for i in (0, 1)))
+
+    def extent(self, role: Role, point: Point) -> list[Point]:
+        """The samples that could tell of this batch, from light to heavy."""
+        return self._shelves[role].ladder(point) if role in self._shelves else []
+
     def predict(self, role: Role, point: Point) -> Prediction:
         prediction = self._cache.get((role, point))
         if prediction is None:
@@ -113,7 +126,7 @@ class _Shelf:
 
     def _neighbours(self, point: Point) -> tuple[Point, Point] | None:
         """The samples on either side, if both ran the code that this batch can be taken to run."""
-        ladder = self._ladder(point)
+        ladder = self.ladder(point)
         index = bisect.bisect_left(ladder, point[:3], key=lambda sample: sample[:3])
         if not 0 < index < len(ladder):
             return None
@@ -122,24 +135,23 @@ class _Shelf:
             return None
         return (below, above) if self._template(above).predicts(point) else None
 
-    def _ladder(self, point: Point) -> list[Point]:
+    def ladder(self, point: Point) -> list[Point]:
         """The family's samples in order, of the skeletons that were seen at this alignment."""
         aligned = point.length % ALIGNMENT == 0
         if (point.family, aligned) not in self._ladders:
-            family = {p: code.skeleton for p, code in self.programs.items() if p.family == point.family}
+            family = {
+                p: code.skeleton for p, code in self.programs.items() if p.family == point.family
+            }
             seen = {family[p] for p in family if (p.length % ALIGNMENT == 0) == aligned}
             self._ladders[point.family, aligned] = sorted(p for p in family if family[p] in seen)
         return self._ladders[point.family, aligned]
 
+    def heavier(self, point: Point) -> list[Point]:
+        return [sample for sample in self.programs if sample.outweighs(point)]
+
     def _bound(self, point: Point) -> Point:
         """The lightest sample that is at least as heavy; failing that, the heaviest."""
-        heavier = [
-            sample
-            for sample in self.programs
-            if sample.tokens >= point.tokens
-            and sample.elements >= point.elements
-            and sample.length >= point.length
-        ]
+        heavier = self.heavier(point)
         kin = [s for s in heavier if s.family == point.family]
         above = [s for s in kin if all(map(int.__ge__, s.values, point.values))]
         if candidates := above or kin or heavier:

@@ -6,8 +6,7 @@ from array import array
 from collections.abc import Callable
 from typing import Any
 
-from oomcast.allocator.blocks import Block
-from oomcast.allocator.core import Allocator
+from oomcast.allocator import blocks, core
 from oomcast.forecast import program, tape
 from oomcast.forecast.journal import Allocation
 
@@ -18,7 +17,7 @@ DROP, SHARE_KEPT, WIDTH = program.DROP, program.SHARE_KEPT, tape.WIDTH
 class Player:
     """Plays a tape in three calls: `load`, `run` (again, to go on after a failure), `unload`."""
 
-    def __init__(self, allocators: list[Allocator], call: Callable[[int, Any], None]) -> None:
+    def __init__(self, allocators: list[core.Allocator], call: Callable[[int, Any], None]) -> None:
         self.allocators = allocators
         self.kept: list[list[tuple[Any, Allocation]]] = []  # survivors' blocks, by key
         self.caps: list[int] = []
@@ -27,7 +26,7 @@ class Player:
 
     def load(self, piece: tape.Tape) -> None:
         self._tape = piece
-        self._slots: list[Block | None] = [None] * len(piece.allocations)
+        self._slots: list[blocks.Block | None] = [None] * len(piece.allocations)
         self.granted = array("q", bytes(8 * len(piece.allocations)))  # block sizes, by slot
         self.dropped: list[tuple[int, int, Allocation]] = []  # row, size, survivor
         self.row = 0

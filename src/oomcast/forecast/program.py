@@ -7,8 +7,7 @@ it by its place in that queue. So a replayed step can free what an executed one 
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -35,7 +34,6 @@ class Program:
     reaches: list[Reach] = field(default_factory=list)
     survivors: list[tuple[int, int]] = field(default_factory=list)  # slot, key
     skeleton: int = 0  # equal for pieces that differ only in their sizes
-    results: tuple[int, ...] = ()  # further numbers for a template to predict
 
     def sizes(self) -> list[int]:
         return [allocation.size for allocation in self.allocations]
@@ -60,21 +58,30 @@ class Recorder:
     def __init__(self) -> None:
         self.queues: list[list[Allocation]] = []
         self.gpus = 1
+        self.allocated = False
         self.uses_streams = False
-        self.events = 0
+        self.version = 0  # goes up whenever `caps` would change
         self.bounded: dict[int, int] = {}  # keys whose holder is known to have a greatest length
         self._keys: dict[tuple[Any, ...], int] = {}
         self._key_of: dict[Allocation, int] = {}
         self._most: list[int] = []
         self._freed: set[int] = set()
         self._passing: set[int] = set()
-        self._recent: dict[tuple[int, int], Program] = {}
+        self._latest: list[Allocation] = []
+        self._programs: dict[tuple[int, int], Program] = {}
 
-    def record(self, events: list[journal.Event], per_batch: bool = False) -> Program:
-        """`per_batch` says that a piece like this runs for every batch."""
+    def record(
+        self,
+        events: list[journal.Event],
+        per_batch: bool = False,
+        adopted: Mapping[Allocation, int] | None = None,
+    ) -> Program:
+        """`per_batch` says that a piece like this runs for every batch.
+
+        An `adopted` allocation takes the key of the survivor that it stands in for.
+        """
         program, slots = Program(), dict[Allocation, int]()
         freed: list[int] = []
-        self.events += len(events)
         for code, subject in events:
             if code == journal.FREE and subject in slots:
                 freed.append(slots.pop(subject))
@@ -92,17 +99,22 @@ class Recorder:
             else:
                 program.events.append((CALL, code, subject))
         _close_frees(program, freed)
-        self._keep(program, slots)
+        self.allocated |= bool(program.allocations)
+        self._keep(program, slots, adopted or {})
         program.skeleton = _skeleton(program)
-        return self._interned(program)
+        return program
 
-    def census(self) -> dict[int, int]:
-        return {key: len(queue) for key, queue in enumerate(self.queues) if queue}
+    def key_of(self, allocation: Allocation) -> int | None:
+        return self._key_of.get(allocation)
+
+    def bound(self, key: int, length: int) -> None:
+        self.bounded[key] = length
+        self.version += 1
 
     def caps(self) -> list[int]:
         """How long each queue can get. Replay sweeps the excess, which a mismatch would leave."""
         caps = [
-            most if key in self._passing or (most == 1 and key not in self._freed) else 2**62
+            most if key in self._passing or most <= 1 + (key in self._freed) else 2**62
             for key, most in enumerate(self._most)
         ]
         for key, length in self.bounded.items():
@@ -111,11 +123,12 @@ class Recorder:
 
     def growing(self) -> list[int]:
         """Keys that have been allocated again and again, and never freed."""
-        return [
-            key
-            for key, most in enumerate(self._most)
-            if most > 1 and key not in self._freed and key not in self.bounded
-        ]
+        return [key for key in self.piling() if key not in self._freed]
+
+    def piling(self) -> list[int]:
+        """Keys that pile up over steps, though they may be cleared now and then."""
+        caps = self.caps()
+        return [key for key, most in enumerate(self._most) if 2 < most < caps[key] == 2**62]
 
     def _drop(self, program: Program, allocation: Allocation, per_batch: bool) -> None:
         key = self._key_of.pop(allocation, None)
@@ -125,9 +138,11 @@ class Recorder:
         older = queue.index(allocation)
         del queue[older]
         program.reaches.append(Reach(len(program.events), DROP, key, older, len(queue) - older))
-        self._freed.add(key)
-        if per_batch:
-            self._passing.add(key)
+        if key not in (self._passing if per_batch else self._freed):
+            self.version += 1
+            self._freed.add(key)
+            if per_batch:
+                self._passing.add(key)
 
     def _share(
         self, program: Program, slots: dict[Allocation, int], allocation: Allocation, stream: int
@@ -139,27 +154,34 @@ class Recorder:
             older = self.queues[key].index(allocation)
             program.reaches.append(Reach(len(program.events), SHARE_KEPT, key, older, stream))
 
-    def _keep(self, program: Program, slots: dict[Allocation, int]) -> None:
-        seen = collections.Counter[tuple[Any, ...]]()
+    def _keep(
+        self, program: Program, slots: dict[Allocation, int], adopted: Mapping[Allocation, int]
+    ) -> None:
+        seen: dict[tuple[Any, ...], int] = {}
         for allocation, slot in slots.items():
             name = (allocation.gpu, allocation.op, allocation.site, allocation.module)
-            seen[name] += 1
-            key = self._keys.setdefault((name, seen[name]), len(self._keys))
+            if (key := adopted.get(allocation)) is None:
+                seen[name] = seen.get(name, 0) + 1
+                key = self._keys.setdefault((name, seen[name]), len(self._keys))
             if key == len(self.queues):
                 self.queues.append([])
                 self._most.append(0)
+                self._latest.append(allocation)
+            # Owners are looked for at an update, which may never run while this one is alive.
+            allocation.kind = allocation.kind or self._latest[key].kind
+            self._latest[key] = allocation
             self.queues[key].append(allocation)
-            self._most[key] = max(self._most[key], len(self.queues[key]))
+            if len(self.queues[key]) > self._most[key]:
+                self._most[key] += 1
+                self.version += 1
             self._key_of[allocation] = key
             program.survivors.append((slot, key))
         self.gpus = max([self.gpus, *(gpu + 1 for gpu in {a.gpu for a in program.allocations})])
 
-    def _interned(self, program: Program) -> Program:
+    def interned(self, program: Program) -> Program:
         """A job that executes the same step again and again keeps one copy of it."""
         identity = (program.skeleton, hash((*program.sizes(), *program.reaches)))
-        if len(self._recent) > 256:
-            self._recent.clear()
-        return self._recent.setdefault(identity, program)
+        return self._programs.setdefault(identity, program)
 
 
 def _close_frees(program: Program, freed: list[int]) -> None:

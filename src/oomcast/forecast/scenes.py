@@ -11,13 +11,14 @@ from oomcast.capture.memory import Batch, Moment, TensorInfo, Timeline
 from oomcast.forecast.journal import Allocation
 from oomcast.forecast.library import Library, Role
 from oomcast.forecast.program import GIVE, TAKE
-from oomcast.forecast.script import Batches, Stage
+from oomcast.forecast.script import NO_INDEX, Batches, Stage
 from oomcast.forecast.signature import Point
 from oomcast.forecast.tape import WIDTH, Sizes, Tape
 
 LARGEST_TENSORS = 12
 TIMELINE_POINTS = 300
 KindOf = Callable[[Allocation], str]
+Source = tuple[Role, Point]
 Tensor = tuple[int, Allocation]  # the size of its block, and its origin
 
 
@@ -25,8 +26,8 @@ class Played(NamedTuple):
     tape: Tape
     granted: Sizes
     dropped: list[tuple[int, int, Allocation]]
-    batch: int | None
-    source: tuple[Role, Point] | None  # when a template stood in
+    batch: int
+    source: Source | None  # when a template stood in
 
 
 class Change(NamedTuple):
@@ -40,12 +41,14 @@ class Change(NamedTuple):
 class Scene:
     stage: Stage
     table: Batches
+    heaviest_batch: int
     pieces: Sequence[Played]
     alive_after: list[Tensor]
     reserved: int
 
-    def heaviest_batch(self) -> int | None:
-        return max(self.stage.batches, key=self.table.weight, default=None)
+    @property
+    def step(self) -> int:
+        return self.stage.steps_done + (self.stage.activity == "training")
 
 
 class Study:
@@ -88,7 +91,7 @@ class Study:
                 points[-1] = (level, phase, dict(kinds))
         series = {kind: [point[2].get(kind, 0) for point in points] for kind in kinds}
         series = {kind: values for kind, values in series.items() if any(values)}
-        return Timeline(gpu, self._scene.stage.step, series, [point[1] for point in points])
+        return Timeline(gpu, self._scene.step, series, [point[1] for point in points])
 
     def describe(self, size: int, allocation: Allocation) -> TensorInfo:
         # A template's allocation has the shape of the batch that it was learned on.
@@ -129,10 +132,11 @@ class Study:
         for _, _, size, allocation in self._all[:end]:
             alive[abs(size), allocation] += 1 if size > 0 else -1
         breakdown = dict(self._by_kind(alive).most_common())
-        phase = change.allocation.phase if change else "setup"
-        allocated, step = sum(breakdown.values()), self._scene.stage.step
+        phase, allocated = self._scene.stage.activity, sum(breakdown.values())
+        if phase == "training":
+            phase = change.allocation.phase if change else "forward"
         return Moment(
-            step=step + (phase in ("forward", "backward") and not self._scene.stage.is_step),
+            step=self._scene.step,
             phase=phase,
             allocated=allocated,
             reserved=max(reserved, allocated),
@@ -142,9 +146,9 @@ class Study:
         )
 
     def _batch(self, change: Change | None) -> Batch | None:
-        index = self._scene.pieces[change.piece].batch if change else None
-        index = self._scene.heaviest_batch() if index is None else index
-        return None if index is None else self._scene.table.record(index)
+        index = self._scene.pieces[change.piece].batch if change else NO_INDEX
+        index = self._scene.heaviest_batch if index == NO_INDEX else index
+        return None if index == NO_INDEX else self._scene.table.record(index)
 
     def _largest(self, alive: collections.Counter[Tensor]) -> list[TensorInfo]:
         groups: dict[tuple[object, ...], TensorInfo] = {}

@@ -1,10 +1,9 @@
-"""The run in its true order: pieces that were executed, and stretches that are to be replayed."""
+"""The run in its true order, in a few bytes a step: pieces that ran, and pieces to be replayed."""
 
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from oomcast.capture.memory import Batch
@@ -12,116 +11,113 @@ from oomcast.forecast.library import Role
 from oomcast.forecast.program import Program
 from oomcast.forecast.signature import Signature
 
+NO_INDEX = -1
+ACTIVITIES = ("setup", "training", "evaluation", "checkpoint")
+
 
 class Batches:
-    """Every batch of a run, in a few bytes each."""
+    """Every batch of a run. Those of the other ranks follow rank 0's own."""
 
     def __init__(self) -> None:
-        self.signatures: list[Signature] = []
-        self.ids = array("I")  # by batch, into `signatures`
+        self._signatures: list[Signature] = []
         self._numbers: dict[Signature, int] = {}
+        self._ids = array("I")  # by batch, into `_signatures`
         self._values = array("q")  # of each batch in turn: how many counts, its counts, its rows
         self._starts = array("Q", [0])
 
-    def __len__(self) -> int:
-        return len(self.ids)
-
     def add(self, signature: Signature, counts: Sequence[int], rows: Sequence[int]) -> int:
-        number = self._numbers.setdefault(signature, len(self.signatures))
-        if number == len(self.signatures):
-            self.signatures.append(signature)
-        self.ids.append(number)
+        number = self._numbers.setdefault(signature, len(self._signatures))
+        if number == len(self._signatures):
+            self._signatures.append(signature)
+        self._ids.append(number)
         self._values.extend((len(counts), *counts, *rows))
         self._starts.append(len(self._values))
-        return len(self.ids) - 1
+        return len(self._ids) - 1
 
     def signature(self, index: int) -> Signature:
-        return self.signatures[self.ids[index]]
+        return self._signatures[self._ids[index]]
 
     def counts(self, index: int) -> tuple[int, ...]:
         start = self._starts[index] + 1
         return tuple(self._values[start : start + self._values[start - 1]])
 
-    def rows(self, index: int) -> list[int]:
-        start = self._starts[index]
-        return list(self._values[start + 1 + self._values[start] : self._starts[index + 1]])
-
     def weight(self, index: int) -> tuple[int, ...]:
-        return self.signature(index).point(self.counts(index))[:2] + self.counts(index)[:1]
+        return self.signature(index).point()[:2]
 
     def record(self, index: int) -> Batch:
-        signature = self.signature(index)
-        return Batch(signature.shapes(), self.rows(index), signature.length)
+        signature, start = self.signature(index), self._starts[index]
+        rows = self._values[start + 1 + self._values[start] : self._starts[index + 1]]
+        return Batch(signature.shapes(), list(rows), signature.length)
 
 
 class Act(NamedTuple):
     """One piece. Without a program, its role's template stands in."""
 
-    role: Role | None
-    batch: int | None = None  # counted from the first of its stage
-    program: Program | None = None
+    program: Program | None
+    role: Role = None
+    ranks: int = 1  # whose batches are known
 
 
-@dataclass
-class Stage:
-    """A step, or what happens before, between or after steps."""
+class Stage(NamedTuple):
+    """A step, or part of what happens before, between or after steps."""
 
-    acts: Sequence[Act]
-    step: int  # the one that this is, or else the last that has ended
-    is_step: bool = False
-    batches: range = range(0)
-    table: Batches | None = None  # None for training batches, which differ between ranks
-    executed: bool = False
+    acts: Sequence[tuple[Act, int]]  # each with its batch
+    activity: str
+    steps_done: int  # when it began
+    ends_step: bool = False
+    executed: bool = True
 
 
-@dataclass
-class Pattern:
-    """The pieces of a step of `size` micro-batches, and those that follow its end."""
-
-    size: int
-    during: list[Act]
-    after: list[Act] = field(default_factory=list)
-
-    def resized(self, size: int) -> Pattern:
-        """The same with fewer micro-batches, as at the end of an epoch: the middle ones go."""
-        if size >= self.size:
-            return self
-        moved: dict[int | None, int | None] = {index: index for index in range(max(size - 1, 1))}
-        moved[None] = None
-        if size > 1:
-            moved[self.size - 1] = size - 1
-        during = [act._replace(batch=moved[act.batch]) for act in self.during if act.batch in moved]
-        after = [act._replace(batch=None if act.batch is None else size - 1) for act in self.after]
-        return Pattern(size, during, after)
-
-
-@dataclass
-class Span:
-    """Consecutive steps that were not executed, or evaluation batches when `table` is set."""
-
-    pattern: Pattern
-    first_step: int
-    starts: array[int]  # each step's first batch, and then the end of the last
-    due: dict[int, tuple[str, ...]] = field(default_factory=dict)  # routines that follow a step
-    routines: dict[str, list[Stage]] = field(default_factory=dict)
-    table: Batches | None = None
+class Script:
+    def __init__(self) -> None:
+        self.batches = Batches()
+        self.ranks = 1
+        self._acts: list[Act] = []
+        self._numbers: dict[Act, int] = {}
+        self._entries = array("i")  # an act and its batch, in turn
+        self._ends = array("Q", [0])  # into `_entries`, by stage
+        self._facts = array("q")  # the rest of each stage
 
     def __len__(self) -> int:
-        return len(self.starts) - 1
+        return len(self._ends) - 1
 
-    def batches(self, index: int) -> range:
-        return range(self.starts[index], self.starts[index + 1])
+    def __getitem__(self, index: int) -> Stage:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        entries = self._entries[self._ends[index] : self._ends[index + 1]]
+        acts = [(self._acts[n], b) for n, b in zip(entries[::2], entries[1::2], strict=True)]
+        activity, steps_done, ends_step, executed = self._facts[4 * index : 4 * index + 4]
+        return Stage(acts, ACTIVITIES[activity], steps_done, bool(ends_step), bool(executed))
 
-    def stages(self, index: int) -> Iterator[Stage]:
-        training, batches = self.table is None, self.batches(index)
-        step = self.first_step + index * training
-        pattern = self.pattern.resized(len(batches))
-        yield Stage(pattern.during, step, training, batches, self.table)
-        if pattern.after:
-            yield Stage(pattern.after, step, False, batches, self.table)
-        for name in self.due.get(step, ()):
-            for stage in self.routines.get(name, ()):
-                yield Stage(stage.acts, step, False, stage.batches, stage.table)
+    def add(self, act: Act, batch: int = NO_INDEX) -> None:
+        number = self._numbers.setdefault(act, len(self._acts))
+        if number == len(self._acts):
+            self._acts.append(act)
+            self.ranks = max(self.ranks, act.ranks)
+        self._entries.extend((number, batch))
 
+    def close(self, activity: str, steps_done: int, ends_step: bool, executed: bool) -> None:
+        """What has been added since the last call becomes a stage."""
+        if ends_step or len(self._entries) > self._ends[-1]:
+            self._facts.extend((ACTIVITIES.index(activity), steps_done, ends_step, executed))
+            self._ends.append(len(self._entries))
 
-Script = list[Stage | Span]
+    def foresee(self, batch: int, steps_done: int) -> None:
+        """Add a step like the last one, with this batch in each of its passes."""
+        stages = map(self.__getitem__, reversed(range(len(self))))
+        if last := next((stage for stage in stages if stage.ends_step), None):
+            for act, own in last.acts:
+                self.add(
+                    *(
+                        (act, own)
+                        if own == NO_INDEX or act.program
+                        else (Act(None, act.role), batch)
+                    )
+                )
+            self.close("training", steps_done, True, False)
+
+    def repeat(self, stages: range, steps_done: int) -> None:
+        for stage in map(self.__getitem__, stages):
+            for act, batch in stage.acts:
+                self.add(act, batch)
+            self.close(stage.activity, steps_done, False, False)

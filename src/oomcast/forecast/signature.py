@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ class Signature(NamedTuple):
     def shapes(self) -> dict[str, list[int]]:
         return {field.name: list(field.shape) for field in self.fields}
 
+    @functools.lru_cache(maxsize=8192)  # noqa: B019  (a signature is a value)
     def point(self, counts: tuple[int, ...] = ()) -> Point:
         outline = tuple((field.name, field.dtype, len(field.shape)) for field in self.fields)
         dimensions = tuple(size for field in self.fields for size in field.shape)
@@ -31,6 +33,7 @@ class Signature(NamedTuple):
             (*counts, *dimensions, *self.layout),
             self.length,
             (outline, self.size, self.flags, len(self.layout), len(counts)),
+            (*counts, max(self.layout, default=0), *self.flags),
         )
 
 
@@ -45,6 +48,15 @@ class Point(NamedTuple):
     values: tuple[int, ...]
     length: int
     family: tuple[object, ...]
+    burdens: tuple[int, ...]  # further things of which more can only cost more
+
+    def outweighs(self, other: Point) -> bool:
+        return (
+            self.tokens >= other.tokens
+            and self.elements >= other.elements
+            and self.length >= other.length
+            and all(map(int.__ge__, self.burdens, other.burdens))
+        )
 
 
 NO_BATCH = Signature().point()

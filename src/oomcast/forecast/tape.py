@@ -46,4 +46,8 @@ class Tape:
         allocation = self.allocations[slot]
         if code == TAKE:
             return TAKE, slot, allocation.gpu, columns[slot], allocation.stream
-        return (SHARE, slot, allocation.gpu, 0, detail) if code == SHARE else (GIVE, slot, allocation.gpu, 0, 0)
+        return (
+            (SHARE, slot, allocation.gpu, 0, detail)
+            if code == SHARE
+            else (GIVE, slot, allocation.gpu, 0, 0)
+        )

@@ -35,6 +35,7 @@ class Template:
     def __init__(self, samples: Sequence[Sample], reaches: Iterable[Reach]) -> None:
         self._samples = samples
         self._reaches = reaches
+        self.program = samples[-1].program
         self._position = {sample.point: index for index, sample in enumerate(samples)}
         self._slack: dict[tuple[Point, Point], int] = {}
         numbered: dict[tuple[object, ...], int] = {}
@@ -49,14 +50,11 @@ class Template:
 
     @functools.cached_property
     def tape(self) -> Tape:
-        return Tape(self._samples[-1].program, self._slots, self._reaches)
+        return Tape(self.program, self._slots, self._reaches)
 
     def expand(self, sizes: Sizes) -> list[int]:
         """From sizes by column to sizes by slot."""
-        return [sizes[column] for column in self._slots[: len(self.tape.allocations)]]
-
-    def results(self, sizes: Sizes) -> list[int]:
-        return [sizes[column] for column in self._slots[len(self.tape.allocations) :]]
+        return [sizes[column] for column in self._slots]
 
     def sizes_of(self, sample: Point) -> Sizes:
         index = self._position[sample]
@@ -94,7 +92,6 @@ class Template:
                 yield Column(sizes, formula[0], tuple(zip(*arguments, strict=True)))
             else:
                 yield Column(sizes)
-        yield from map(Column, zip(*(program.results for program in programs), strict=False))
 
     @functools.cached_property
     def _fitter(self) -> Fitter:

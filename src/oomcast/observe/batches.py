@@ -166,7 +166,11 @@ class Loaders:
     def __init__(self, on_batch: Callable[[Fetched], None]) -> None:
         self.on_batch = on_batch
         self.loaded: collections.deque[Fetched] = collections.deque(maxlen=2)
+        # A dry run reads ahead through the first, and runs other batches through the second.
+        self.supply: Callable[[Any], tuple[Any, Fetched]] = lambda iterator: self.load(iterator)[:2]
+        self.exchange: Callable[[Any, Fetched], Any] = lambda batch, fetched: batch
         self._depth = 0
+        self._original: Any = None
 
     def install(self) -> None:
         base = dataloader._BaseDataLoaderIter
@@ -176,14 +180,29 @@ class Loaders:
         patching.wrap(base, "__next__")(self._next)
         patching.when_imported("accelerate.data_loader")(self._watch_accelerate)
 
-    def _next(self, original: Any, iterator: Any) -> Any:
-        batch = original(iterator)
-        queue = vars(iterator).get("_oomcast_indices")
+    def load(self, iterator: Any) -> tuple[Any, Fetched, Any]:
+        """The iterator's next batch, its description, and its rows as the sampler gave them."""
+        outer, self.loaded = self.loaded, collections.deque(maxlen=1)
+        self._depth += 1  # a dataset may draw on a loader of its own
+        try:
+            batch = self._original(iterator)
+        finally:
+            self._depth -= 1
+            self.loaded = outer
+        queue = notes_on(iterator).get("indices")
         rows = queue.popleft() if queue else None
-        self.loaded.append(describe(batch, rows if getattr(iterator, "_in_order", True) else None))
-        if not self._depth:
-            self.on_batch(self.loaded[-1])
-        return batch
+        rows = rows if getattr(iterator, "_in_order", True) else None
+        return batch, describe(batch, rows), rows
+
+    def _next(self, original: Any, iterator: Any) -> Any:
+        self._original = original
+        batch, fetched = self.supply(iterator)
+        self.loaded.append(fetched)
+        return batch if self._depth else self._hand_over(batch, fetched)
+
+    def _hand_over(self, batch: Any, fetched: Fetched) -> Any:
+        self.on_batch(fetched)
+        return self.exchange(batch, fetched)
 
     def _watch_accelerate(self, module: Any) -> None:
         # Its loaders read one batch ahead of the one that they hand over.
@@ -203,18 +222,42 @@ class Loaders:
                 self._depth -= 1
                 self.loaded = outer
             if not recent or hasattr(loader, "_fetch_batches"):  # a dispatcher cuts them anew
-                self.on_batch(describe(holder[0]))
+                fetched = describe(holder[0])
             else:
-                self.on_batch(recent[-1 if loader.end_of_dataloader else 0])
-            yield holder.pop()  # a name for it here would keep it on the GPU for longer
+                fetched = recent[-1 if loader.end_of_dataloader else 0]
+            # A name for the batch here would keep it on the GPU for longer.
+            yield self._hand_over(holder.pop(), fetched)
+
+
+def notes_on(iterator: Any) -> dict[str, Any]:
+    """Ours to write in, until the iterator starts again."""
+    notes: dict[str, Any] = vars(iterator).setdefault("_oomcast", {})
+    return notes
+
+
+def collate(iterator: Any, rows: list[Any]) -> Any:
+    """The batch that the iterator's loader would make of these rows."""
+    kind = dataloader._DatasetKind
+    fetcher = kind.create_fetcher(kind.Map, iterator._dataset, True, iterator._collate_fn, False)
+    return fetcher.fetch(rows)
+
+
+def samplers_of(iterator: Any) -> list[Any]:
+    """From the outermost to the one that picks the rows."""
+    found, sampler = [], getattr(iterator, "_index_sampler", None)
+    while sampler is not None and len(found) < 8:
+        found.append(sampler)
+        inner = getattr(sampler, "batch_sampler", None)
+        sampler = getattr(sampler, "sampler", None) if inner is None else inner
+    return found
 
 
 def _note_indices(original: Any, iterator: Any) -> Any:
     indices = original(iterator)
-    vars(iterator).setdefault("_oomcast_indices", collections.deque()).append(indices)
+    notes_on(iterator).setdefault("indices", collections.deque()).append(indices)
     return indices
 
 
 def _forget_indices(original: Any, iterator: Any, *args: Any, **kwargs: Any) -> Any:
-    vars(iterator).pop("_oomcast_indices", None)
+    notes_on(iterator).clear()
     return original(iterator, *args, **kwargs)

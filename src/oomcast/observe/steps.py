@@ -162,9 +162,10 @@ class Tracker:
     def _after_optimizer(self, optimizer: Any, *_: Any) -> None:
         for listener in self.listeners:
             listener.optimizer_ended(optimizer)
-        self._updated()
+        self.updated()
 
-    def _updated(self) -> None:
+    def updated(self) -> None:
+        """An optimizer has stepped."""
         if self.in_trainer or self._enclosing:
             return
         if self.backward_passes:  # of several optimizers, the first one ends the step
@@ -175,7 +176,7 @@ class Tracker:
         @patching.wrap(module.DeepSpeedEngine, "_take_model_step")
         def _(original: Any, *args: Any, **kwargs: Any) -> Any:  # steps once for each partition
             result = self._within("optimizer")(original, *args, **kwargs)
-            self._updated()
+            self.updated()
             return result
 
     def _watch_accelerate(self, module: Any) -> None:
