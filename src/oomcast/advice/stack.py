@@ -5,9 +5,8 @@ from __future__ import annotations
 import re
 
 from oomcast.advice.verdict import Result
+from oomcast.catalog.frameworks import OLDEST
 from oomcast.catalog.text import Text, text
-
-OLDEST = {"torch": (2, 2), "transformers": (4, 40)}
 
 
 def release(version: str) -> tuple[int, ...]:

@@ -7,8 +7,13 @@ from oomcast.capture.request import Request
 
 
 def start() -> None:
-    request = Request.from_environment()
-    if request and request.mode == "plan":
-        from oomcast.agent import dry
+    from oomcast.agent import crashes, dry, wiring
 
-        dry.install(request, Writer(request.capture))
+    request = Request.from_environment()
+    if request is None:
+        return
+    writer = Writer(request.capture)
+    if request.mode == "plan":
+        dry.install(request, writer)
+    crashes.install(writer, hide_frames=request.card is not None)
+    wiring.install(request, writer)

@@ -211,3 +211,7 @@ def deepspeed_config(stage: int | None, offload: str | None) -> dict[str, Any]:
         "gradient_accumulation_steps": "auto",
         "gradient_clipping": "auto",
     }
+
+
+# The oldest releases on which a job can be forecast.
+OLDEST = {"torch": (2, 2), "transformers": (4, 40)}

@@ -1,0 +1,48 @@
+"""Under a dispatch mode, autograd adds gradients out of place. On CUDA it reuses the first one."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from oomcast.virtual import internals
+from oomcast.virtual.inputs import Inputs
+from oomcast.virtual.plans import Plan
+from oomcast.virtual.tags import Tag
+from oomcast.virtual.thread import here
+
+_sole: list[tuple[int, int]] = []
+
+
+def donor(args: tuple[Any, ...], inputs: Inputs, plan: Plan) -> Tag | None:
+    """The tag of a first argument that nothing else holds, and that the result could overwrite."""
+    first, tag, layout = args[0], inputs.tags[0], plan.outputs[0]
+    if not here.backward or here.call is not None or tag is None or tag.allocation is None:
+        return None
+    same = first.dtype is layout.dtype and first.shape == layout.shape
+    if not same or tag.allocation.size != layout.size or torch.is_grad_enabled():
+        return None
+    tensor, storage = internals.owners(first)
+    return tag if tensor <= _sole[0][0] and storage <= _sole[0][1] else None
+
+
+class _Counter(internals.DispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten.add.Tensor:
+            _sole.append(internals.owners(args[0]))
+        return op(*args, **kwargs or {})
+
+
+@functools.cache
+def calibrate() -> None:
+    """How many references a lone gradient has, which differs between versions of PyTorch."""
+    leaf = torch.ones(1, requires_grad=True)
+    with torch.enable_grad():
+        total = (leaf * 2 + leaf * 3).sum()
+    internals.push_dispatch_mode(_Counter())
+    try:
+        total.backward()
+    finally:
+        internals.pop_dispatch_mode()

@@ -1,0 +1,12 @@
+"""What each library needs in order to run on the virtual GPU. None is imported for its own sake."""
+
+from __future__ import annotations
+
+from oomcast.virtual.libraries import bitsandbytes, hub, safetensors, transformers, triton
+
+LIBRARIES = (safetensors, hub, transformers, bitsandbytes, triton)
+
+
+def install() -> None:
+    for library in LIBRARIES:
+        library.install()

@@ -1,0 +1,131 @@
+"""Ops that return new tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from oomcast.virtual import arena, contents, donation, generators, kernels, operators, tags
+from oomcast.virtual.inputs import Inputs
+from oomcast.virtual.internals import storage_of
+from oomcast.virtual.machine import machine
+from oomcast.virtual.operators import Operator
+from oomcast.virtual.plans import Plan, plan_of, rebuild
+from oomcast.virtual.tags import ASSUMED, INVENTED, KNOWN, Layout, Tag
+from oomcast.virtual.thread import HOST, here
+
+MAPPED_FROM = 2**20  # bytes from which the host's empty tensors and zeros are mapped
+Arguments = tuple[Any, ...]
+
+_workspaces: dict[tuple[int, bool, int], Tag] = {}
+
+
+def produce(
+    operator: Operator, args: Arguments, kwargs: dict[str, Any], inputs: Inputs, gpu: int
+) -> Any:
+    plan = plan_of(operator.op, args, kwargs)
+    before = hold(plan.before, gpu, operator.label) if plan.before else None
+    exact = gpu == HOST and inputs.trust == KNOWN and not inputs.hollow
+    if machine.compute or exact or contents.affordable(operator, plan, inputs):
+        result = _compute(operator, args, kwargs, inputs, gpu, plan)
+    else:
+        result = _invent(operator, args, kwargs, inputs, gpu, plan)
+    if plan.after:
+        hold(plan.after, gpu, operator.label)
+    if operator.blas and gpu != HOST:
+        open_workspace(gpu)
+    del before
+    return result
+
+
+def hold(temporaries: Any, gpu: int, label: str) -> list[Tag]:
+    """They are freed, last first, when the list is."""
+    held = []
+    for size, formula, shape, dtype in temporaries:
+        held.append(Tag(gpu))
+        held[-1].charge(size, label, shape, dtype, formula)
+    return held
+
+
+def open_workspace(gpu: int) -> None:
+    key = gpu, here.backward, here.streams.get(gpu, 0)
+    if key not in _workspaces:
+        tag = _workspaces[key] = tags.scratch(gpu, kernels.blas_workspace(), "cublas_workspace")
+        if tag.allocation:
+            tag.allocation.kind = "buffers"
+
+
+def execute(operator: Operator, args: Arguments, kwargs: dict[str, Any], gpu: int) -> Any:
+    if operator.random:
+        with generators.drawing_on(gpu):
+            return operator.op(*args, **kwargs)
+    if operator.name == "histc" and not args[0].is_floating_point():  # only CUDA has this
+        return operator.op(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
+    return operator.op(*args, **kwargs)
+
+
+def _compute(
+    operator: Operator,
+    args: Arguments,
+    kwargs: dict[str, Any],
+    inputs: Inputs,
+    gpu: int,
+    plan: Plan,
+) -> Any:
+    trust = KNOWN if operator.like else inputs.trust
+    if trust == INVENTED and contents.checks_finiteness(operator, args):
+        trust = ASSUMED
+    if (operator.blank or operator.name in operators.ZEROS) and not machine.compute:
+        result = _zeroed(plan.outputs[0], gpu)  # never the heap's old contents
+    else:
+        result = execute(operator, args, kwargs, gpu)
+    if gpu != HOST or trust != KNOWN:
+        donor = donation.donor(args, inputs, plan) if operator.donating else None
+        if donor:
+            storage_of(result).tag = tag = Tag(gpu, trust)
+            tag.take_over(donor)
+        for tensor in tags.tensors_in([result]):
+            tags.attach(tensor, gpu, trust, operator.label).blank = operator.blank
+    return result
+
+
+def _zeroed(layout: Layout, gpu: int) -> Any:
+    if gpu == HOST and (layout.size < MAPPED_FROM or not layout.dtype.is_floating_point):
+        storage = storage_of(torch.zeros(layout.size, dtype=torch.uint8))
+    else:
+        storage = arena.zeroed(layout.size)
+    return torch.empty(0, dtype=layout.dtype).set_(storage, 0, layout.shape, layout.stride)
+
+
+def _invent(
+    operator: Operator,
+    args: Arguments,
+    kwargs: dict[str, Any],
+    inputs: Inputs,
+    gpu: int,
+    plan: Plan,
+) -> Any:
+    label = operator.label
+    donor = donation.donor(args, inputs, plan) if operator.donating else None
+    chosen = None if operator.chooses is None else plan.outputs[operator.chooses]
+
+    def make(layout: Layout) -> Any:
+        if layout is chosen and layout.elements <= contents.LARGEST_ROUTING:
+            indices = contents.choices(operator, operator.given(args, kwargs), layout)
+            tags.attach(indices, gpu, ASSUMED, label)
+            return indices
+        fill, trust = None, INVENTED
+        if not layout.dtype.is_floating_point:
+            fill, trust = contents.constant(operator, args, kwargs, inputs, layout.dtype)
+        tag = Tag(gpu, trust)
+        if donor:
+            tag.take_over(donor)
+        else:
+            tag.charge(layout.size, label, layout.shape, layout.dtype)
+        return tags.invent(layout, tag, fill)
+
+    if operator.random and gpu == HOST:
+        generators.lose_order()
+    result = plan.result
+    return make(result) if type(result) is Layout else rebuild(result, make)
