@@ -70,13 +70,29 @@ def when_imported(name: str) -> Callable[[Hook], None]:
 
     def register(hook: Hook) -> None:
         if name in sys.modules:
-            hook(sys.modules[name])
+            spec = getattr(sys.modules[name], "__spec__", None)
+            if spec is not None and getattr(spec, "_initializing", False):
+                spec.__class__ = _Unfinished
+                vars(spec).setdefault("hooks", []).append(hook)
+            else:
+                hook(sys.modules[name])
             return
         if _watcher not in sys.meta_path:
             sys.meta_path.insert(0, _watcher)
         _watcher.hooks.setdefault(name, []).append(hook)
 
     return register
+
+
+class _Unfinished(importlib.machinery.ModuleSpec):
+    """The spec of a module that is half imported, as is whichever one first imports torch."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "_initializing" and not value:  # the import system's last act
+            for hook in vars(self).pop("hooks", []):
+                if self.name in sys.modules:
+                    hook(sys.modules[self.name])
 
 
 class _Watcher(importlib.abc.MetaPathFinder):

@@ -12,7 +12,7 @@ from oomcast.virtual.inputs import Inputs
 from oomcast.virtual.machine import machine
 from oomcast.virtual.operators import Operator
 from oomcast.virtual.plans import Plan
-from oomcast.virtual.tags import ASSUMED, INVENTED, KNOWN, PLACEHOLDER, Layout, tensors_in
+from oomcast.virtual.tags import ASSUMED, INVENTED, KNOWN, PLACEHOLDER, Layout, forget, tensors_in
 
 # Elements up to which results are computed. Ids, masks and positions are whole numbers.
 SMALL_FLOATS, SMALL_INTEGERS = 4096, 2**22
@@ -84,6 +84,12 @@ def choices(operator: Operator, given: dict[str, Any], layout: Layout) -> Any:
         most = options // max(given["k"], 1)
         machine.note("assumption", "routing", sites.current(), experts=options, most=most)
     return result
+
+
+def hollow_weight(tensor: Any) -> None:
+    dense = tensor.layout is torch.strided
+    if dense and tensor.is_floating_point() and tensor.numel() > SMALL_FLOATS:
+        forget(tensor)
 
 
 def covers(tensor: Any, size: int) -> bool:

@@ -15,6 +15,7 @@ from oomcast.virtual.machine import machine
 
 aten = torch.ops.aten
 MIB = 2**20
+LIGHT_BLAS_WORKSPACE = MIB
 DIRECT_EMBEDDING_INDICES = 3072  # up to which the gradient needs no sort
 ROWS_PER_PARTIAL_SUM = 10
 

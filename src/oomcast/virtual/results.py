@@ -18,7 +18,7 @@ from oomcast.virtual.thread import HOST, here
 MAPPED_FROM = 2**20  # bytes from which the host's empty tensors and zeros are mapped
 Arguments = tuple[Any, ...]
 
-_workspaces: dict[tuple[int, bool, int], Tag] = {}
+_workspaces: dict[tuple[int, bool, int, int], Tag] = {}
 
 
 def produce(
@@ -34,7 +34,7 @@ def produce(
     if plan.after:
         hold(plan.after, gpu, operator.label)
     if operator.blas and gpu != HOST:
-        open_workspace(gpu)
+        open_workspace(gpu, operator.name == "addmm" and args[0].dim() == 1)
     del before
     return result
 
@@ -48,12 +48,15 @@ def hold(temporaries: Any, gpu: int, label: str) -> list[Tag]:
     return held
 
 
-def open_workspace(gpu: int) -> None:
-    key = gpu, here.backward, here.streams.get(gpu, 0)
-    if key not in _workspaces:
-        tag = _workspaces[key] = tags.scratch(gpu, kernels.blas_workspace(), "cublas_workspace")
-        if tag.allocation:
-            tag.allocation.kind = "buffers"
+def open_workspace(gpu: int, with_bias: bool = False) -> None:
+    """A product with a bias goes through cuBLASLt, which has a further one."""
+    for light in range(1 + with_bias):
+        key = gpu, here.backward, here.streams.get(gpu, 0), light
+        if key not in _workspaces:
+            size = kernels.LIGHT_BLAS_WORKSPACE if light else kernels.blas_workspace()
+            tag = _workspaces[key] = tags.scratch(gpu, size, "cublas_workspace")
+            if tag.allocation:
+                tag.allocation.kind = "buffers"
 
 
 def execute(operator: Operator, args: Arguments, kwargs: dict[str, Any], gpu: int) -> Any:

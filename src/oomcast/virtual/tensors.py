@@ -113,10 +113,8 @@ def _new_parameter(original: Any, *args: Any, **kwargs: Any) -> Any:
     parameter = original(*args, **kwargs)
     with internals.without_function_mode(), internals.without_dispatch_mode():
         plain = not hasattr(parameter, "__tensor_flatten__") and not parameter.is_meta
-        if machine.compute or not plain or not parameter.is_floating_point():
-            return parameter
-        if parameter.layout is torch.strided and parameter.numel() > contents.SMALL_FLOATS:
-            tags.forget(parameter)
+        if plain and not machine.compute:
+            contents.hollow_weight(parameter)
     return parameter
 
 

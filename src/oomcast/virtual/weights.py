@@ -69,6 +69,5 @@ def _hollow_out(value: Any, is_weight: bool) -> None:
     elif isinstance(value, (list, tuple)) and is_weight:
         for item in value:
             _hollow_out(item, is_weight)
-    elif is_weight and isinstance(value, torch.Tensor) and value.is_floating_point():
-        if value.layout is torch.strided and value.numel() > contents.SMALL_FLOATS:
-            tags.forget(value)
+    elif is_weight and isinstance(value, torch.Tensor):
+        contents.hollow_weight(value)
