@@ -13,18 +13,28 @@ from typing import Any
 
 import torch
 
-from oomcast.guard import nested
+from oomcast.guard import check, nested
 from oomcast.guard.deferred import Deferred
 from oomcast.guard.rows import Rows
-from oomcast.guard.state import RandomState, UnsuitableError, autocast, autocast_dtype, setting
+from oomcast.guard.state import (
+    RandomState,
+    UnsuitableError,
+    autocast,
+    autocast_dtype,
+    no_graph,
+    setting,
+    without_noise,
+)
 
 Divide = Callable[[Rows], list[list[int]]]
 Watch = Callable[[Rows, list[int]], contextlib.AbstractContextManager[Any]]
 
 
 class GradientCache:
-    def __init__(self, model: Any, config: Any, devices: list[int]) -> None:
+    def __init__(self, model: Any, config: Any, devices: list[int], vouched: bool) -> None:
+        """`vouched`: the model is known to treat each row by itself."""
         self._model, self._config, self._devices = model, config, devices
+        self._vouched = vouched
         self._calls: list[_Call] = []
         self._used: set[int] = set()  # the outputs that this job's loss reads
 
@@ -38,6 +48,8 @@ class GradientCache:
                 return forward(*args, **kwargs)
             if not rows.separable or any(t.requires_grad for t in nested.tensors(rows.batch)):
                 raise UnsuitableError("cached")
+            if not self._vouched and rows.count > 1:
+                self._check_independence(forward, rows)
             self._calls.append(_Call(forward, rows, divide(rows), self._devices, self._used))
             return self._calls[-1].outputs()
 
@@ -46,6 +58,21 @@ class GradientCache:
                 yield
         finally:
             self._calls.clear()
+
+    def _check_independence(self, forward: Any, rows: Rows) -> None:
+        """The first row's outputs must be the same alone as beside the second."""
+        state, results = RandomState(self._devices), []
+        with no_graph(), without_noise(self._model), check.Wary() as wary:
+            for args, kwargs in (rows.take([0]), rows.take([0, 1])):
+                results.append(nested.tensors(forward(*args, **kwargs)))
+        state.restore()
+        for alone, together in zip(*results, strict=True):
+            if not alone.dim() or together.shape != (2 * len(alone), *alone.shape[1:]):
+                continue  # it cannot be joined either, which shows if the loss reads it
+            difference = (together[: len(alone)].float() - alone.float()).norm()
+            if not difference <= wary.tolerance * alone.float().norm():
+                raise UnsuitableError("cached")
+        self._vouched = True
 
     def replay(self, watch: Watch) -> None:
         """After the loss's backward pass."""
@@ -81,7 +108,7 @@ class _Call:
         result = None
         for part in self._parts:
             self._states.append(RandomState(self._devices))
-            with torch.no_grad():
+            with no_graph():
                 outputs, values = self._run(part)
                 for index in pieces.keys() & range(len(values)):
                     pieces[index].append(self._piece(values[index], part))
@@ -96,7 +123,9 @@ class _Call:
     def _stand_in(self, index: int, value: Any, part: list[int]) -> Any:
         if not torch.is_tensor(value):
             return value if value is None or isinstance(value, (int, float, str)) else _Unusable()
-        shape = (len(value) // len(part) * self._rows.count, *value.shape[1:]) if value.dim() else ()
+        shape = (
+            (len(value) // len(part) * self._rows.count, *value.shape[1:]) if value.dim() else ()
+        )
         anchor = torch.zeros((), device=value.device, requires_grad=value.is_floating_point())
         gather = functools.partial(_Gather.apply, self, index)
         return Deferred.of(gather, (anchor,), shape, value.dtype)
@@ -108,7 +137,10 @@ class _Call:
         return value.dense() if isinstance(value, Deferred) else value
 
     def _join(self, pieces: list[Any]) -> Any:
-        if len({(len(p) // len(r), p.shape[1:]) for p, r in zip(pieces, self._parts, strict=True)}) > 1:
+        if (
+            len({(len(p) // len(r), p.shape[1:]) for p, r in zip(pieces, self._parts, strict=True)})
+            > 1
+        ):
             raise UnsuitableError("cached")
         return torch.cat(pieces)
 
@@ -117,7 +149,8 @@ class _Call:
             now, pieces = RandomState(self._devices), []
             for part, state in zip(self._parts, self._states, strict=True):
                 state.restore()
-                pieces.append(self._piece(self._run(part)[1][index], part))
+                with no_graph():
+                    pieces.append(self._piece(self._run(part)[1][index], part))
             now.restore()
             torch.clear_autocast_cache()
             self._values[index] = self._join(pieces)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from oomcast.guard import nested
+from oomcast.guard import internals, nested
 from oomcast.guard.known import SUM
 from oomcast.guard.rows import IGNORED, SIDES, Rows
 from oomcast.guard.state import UnsuitableError
@@ -120,13 +121,37 @@ def weighting_errors(
     }
 
 
-class NoClassWeights(TorchFunctionMode):
-    """A mean weighted by class divides by a sum over the rows, which a sample may not show."""
+class Wary(TorchFunctionMode):
+    """Watches a check's passes for their precision, and for what a few rows cannot show."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tolerance = FP32_TOLERANCE
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in (functional.cross_entropy, functional.nll_loss):
-            weight = args[2] if len(args) > 2 else kwargs.get("weight")
-            if weight is not None and kwargs.get("reduction", "mean") == "mean":
-                raise UnsuitableError("split")
-        return func(*args, **kwargs)
+            _vet_loss(inspect.signature(func).bind(*args, **kwargs).arguments)
+        result = func(*args, **kwargs)
+        half = torch.is_tensor(result) and result.dtype in (torch.float16, torch.bfloat16)
+        if half or (func is functional.linear and _is_rough(result)):
+            self.tolerance = HALF_TOLERANCE
+        return result
+
+
+def _is_rough(product: Any) -> bool:
+    """TF32 keeps as few bits of each factor as fp16 does."""
+    return bool(product.is_cuda and internals.uses_tf32())
+
+
+def _vet_loss(call: dict[str, Any]) -> None:
+    # A mean weighted by class divides by a sum over the rows, which a sample may not show.
+    if call.get("weight") is not None and call.get("reduction", "mean") == "mean":
+        raise UnsuitableError("split")
+    # On a GPU a class out of range is an assert that ends the process, and not an exception.
+    scores, target = call["input"], call["target"]
+    if not target.is_floating_point():
+        classes = scores.shape[1 if scores.dim() > 1 else 0]
+        wrong = (target < 0) | (target >= classes)
+        if (wrong & (target != call.get("ignore_index", IGNORED))).any():
+            raise UnsuitableError("split")

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from oomcast.guard.logits import LazyLogits
+from oomcast.guard.logits import Family, LazyLogits
 from oomcast.guard.loss import Head
 from oomcast.guard.state import autocast_dtype, setting
 
@@ -45,8 +45,9 @@ def _is_plain(layer: Any) -> bool:
 
 
 @contextlib.contextmanager
-def lazy_heads(heads: list[Any], tile: int) -> Iterator[None]:
+def lazy_heads(heads: list[Any], tile: int, training: bool = True) -> Iterator[list[Family]]:
     """Logits that outlive the block are made at its end if their weight is going to change."""
+    families: list[Family] = []
     returned: list[weakref.ref[LazyLogits]] = []
 
     def forward(layer: Any, input: Any) -> Any:
@@ -56,6 +57,7 @@ def lazy_heads(heads: list[Any], tile: int) -> Iterator[None]:
             return torch.nn.Linear.forward(layer, input)
         logits = LazyLogits.over(input, Head(layer.weight, layer.bias, dtype, tile=tile), dtype)
         returned.append(weakref.ref(logits))
+        families.append(logits.family)
         return logits
 
     with contextlib.ExitStack() as stack:
@@ -63,7 +65,7 @@ def lazy_heads(heads: list[Any], tile: int) -> Iterator[None]:
             # accelerate's device map wraps `forward`, and calls the layer's own by another name
             name = "_old_forward" if "_old_forward" in vars(layer) else "forward"
             stack.enter_context(setting(layer, name, functools.partial(forward, layer)))
-        yield
-    for logits in [ref() for ref in returned]:
+        yield families
+    for logits in [ref() for ref in returned if training]:
         if logits is not None and not logits.made and logits.head.trains:
             logits.dense()

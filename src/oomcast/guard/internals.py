@@ -37,13 +37,26 @@ def updates_in_backward(parameter: Any) -> bool:
     return bool(getattr(parameter, "_post_accumulate_grad_hooks", None))
 
 
+def uses_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul
+    precision = getattr(matmul, "fp32_precision", None)  # from torch 2.9
+    return bool(matmul.allow_tf32 if precision is None else precision == "tf32")
+
+
 def when_cuda_starts(action: Callable[[], None]) -> None:
     torch.cuda._lazy_call(action)
 
 
+def allocator_setters() -> list[tuple[Any, str]]:
+    places = [
+        (torch._C, "_accelerator_setAllocatorSettings"),
+        (torch.cuda.memory, "_set_allocator_settings"),
+    ]
+    return [(owner, name) for owner, name in places if hasattr(owner, name)]
+
+
 def configure_allocator(settings: str) -> None:
-    configure = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
-    (configure or torch.cuda.memory._set_allocator_settings)(settings)
+    getattr(*allocator_setters()[0])(settings)
 
 
 def collectives_issued(excluding: Any) -> int:

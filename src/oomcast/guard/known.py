@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from oomcast.guard import internals, nested
 from oomcast.guard.rows import IGNORED, SIDES, Rows
-from oomcast.guard.state import batch_statistics
+from oomcast.guard.state import batch_statistics, no_graph
 
 SUM = "sum"  # the loss is already divided by a count over the whole step
 _STOCK = ("torch.", "transformers.", "peft.", "bitsandbytes.", "liger_kernel.", "deepspeed.")
@@ -36,8 +36,13 @@ class Known:
 
 def rows_are_independent(model: Any) -> bool:
     """True of the library's own models, unless they normalise over the batch."""
-    stock = all(type(module).__module__.startswith(_STOCK) for module in model.modules())
-    return stock and not batch_statistics(model)
+    return all(map(_is_stock, model.modules())) and not batch_statistics(model)
+
+
+def _is_stock(module: Any) -> bool:
+    """FSDP 2 gives a module a new class, made in torch, that derives from its own."""
+    kinds = (kind for kind in type(module).__mro__ if issubclass(kind, torch.nn.Module))
+    return all(kind.__module__.startswith(_STOCK) or "FSDP" in kind.__name__ for kind in kinds)
 
 
 def routes_with_a_loss(model: Any) -> bool:
@@ -52,9 +57,7 @@ def depends_on_width(model: Any) -> bool:
     return any("dynamic" in kind or "longrope" in kind for kind in kinds)
 
 
-def recognise(
-    caller: Any, rows: Rows, constant: Any, run: Callable[[Any], Any]
-) -> Known | None:
+def recognise(caller: Any, rows: Rows, constant: Any, run: Callable[[Any], Any]) -> Known | None:
     """`run(batch)` computes the loss by calling the module `caller`; `constant` is the step's
     count of labels. Known means: the batch reached the model as it was, and the loss is one
     cross-entropy that only the libraries' own code made and scaled."""
@@ -74,7 +77,7 @@ def recognise(
         )
 
     tracer = _Tracer(constant)
-    with caller.register_forward_pre_hook(called, with_kwargs=True), torch.no_grad(), tracer:
+    with caller.register_forward_pre_hook(called, with_kwargs=True), no_graph(), tracer:
         loss = run(probe)
     untouched = versions == [internals.version(value) for value in given.values()]
     if calls != [True] or len(tracer.targets) != 1 or not untouched:
@@ -88,8 +91,7 @@ def recognise(
 
 def _probe(rows: Rows) -> Any:
     """The start of the shortest row, with every label valid, so that their count tells a shift."""
-    labels = [value for name, value in rows.leaves if name == "labels"]
-    if len(labels) != 1 or getattr(labels[0], "dtype", None) != torch.long or labels[0].dim() > 2:
+    if not rows.labelled:
         return None
     shortest = min(range(rows.count), key=lambda row: rows.length([row]))
     batch = rows.take([shortest], SIDES)
@@ -130,7 +132,11 @@ class _Tracer(TorchFunctionMode):
             call = inspect.signature(func).bind(*args, **kwargs).arguments
             self.targets.append(call["target"] != call.get("ignore_index", IGNORED))
             plain = call.get("weight") is None and call.get("ignore_index", IGNORED) == IGNORED
-            return {"mean": "mean", "sum": "total"}.get(call.get("reduction", "mean")) if plain else None
+            return (
+                {"mean": "mean", "sum": "total"}.get(call.get("reduction", "mean"))
+                if plain
+                else None
+            )
         name = getattr(func, "__name__", "")
         name = _OPERATORS.get(name[2:-2], name[2:-2]) if name.startswith("__") else name
         if name not in _SCALING or not (state := self.state_of(args[0])):

@@ -35,6 +35,7 @@ class Family:
 
     version: int  # of the weight
     fused: bool = False  # a loss has gone round them
+    made: bool = False
 
 
 class LazyLogits(Deferred):
@@ -65,6 +66,7 @@ class LazyLogits(Deferred):
 
     def _fill(self, value: Any) -> None:
         super()._fill(value)
+        self.family.made = True
         self._parent = self.hidden = None
         for child in [ref() for ref in self._children]:
             if child is not None and not child.made:
@@ -73,11 +75,7 @@ class LazyLogits(Deferred):
 
     def _unmade(self) -> LazyLogits | None:
         """These logits as a recipe, unless they can no longer be treated as one."""
-        if self.made:
-            return None
-        if self.adopted:  # DDP's sink hands back a copy, and changes no gradient
-            return self._parent if "DDPSink" in type(self.grad_fn).__name__ else None
-        return self
+        return None if self.made or self.adopted else self
 
     @classmethod
     def _shortcut(cls, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -127,7 +125,7 @@ class LazyLogits(Deferred):
 
 def _compute(head: Head, family: Family, hidden: Any, weight: Any, bias: Any) -> Any:
     if internals.version(head.weight) != family.version:
-        raise OomcastError(text("guard.stale-logits"))
+        raise OomcastError(text("guard.stale_logits"))
     with autocast(hidden.device.type, None):
         return head.finish(dataclasses.replace(head, weight=weight, bias=bias).project(hidden))
 

@@ -34,14 +34,18 @@ class Level:
     def costly(self) -> bool:
         return bool(self.recompute or self.offload)
 
+    @property
+    def names(self) -> list[str]:
+        return [name for name, used in vars(self).items() if used]
+
 
 PLAIN = Level()
 
 
 class Means:
-    def __init__(self, model: Any, log: Log, *, whole_weights: bool = True) -> None:
-        self._model, self._log = model, log
-        self._refused: set[str] = set()
+    def __init__(self, model: Any, log: Log, *, whole_weights: bool, training: bool) -> None:
+        self._model, self._log, self._training = model, log, training
+        self._refused: set[str] = set() if training else {"recompute", "offload"}
         self._all_layers = layers.find_layers(model)
         heads = head.find_heads(model)
         self._vocabulary = max((layer.out_features for layer in heads), default=0)
@@ -71,7 +75,7 @@ class Means:
         self._refused.add(means)
         self.ladder = self._climb()
 
-    def size(self, level: Level, shape: Shape, training: bool = True) -> float:
+    def size(self, level: Level, shape: Shape) -> float:
         """Roughly the bytes that a pass over `shape` holds at its peak."""
         rows, length = shape
         if not self._hidden:
@@ -81,32 +85,33 @@ class Means:
         count = len(self._all_layers)
         kept = len(self._layers) - level.recompute
         saved = kept * layer + (count - kept) * self._hidden * self._bytes
-        held = saved if training and not level.offload else 0
+        held = saved if self._training and not level.offload else 0
         passing = max(layer, 0 if level.chunked else _LOGIT * self._vocabulary)
         return float(max(1, rows * length) * (held + passing))
 
-    def lazy_logits(self, room: float) -> Any:
-        tile = max(_SMALLEST_TILE, min(loss.TILE, room / 8 / _LOGIT))
-        return head.lazy_heads(self._heads, int(tile))
+    def output_size(self, shape: Shape) -> int:
+        """A whole batch's last hidden states in fp32, as gathered, and their gradient."""
+        return shape[0] * shape[1] * self._hidden * 4 * 2
 
     @contextlib.contextmanager
     def applied(self, level: Level, batch: Any, room: float, say: bool = True) -> Iterator[None]:
         """Covers forward and backward, since layers that are recomputed must run the same way."""
+        used, families = level.names, []
         with contextlib.ExitStack() as stack:
-            used = []
-            if level.chunked and self._heads:
-                used.append("chunked")
-                stack.enter_context(self.lazy_logits(room))
-            if level.fused and not _starts_with_padding(batch):
-                used.append("fused")
+            if level.chunked:
+                tile = int(max(_SMALLEST_TILE, min(loss.TILE, room / 8 / _LOGIT)))
+                families = stack.enter_context(head.lazy_heads(self._heads, tile, self._training))
+            if level.fused and _starts_with_padding(batch):
+                used.remove("fused")
+            elif level.fused:
                 stack.enter_context(attention.fused_attention(self._model, self._configs))
             if level.recompute:
-                used.append("recompute")
                 stack.enter_context(layers.recomputing(self._layers[: level.recompute]))
             if level.offload:
-                used.append("offload")
                 stack.enter_context(layers.offloading())
             yield
+        if level.chunked and all(family.made for family in families):
+            used.remove("chunked")  # the job's loss is fused already, or it reads all logits
         values = {"step": self._log.step, "count": level.recompute, "of": len(self._all_layers)}
         for means in used if say else ():
             self._log.used(means, text(f"guard.{means}", **values))

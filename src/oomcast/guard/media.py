@@ -48,7 +48,9 @@ def media_bounds(columns: dict[str, Any], config: Any) -> dict[str, list[int]] |
         if items is None or edges[-1] != len(pixels):
             return None
         bounds[key] = [edges[item] for item in items]
-        bounds.update({name: items for name in (grid_key, *others) if columns.get(name) is not None})
+        bounds.update(
+            {name: items for name in (grid_key, *others) if columns.get(name) is not None}
+        )
     return bounds
 
 

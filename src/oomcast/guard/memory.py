@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import gc
 import math
 from typing import Any
 
@@ -13,6 +14,8 @@ from oomcast.guard.rows import Shape
 from oomcast.observe import peaks
 
 _PATIENCE = 25  # clean steps before a shape that failed is tried again; four times more each time
+_MOST_SCALE = 3.0  # adapters in fp32 on every linear layer hold about this many times the estimate
+_LEFT_OVER = 0.005  # of the limit
 _LIMIT_AGE = 100  # steps for which the driver's figure of free memory is trusted
 
 
@@ -34,21 +37,28 @@ class Gauge:
             self.limit = peaks.limit(self._span.device, self._cap)
 
     def allocated(self) -> int:
-        return int(torch.cuda.memory_allocated(self._span.device)) if self._span else 0
+        return peaks.allocated(self._span.device) if self._span else 0
+
+    def release(self, expected: int) -> None:
+        """After a failed pass. Collecting garbage takes a while, so only if some is left over."""
+        if self._span:
+            if self.allocated() > expected + _LEFT_OVER * self.limit or len(self.devices) > 1:
+                gc.collect()
+            torch.cuda.empty_cache()
 
     def room(self) -> float:
         return self.limit - self.allocated()
 
-    def peak(self) -> int:
-        """Since the last call."""
-        return self._span.take()[0] if self._span else 0
+    def take(self) -> tuple[int, int]:
+        """The most allocated since the last call, and what is allocated now."""
+        return (self._span.take()[0], self._span.now[0]) if self._span else (0, 0)
 
 
 class MemoryModel:
     """For each level, measured bytes against `Means.size`, and the size at which a pass failed."""
 
-    def __init__(self, means: Means, training: bool = True) -> None:
-        self._means, self._training = means, training
+    def __init__(self, means: Means) -> None:
+        self._means = means
         self._points: dict[Level, dict[int, tuple[float, float]]] = {}
         self._curves: dict[Level, list[tuple[float, float]]] = {}
         self._ceilings: dict[Level, float] = {}
@@ -57,8 +67,9 @@ class MemoryModel:
     def measured(self, level: Level) -> bool:
         return level in self._points
 
-    def need(self, level: Level, shape: Shape) -> float:
-        size = self._means.size(level, shape, self._training)
+    def need(self, level: Level, shape: Shape, cautious: bool = False) -> float:
+        """`cautious` is for a pass that cannot be redone, where a guess must err high."""
+        size = self._means.size(level, shape)
         if size >= self._ceilings.get(level, math.inf):
             return math.inf
         if level in self._curves:
@@ -67,11 +78,12 @@ class MemoryModel:
         for other in sorted(self._curves, key=lambda known: (known < level, known)):
             if other.chunked == level.chunked:
                 largest, held = self._curves[other][-1]
-                return size * min(held / largest, 2.0)
-        return size
+                scale = min(held / largest, _MOST_SCALE)
+                return size * (max(1.25 * scale, 1.5) if cautious else scale)
+        return size * (_MOST_SCALE if cautious else 1.0)
 
     def observe(self, level: Level, shape: Shape, held: float) -> None:
-        size = self._means.size(level, shape, self._training)
+        size = self._means.size(level, shape)
         points = self._points.setdefault(level, {})
         bucket = round(4 * math.log2(size))
         known_size, known = points.get(bucket, (1.0, 0.0))
@@ -84,7 +96,7 @@ class MemoryModel:
         share = 0.8 if self.measured(level) else 0.55
         for weaker in self._means.ladder:
             if weaker <= level:
-                size = share * self._means.size(weaker, shape, self._training)
+                size = share * self._means.size(weaker, shape)
                 self._ceilings[weaker] = min(size, self._ceilings.get(weaker, math.inf))
         if self._clean or self._patience < _PATIENCE:
             self._patience *= 4

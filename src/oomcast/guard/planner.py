@@ -93,5 +93,7 @@ def stretch(parts: list[Part], count: int, rows: Rows, trim: Collection[str]) ->
             continue
         middle, place = len(part.rows) // 2, parts.index(part)
         halves = part.rows[:middle], part.rows[middle:]
-        parts[place : place + 1] = [part_of(rows, [[r] for r in h], part.level, trim) for h in halves]
+        parts[place : place + 1] = [
+            part_of(rows, [[r] for r in h], part.level, trim) for h in halves
+        ]
     return parts

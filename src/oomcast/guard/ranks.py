@@ -2,26 +2,18 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import datetime
 import enum
-import functools
-import os
-import sys
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from oomcast.guard import internals
+from oomcast.guard.peers import peers
 from oomcast.guard.state import UnsuitableError, setting
-
-_ALARM = "oomcast/stop"
-_POLL_SECONDS, _GRACE_SECONDS = 1.0, 15.0
-_VOTE_TIMEOUT = datetime.timedelta(hours=2)  # the job's own collectives time out long before
 
 
 class Vote(enum.IntEnum):
@@ -40,6 +32,8 @@ class Alone:
     redoes = True  # a failed pass leaves nothing behind but gradients
     lockstep = False  # every pass is a collective one
     whole_weights = True
+    splits = True
+    reduces_lazy_outputs = True
     talks = False  # the loss has been seen to issue collectives of its own
 
     def begin_step(self) -> None:
@@ -72,9 +66,35 @@ class Alone:
         pass
 
 
+class Apart(Alone):
+    """One of several ranks in evaluation, where a pass is its own affair unless the job talks."""
+
+    def __init__(self, ddp: Any) -> None:
+        self.talks = ddp is not None and ddp.broadcast_buffers
+
+    def silence(self) -> contextlib.AbstractContextManager[Any]:
+        return _refusing(self)
+
+    @contextlib.contextmanager
+    def passing(self, reduce: bool) -> Iterator[None]:
+        before = internals.collectives_issued(None)
+        try:
+            yield
+        finally:
+            self.talks |= internals.collectives_issued(None) != before
+
+
+def _refusing(ranks: Alone) -> contextlib.AbstractContextManager[Any]:
+    def caught() -> Exception:
+        ranks.talks = True
+        return UnsuitableError("split")
+
+    return internals.refusing_collectives(caught)
+
+
 class Together(Alone):
     def __init__(self, hollow: bool) -> None:
-        self._peers = _peers() if not hollow and dist.get_world_size() > 1 else None
+        self._peers = peers() if not hollow and dist.get_world_size() > 1 else None
 
     def agree(self, values: Sequence[int]) -> list[int]:
         return self._peers.maximum(values) if self._peers else list(values)
@@ -90,12 +110,9 @@ class Sharded(Together):
     redoes = False
     lockstep = True
 
-    def __init__(self, hollow: bool, whole_weights: bool) -> None:
+    def __init__(self, hollow: bool, whole_weights: bool, splits: bool = True) -> None:
         super().__init__(hollow)
-        self.whole_weights = whole_weights
-
-    def failed(self, hopeless: bool) -> Vote:
-        return Vote.ABORT
+        self.whole_weights, self.splits = whole_weights, splits
 
 
 class Replicated(Together):
@@ -108,62 +125,81 @@ class Replicated(Together):
     def __init__(self, ddp: Any, hollow: bool) -> None:
         super().__init__(hollow)
         self._ddp, self._reducer = ddp, internals.Reducer(ddp)
-        self._at_start = 0
-        self._armed = self._was_reset = self._silent = False
+        # Looking for unused parameters copies every output, and so would make lazy logits.
+        self.reduces_lazy_outputs = not ddp.find_unused_parameters
+        self._mark = 0  # the count of collectives when it was last read
+        self._issued = 0  # by this attempt's passes
+        self._armed = self._was_reset = self._in_backward = False
+        self._quiet = False  # a whole forward pass has been seen to issue none
+        self._talks_between = False  # the loop issues its own between a step's micro-batches
 
-    def _issued(self) -> int:
-        return internals.collectives_issued(self._peers.group) if self._peers else 0
+    def _since(self) -> int:
+        """The collectives issued since this was last asked."""
+        now = internals.collectives_issued(self._peers.group) if self._peers else 0
+        count, self._mark = now - self._mark, now
+        return count
 
     def begin_step(self) -> None:
-        self._at_start = self._issued()
         self._reducer.exchange_before_forward()
-        self._ddp.require_forward_param_sync = False
-        self._at_start = self._issued()
+        self._since()
+        self._issued = 0
 
-    def silence(self) -> contextlib.AbstractContextManager[Any]:
-        return internals.refusing_collectives(self._caught_talking)
-
-    def _caught_talking(self) -> Exception:
-        self.talks = True
-        return UnsuitableError("split")
+    @contextlib.contextmanager
+    def silence(self) -> Iterator[None]:
+        with self.passing(False), _refusing(self):
+            yield
 
     @contextlib.contextmanager
     def passing(self, reduce: bool) -> Iterator[None]:
+        ddp, self._in_backward = self._ddp, False
         self._armed |= reduce
-        with (
-            setting(self._ddp, "require_backward_grad_sync", reduce),
-            setting(self._ddp, "will_sync_module_buffers", lambda: False),
-        ):
-            yield
+        self._talks_between |= self._since() > 0
+        try:
+            with (
+                setting(ddp, "require_backward_grad_sync", reduce),
+                setting(ddp, "find_unused_parameters", reduce and ddp.find_unused_parameters),
+                setting(ddp, "will_sync_module_buffers", lambda: False),
+            ):
+                yield
+        finally:
+            self._count(reductions=reduce and self._in_backward)
+
+    def _count(self, reductions: bool) -> None:
+        count = self._since()
+        self._issued += count
+        self.talks |= count > 0 and not reductions
 
     def backward_begins(self) -> None:
-        self.talks |= self._issued() != self._at_start
-        self._silent = not self.talks
+        self._count(reductions=False)
+        self._in_backward = self._quiet = True
 
     def reduce(self, parameters: list[Any]) -> None:
         """Reduces the gradients that passes without synchronisation have left."""
         self._armed = True
         if self._ddp.find_unused_parameters:
             parameters = [p for p in parameters if p.grad is not None] or parameters
-        with torch.enable_grad():
-            root = _Touch.apply(*parameters)
-        self._reducer.expect(root)
-        root.backward()
+        try:
+            with torch.enable_grad():
+                root = _Touch.apply(*parameters)
+            self._reducer.expect(root)
+            root.backward()
+        finally:
+            self._count(reductions=True)
 
     def succeeded(self, last: bool) -> Vote:
         return self._vote(Vote.RESET if self._was_reset else Vote.DONE) if last else Vote.DONE
 
     def failed(self, hopeless: bool) -> Vote:
-        issued = self._issued() - self._at_start
-        if not issued and not hopeless:
+        if not self._issued and not hopeless:
             if self._armed:
                 self._reducer.reset()
                 self._armed, self._was_reset = False, True
             return Vote.REDO
         if self._peers:
-            if not self._silent or not self._reducer.predictable:
+            in_step = self._quiet and not self.talks and (self._issued or not self._talks_between)
+            if not in_step or not self._reducer.predictable:
                 return Vote.ABORT
-            self._reducer.complete(issued)
+            self._reducer.complete(self._issued)
         return self._vote(Vote.STOP if hopeless else Vote.REDO)
 
     def _vote(self, mine: Vote) -> Vote:
@@ -171,7 +207,8 @@ class Replicated(Together):
         if outcome != Vote.DONE:
             self._reducer.reset()
         self._armed = self._was_reset = False
-        self._at_start = self._issued()
+        self._since()
+        self._issued = 0
         return Vote.DONE if outcome == Vote.RESET else outcome
 
 
@@ -190,56 +227,20 @@ class _Touch(torch.autograd.Function):
         return tuple(zeros.get(index) for index in range(ctx.count))
 
 
-class _Peers:
-    """A group on the host for votes, and a thread that ends this rank when another has to stop."""
-
-    def __init__(self) -> None:
-        self.group = dist.new_group(backend="gloo", timeout=_VOTE_TIMEOUT)
-        self._store = internals.shared_store()
-        self._key = f"{_ALARM}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        self._leaving, self._alarmed = threading.Event(), False
-        self._thread = threading.Thread(target=self._listen, name="oomcast-alarm", daemon=True)
-        self._thread.start()
-        atexit.register(self._leave)
-
-    def maximum(self, values: Sequence[int]) -> list[int]:
-        tensor = torch.tensor([int(value) for value in values], device="cpu")
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group)
-        return list(tensor.tolist())
-
-    def sound_alarm(self) -> None:
-        self._alarmed = True
-        with contextlib.suppress(RuntimeError):
-            self._store.add(self._key, 1)
-
-    def _listen(self) -> None:
-        with contextlib.suppress(RuntimeError):  # the store goes when its rank does
-            while not self._alarmed and not self._leaving.wait(_POLL_SECONDS):
-                self._alarmed |= self._store.add(self._key, 0) > 0
-        # The main thread may be waiting in a collective, where no exception can reach it.
-        if self._alarmed and not threading.Event().wait(_GRACE_SECONDS):
-            sys.stderr.flush()
-            os._exit(1)
-
-    def _leave(self) -> None:
-        self._leaving.set()
-        if not self._alarmed:
-            self._thread.join(_POLL_SECONDS)
-
-
-@functools.cache
-def _peers() -> _Peers:
-    return _Peers()
-
-
-def ranks_of(model: Any, hollow: bool) -> Alone:
+def ranks_of(model: Any, hollow: bool, training: bool = True) -> Alone:
     """`model` is the outermost wrapper."""
-    kinds = {kind.__name__ for module in model.modules() for kind in type(module).__mro__}
-    if "DeepSpeedEngine" in kinds:
-        return Sharded(hollow, whole_weights=model.zero_optimization_stage() < 3)
+    modules = list(model.modules())
+    kinds = {kind.__name__ for module in modules for kind in type(module).__mro__}
+    partitioned = any(hasattr(parameter, "ds_id") for parameter in model.parameters())
+    if "DeepSpeedEngine" in kinds or partitioned:
+        return Sharded(hollow or not training, whole_weights=not partitioned)
     if kinds & {"FullyShardedDataParallel", "FSDPModule"}:
-        return Sharded(hollow, whole_weights=False)
-    ddp = torch.nn.parallel.DistributedDataParallel
-    if found := next((module for module in model.modules() if isinstance(module, ddp)), None):
-        return Replicated(found, hollow)
-    return Alone()
+        # With its weights on the host, FSDP 1 replaces a reduced gradient and does not add to it.
+        offloads = (getattr(vars(m).get("cpu_offload"), "offload_params", False) for m in modules)
+        return Sharded(hollow or not training, whole_weights=False, splits=not any(offloads))
+    ddp = next((m for m in modules if isinstance(m, DistributedDataParallel)), None)
+    if not training:
+        return Apart(ddp) if dist.is_available() and dist.is_initialized() else Alone()
+    if ddp is not None and ddp.static_graph:  # which must be the same graph in every pass
+        return Sharded(hollow, whole_weights=False, splits=False)
+    return Alone() if ddp is None else Replicated(ddp, hollow)

@@ -47,6 +47,17 @@ class Rows:
         """Whether every value is known to belong to certain rows, or to all."""
         return self.media is not None and all(self._owned(*leaf) for leaf in self.leaves)
 
+    @property
+    def has_media(self) -> bool:
+        return any(name in MEDIA_KEYS for name, _ in self.leaves)
+
+    @property
+    def labelled(self) -> bool:
+        """Whether there is one table of classes to predict."""
+        labels = [value for name, value in self.leaves if name == "labels"]
+        classes = len(labels) == 1 and getattr(labels[0], "dtype", None) == torch.long
+        return classes and labels[0].dim() in (1, 2)
+
     def _owned(self, name: str, value: Any) -> bool:
         if isinstance(value, _SCALARS) or (torch.is_tensor(value) and not value.dim()):
             return True
@@ -67,6 +78,8 @@ class Rows:
         masks = [i for i, (n, v) in enumerate(self.leaves) if n.endswith(_MASK) and _is_table(v)]
         covered: dict[int, list[int]] = {mask: [] for mask in masks}
         for index, (name, value) in enumerate(self.leaves):
+            if name == "labels" and getattr(self._config, "is_encoder_decoder", False):
+                continue  # the decoder's, even when they happen to be as long as the input
             owners = [mask for mask in masks if _covers(*self.leaves[mask], name, value)]
             if owners:  # the longest prefix wins, and then the nearest mask
                 best = max(owners, key=lambda m: (len(self.leaves[m][0]), -abs(m - index)))

@@ -27,18 +27,20 @@ def _print(record: Any) -> None:
 class Session:
     write: Callable[[Any], None] = _print
     skip_rows: bool = False
+    watch_only: bool = False
     hollow: bool = False  # a dry run: tensors have no values, and the other ranks do not exist
     memory_limit: int | None = None
-    # The dataset's rows in one micro-batch of the step under way, if they are known.
-    locate: Callable[[int], list[int]] = lambda micro_batch: []
+    # The dataset's rows in the micro-batch at a `Work.place`, if they are known.
+    locate: Callable[[int], list[int]] = lambda place: []
+    # Notes what is alive at a failure. The result writes that down, should the job then stop.
+    examine: Callable[[BaseException], Callable[[], None]] = lambda error: lambda: None
     on_redo: Callable[[], None] = lambda: None
 
     @classmethod
-    def of(cls, request: Request | None) -> Session:
-        if request is None:
-            return cls()
+    def of(cls, request: Request) -> Session:
         return cls(
             skip_rows=bool(request.guard_options.get("skip_rows")),
+            watch_only=bool(request.guard_options.get("watch_only")),
             hollow=request.card is not None and not request.compute,
             memory_limit=request.memory_limit,
         )
@@ -48,7 +50,7 @@ installed: Session | None = None
 
 
 def current(skip_rows: bool = False) -> Session:
-    session = installed or Session.of(Request.from_environment())
+    session = installed or Session()
     return dataclasses.replace(session, skip_rows=session.skip_rows or skip_rows)
 
 

@@ -5,12 +5,26 @@ from __future__ import annotations
 import contextlib
 import random
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 _ABSENT = object()
+# cuBLAS, cuDNN and the driver allocate for themselves, and fail with a plain RuntimeError.
+_OUT_OF_MEMORY = ("CUDA out of memory", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.cuda.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(mark in str(error) for mark in _OUT_OF_MEMORY)
+
+
+def discard_gradients(model: Any) -> None:
+    for parameter in model.parameters():
+        parameter.grad = None
 
 
 class UnsuitableError(RuntimeError):
@@ -38,6 +52,14 @@ class RandomState:
         torch.set_rng_state(self._host)
         for device, state in self._cards:
             torch.cuda.set_rng_state(state, device)
+
+
+@contextlib.contextmanager
+def no_graph() -> Iterator[None]:
+    """Reentrant checkpointing would warn that such a pass gives no gradients."""
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "None of the inputs have requires_grad")
+        yield
 
 
 def autocast_dtype(device: str) -> Any:

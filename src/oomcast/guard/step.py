@@ -1,0 +1,206 @@
+"""One optimizer step's forward and backward passes, redone with stronger means if they fail."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from oomcast.catalog.text import Text, text
+from oomcast.guard.choice import CACHED, SPLIT, WHOLE, Choice, Chooser
+from oomcast.guard.judge import NeedsCleanStartError
+from oomcast.guard.kit import Kit
+from oomcast.guard.passes import Passes
+from oomcast.guard.planner import Part
+from oomcast.guard.ranks import Vote
+from oomcast.guard.rows import Rows
+from oomcast.guard.setback import Setback, stop
+from oomcast.guard.state import UnsuitableError, discard_gradients, is_out_of_memory
+from oomcast.guard.work import Kept, Snapshot, Work, on_update
+
+_MOST_EMPTY_STEPS = 3  # in a row with every row skipped: then the rows are not what is wrong
+
+
+@dataclasses.dataclass
+class _Entry:
+    work: Work
+    kept: Kept | None
+    snapshot: Snapshot | None
+    skipped: set[int] = dataclasses.field(default_factory=set)
+
+
+class Stepper:
+    def __init__(self, kit: Kit, save: Callable[[], str | None] = lambda: None) -> None:
+        self.kit, self._save = kit, save
+        self._chooser, self._passes = Chooser(kit), Passes(kit)
+        self._entries: list[_Entry] = []
+        self._index = 0  # of the entry under way
+        self._choice: Choice | None = None
+        self._updated = self._trained = False
+        self._empty_steps = self._last_resorts = 0
+        self._allocated = 0  # at the step's start
+
+    def micro_batch(self, work: Work, last: bool) -> Any:
+        """Its loss, or None if it was skipped. The gradients are complete after the `last`."""
+        kit = self.kit
+        if not self._entries:
+            self._begin()
+        redoes = kit.ranks.redoes
+        kept, snapshot = (Kept(work.batch), kit.snapshot(work)) if redoes else (None, None)
+        self._entries.append(_Entry(work, kept, snapshot))
+        try:
+            with on_update(self._note_update):
+                loss = self._until_done(last)
+        except BaseException:
+            self._entries = []
+            raise
+        if last:
+            self._end()
+        return loss
+
+    def _begin(self) -> None:
+        self._updated = self._trained = False
+        self._last_resorts, self._allocated = 0, self.kit.gauge.allocated()
+        self.kit.gauge.refresh(self.kit.log.step)
+        self.kit.ranks.begin_step()
+
+    def _end(self) -> None:
+        self._entries = []
+        self._empty_steps = 0 if self._trained else self._empty_steps + 1
+        self.kit.memory.step_ended()
+        self.kit.log.end_step()
+
+    def _note_update(self) -> None:
+        self._updated = True
+        self._chooser.refused |= {SPLIT, CACHED}
+
+    def _until_done(self, last: bool) -> Any:
+        again = False
+        while True:
+            setback = None
+            try:
+                loss = self._attempt(last, again)
+            except Exception as error:
+                if (setback := self._setback(error)) is None:
+                    raise
+            # Only out here has the exception let go of the failed pass's tensors.
+            vote = self._recover(setback) if setback else self.kit.ranks.succeeded(last)
+            if vote == Vote.DONE:
+                return loss
+            if setback is None:
+                self._release()
+            if vote != Vote.REDO:
+                self._stop(setback, orderly=vote == Vote.STOP)
+            again = True
+
+    def _attempt(self, last: bool, again: bool) -> Any:
+        final = len(self._entries) - 1
+        self._trained &= not again
+        for self._index in range(0 if again else final, final + 1):
+            entry, self._choice, self._passes.part = self._entries[self._index], None, None
+            if again and entry.snapshot:
+                entry.snapshot.restore(logs=self._index == 0)
+            batch = entry.kept.batch() if again and entry.kept else entry.work.batch
+            rows = Rows(batch, self.kit.config)
+            self._choice = self._chooser.choose(entry.work, rows, self._index == 0, entry.skipped)
+            loss = self._passes.run(entry.work, rows, self._choice, last and self._index == final)
+            self._trained |= loss is not None
+        return loss
+
+    def _setback(self, error: Exception) -> Setback | None:
+        """None for an error that is the job's own."""
+        part = self._passes.part
+        if isinstance(error, NeedsCleanStartError):
+            return Setback.of(error)
+        if is_out_of_memory(error):
+            return Setback.of(error, part, memory=True, report=self._examine(error))
+        if isinstance(error, UnsuitableError):
+            return Setback.of(error, part, means=error.means)
+        way = self._choice.way if self._choice else WHOLE
+        in_use = [*([way] if way != WHOLE else []), *(part.level.names[::-1] if part else [])]
+        if in_use and self.kit.ranks.redoes and not self._updated:
+            return Setback.of(error, part, means=in_use[0])
+        return None
+
+    def _examine(self, error: Exception) -> Callable[[], None]:
+        """Taking stock is slow, and so is left out while a stronger means remains."""
+        kit, part = self.kit, self._passes.part
+        final = part is None or (part.smallest and part.level == kit.means.ladder[-1])
+        redoes = kit.ranks.redoes and not kit.ranks.talks and not self._updated
+        return kit.session.examine(error) if final or not redoes else lambda: None
+
+    def _recover(self, setback: Setback) -> Vote:
+        kit = self.kit
+        intact = all(entry.kept and entry.kept.intact for entry in self._entries)
+        if self._updated or not intact:
+            setback.reason = "guard.why_updated" if self._updated else "guard.why_changed"
+            setback.reason = setback.reason if kit.ranks.redoes else "guard.why_sharded"
+            return Vote.ABORT
+        self._release()
+        hopeless = False
+        if setback.means:
+            self._chooser.refused.add(setback.means)
+            kit.means.refuse(setback.means)
+            means = text(f"guard.name_{setback.means}")
+            kit.log.event("refused", text("guard.refused", means=means, error=setback.summary))
+        elif setback.memory:
+            hopeless = not self._strengthen(setback.part)
+        vote = kit.ranks.failed(hopeless)
+        if vote == Vote.ABORT and not hopeless:
+            setback.reason = "guard.why_collective"
+        if vote == Vote.REDO and setback.memory:
+            kit.log.event("redo", text("guard.redo", step=kit.log.step), self._rows(setback.part))
+        return vote
+
+    def _strengthen(self, part: Part | None) -> bool:
+        """Makes the next attempt lighter. False when nothing is left to try."""
+        kit = self.kit
+        kit.gauge.refresh()
+        if part is not None:
+            kit.memory.failed(part.level, part.shape)
+            if not part.smallest or part.level != kit.means.ladder[-1]:
+                return True
+        self._last_resorts += 1
+        if self._last_resorts == 1:  # once more, for the cache is now empty
+            return True
+        if part is None or not kit.session.skip_rows or self._empty_steps >= _MOST_EMPTY_STEPS:
+            return False
+        split = self._choice is not None and self._choice.way == SPLIT
+        everything = range(Rows(self._entries[self._index].work.batch).count)
+        self._entries[self._index].skipped.update(part.rows if split else everything)
+        rows = self._rows(part)
+        message = text("guard.skipped", step=kit.log.step, rows=self._name(rows, part))
+        kit.log.event("skipped", message, rows)
+        return True
+
+    def _release(self) -> None:
+        discard_gradients(self.kit.model)
+        torch.clear_autocast_cache()
+        self.kit.gauge.release(self._allocated)
+        self.kit.session.on_redo()
+
+    def _rows(self, part: Part | None) -> list[int]:
+        """The dataset's indices. A preference pair is two rows of a batch, and one of these."""
+        place = self._entries[self._index].work.place
+        found = self.kit.session.locate(self._index if place is None else place)
+        if not found or part is None or self._choice is None or self._choice.way != SPLIT:
+            return found
+        return [*dict.fromkeys(found[row % len(found)] for row in part.rows)]
+
+    def _name(self, rows: list[int], part: Part | None) -> Text:
+        shape = part.shape if part else Rows(self._entries[self._index].work.batch).shape
+        if rows:
+            return text("guard.rows", rows=rows[:8], length=shape[1])
+        places = part.rows if part else [*range(shape[0])]
+        return text("guard.places", rows=places[:8], batch=self._index + 1, length=shape[1])
+
+    def _stop(self, setback: Setback | None, orderly: bool) -> NoReturn:
+        kit, saved = self.kit, None
+        if orderly and (snapshot := self._entries[0].snapshot):
+            snapshot.restore()
+            saved = self._save()
+        part = setback.part if setback else None
+        rows = self._rows(part)
+        stop(kit, setback, self._name(rows, part), rows, saved, orderly)
