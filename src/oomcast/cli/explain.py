@@ -56,6 +56,7 @@ def command(
     sources: list[Source] = [sys.stdin.buffer if name == "-" else name for name in names]
     explanation = explain(sources, model)
     options.write_json(json, to_json(explanation, lang))
+    options.write_html(html, "explanation", explanation)
     if markdown:
         print(to_markdown(explanation, lang), end="")
     elif "-" not in (json, html):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 import io
 import os
 import signal
@@ -51,11 +50,10 @@ def build(names: Sequence[str] = COMMANDS) -> typer.Typer:
     )
     app.callback()(_root)
     for name in names:
-        if importlib.util.find_spec(f"oomcast.cli.{name}") is None:
-            continue
         module = importlib.import_module(f"oomcast.cli.{name}")
         settings = {"allow_interspersed_args": name not in WRAPPERS}
-        app.command(name, context_settings=settings)(module.command)
+        summary = (module.command.__doc__ or "").partition("\n")[0]
+        app.command(name, context_settings=settings, short_help=summary)(module.command)
     return app
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 import sys
@@ -103,6 +104,13 @@ def write_output(target: str | Path, content: str | bytes) -> None:
         Path(target).write_bytes(data)
     except OSError as error:
         raise InputError(text("cli.unwritable", path=str(target), reason=error.strerror)) from error
+
+
+def write_html(target: str | None, page: str, answer: Any) -> None:
+    """Does nothing without a target. `page` is a module of report.html, which is slow to import."""
+    if target is not None:
+        module = importlib.import_module(f"oomcast.report.html.{page}")
+        write_output(target, module.to_html(answer, language()))
 
 
 def write_json(target: str | Path | None, answer: Any) -> None:

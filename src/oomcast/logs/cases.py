@@ -187,7 +187,7 @@ def _same(first: Sighting, second: Sighting) -> bool:
         return False
     if agree("requested", 0) and agree("allocated", 0.05):
         return True
-    if other.processes and one.sizes.get("own") in (size for _, size in other.processes):
+    if other.processes and one.sizes.get("own") in dict(other.processes).values():
         return True  # two processes on one card, each of which names the other
     places = {(s.frames[-1].path, s.frames[-1].function) for s in (first, second) if s.frames}
     together = (

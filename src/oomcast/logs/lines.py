@@ -65,7 +65,8 @@ def read_lines(runs: list[tuple[int, str]], file: str = "", start: int = 0) -> l
     speakers: dict[int, str] = {}
     for first, run in runs:
         follows_blank = True
-        for number, raw in enumerate(_tidy(run).split("\n"), first):
+        ending = "\n" if "\n" in run or len(runs) > 1 else "\r"
+        for number, raw in enumerate(_tidy(run).split(ending), first):
             count = len(lines)
             for words, rank in _pieces(raw):
                 if follows_blank and (who := _SPEAKER.fullmatch(words)):

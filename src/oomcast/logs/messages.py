@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from oomcast.logs import formats
@@ -66,7 +66,7 @@ class _Squashed:
             yield offset
 
 
-def find_messages(lines: list[Line]) -> list[Message]:
+def find_messages(lines: Sequence[Line]) -> list[Message]:
     """The messages worth reporting: failed allocations in the order printed, then other faults."""
     streams = _by_rank(lines)
     found = [list(_in_stream(stream)) for stream in streams]
@@ -78,7 +78,7 @@ def find_messages(lines: list[Line]) -> list[Message]:
     return sorted(kept, key=lambda message: (message.tier, message.line.index, message.column))
 
 
-def _by_rank(lines: list[Line]) -> list[list[Line]]:
+def _by_rank(lines: Sequence[Line]) -> list[list[Line]]:
     """Ranks write at once, so their lines are parted. A line with no prefix continues the last."""
     streams: dict[int | None, list[Line]] = {}
     rank = next((line.rank for line in lines if line.rank is not None), None)

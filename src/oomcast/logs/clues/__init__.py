@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from oomcast.catalog.text import text
-from oomcast.diagnosis.causes import Cause
+from oomcast.diagnosis.causes import Cause, Clue
 from oomcast.diagnosis.evidence import Evidence
 from oomcast.diagnosis.rules import diagnose
 from oomcast.logs.cases import Case
@@ -16,7 +16,7 @@ from oomcast.logs.shapes import Shape
 
 def causes_of(case: Case, shapes: Sequence[Shape]) -> list[Cause]:
     """Ranked. Once one cause is sure, those that are only guessed at are left out."""
-    clues, guesses, evidence = list(wording.wording(case)), [], Evidence()
+    clues, guesses, evidence = list(wording.wording(case)), list[Clue](), Evidence()
     if case.on_gpu:
         evidence = evidence_of(case)
         clues += [*cards.sharing(case), *cards.several_cards(case)]

@@ -1,0 +1,121 @@
+"""The commands, for Python callers. Each name here is also an attribute of `oomcast`."""
+
+from __future__ import annotations
+
+import html
+import io
+import os
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from oomcast.advice import plan as planning
+from oomcast.advice.recipe import Recipe
+from oomcast.advice.settings import parse_changes
+from oomcast.catalog.text import LANGUAGES, locale_language, text
+from oomcast.errors import InputError
+from oomcast.logs import explain as explaining
+from oomcast.report import explanation as explanation_report
+from oomcast.report import plan_json
+from oomcast.report import scan as scan_report
+from oomcast.report.html import explanation as explanation_page
+from oomcast.report.html import plan as plan_page
+from oomcast.report.html import scan as scan_page
+from oomcast.report.sizes import parse_size
+from oomcast.scan import dataset
+
+File = str | os.PathLike[str]
+
+
+class Answer(dict[str, Any]):
+    """What the command's `--json` gives. A notebook shows it as the HTML report."""
+
+    def __init__(self, fields: Mapping[str, Any], page: Callable[[], str]) -> None:
+        super().__init__(fields)
+        self._page = page
+
+    def html(self) -> str:
+        return self._page()
+
+    def _repr_html_(self) -> str:
+        frame = 'sandbox="allow-scripts" style="width:100%;height:900px;border:0"'
+        return f'<iframe {frame} srcdoc="{html.escape(self.html())}"></iframe>'
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Schedulers pass answers between processes, where they arrive as plain dicts."""
+        return dict, (dict(self),)
+
+
+def plan(
+    command: str | Sequence[File] = (),
+    *,
+    gpu: str | None = None,
+    model: str | None = None,
+    memory_limit: str | int | None = None,
+    changes: Mapping[str, Any] | None = None,
+    most: Sequence[str] = (),
+    fixes: bool = True,
+    guard: bool = False,
+    capture: File | None = None,
+    cwd: File | None = None,
+    env: Mapping[str, str] | None = None,
+    lang: str | None = None,
+    **recipe: Any,
+) -> Answer:
+    """Will it fit? Give a command, or `model` with options such as `lora`, `batch` and `length`."""
+    language, built = _language(lang), Recipe(model or "", **recipe)
+    if recipe and not model:
+        raise InputError(text("question.needs_model", option=next(iter(recipe))))
+    question = planning.Question(
+        command=shlex.split(command) if isinstance(command, str) else [*map(str, command)],
+        recipe=built if model else None,
+        gpu=gpu,
+        memory_limit=None if memory_limit is None else parse_size(memory_limit),
+        changes=parse_changes(f"{key}={value}" for key, value in (changes or {}).items()),
+        guard=guard,
+        fixes=fixes,
+        most=[most] if isinstance(most, str) else most,
+        capture=None if capture is None else Path(capture),
+        env=None if env is None else dict(env),
+        cwd=None if cwd is None else os.fspath(cwd),
+        language=language,
+    )
+    result = planning.plan(question)
+    return Answer(plan_json.to_json(result, language), lambda: plan_page.to_html(result, language))
+
+
+def explain(
+    *files: File, log: str | bytes | None = None, model: str | None = None, lang: str | None = None
+) -> Answer:
+    """Why did it crash? Give logs or snapshots by their paths, or the text itself as `log`."""
+    language, sources = _language(lang), list[explaining.Source](files)
+    if log is not None:
+        sources.append(io.BytesIO(log.encode(errors="replace") if isinstance(log, str) else log))
+    found = explaining.explain(sources, model)
+    fields = explanation_report.to_json(found, language)
+    return Answer(fields, lambda: explanation_page.to_html(found, language))
+
+
+def scan(
+    data: File,
+    *,
+    model: str,
+    cutoff: int | None = None,
+    output: File | None = None,
+    columns: Mapping[str, str] | None = None,
+    gpu: str | None = None,
+    lang: str | None = None,
+    **recipe: Any,
+) -> Answer:
+    """Which samples are dangerous? With `gpu`, `recipe` says how they would be trained on."""
+    language, copy = _language(lang), None if output is None else Path(output)
+    options = dataset.Options(cutoff, gpu, Recipe(model, **recipe), copy, columns or {})
+    found = dataset.scan(Path(data), model, options)
+    return Answer(scan_report.to_json(found, language), lambda: scan_page.to_html(found, language))
+
+
+def _language(wanted: str | None) -> str:
+    if wanted is not None and wanted not in LANGUAGES:
+        raise InputError(text("cli.language", value=wanted, known=LANGUAGES))
+    return wanted or locale_language()

@@ -1,0 +1,15 @@
+MESSAGES = {
+    "oomcast": ("oomcast: {value}", "oomcast：{value}"),
+    "python": ("Python: {value}", "Python：{value}"),
+    "python_on_path": ("`python` on PATH: {value}", "PATH 中的 `python`：{value}"),
+    "system": ("System: {value}", "系统：{value}"),
+    "ram": ("RAM: {value}", "内存：{value}"),
+    "gpus": ("GPUs: {value}", "显卡：{value}"),
+    "packages": ("Packages: {value}", "软件包：{value}"),
+    "compiled_allocator": ("Compiled allocator: {value}", "分配器已编译：{value}"),
+    "kernel_barrier": ("Write barrier in the kernel: {value}", "内核级写入屏障：{value}"),
+    "variables": ("Variables: {value}", "环境变量：{value}"),
+    "yes": ("yes", "是"),
+    "no": ("no", "否"),
+    "none": ("none", "无"),
+}

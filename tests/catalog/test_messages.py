@@ -1,0 +1,104 @@
+"""Every message exists in both languages, and the tables match the code that names them."""
+
+import ast
+import importlib
+import re
+import string
+from pathlib import Path
+
+import pytest
+
+import oomcast
+from oomcast.catalog.text import LANGUAGES
+
+PACKAGE = Path(oomcast.__file__).parent
+TABLES = PACKAGE / "catalog" / "messages"
+MESSAGES = {
+    f"{path.stem}.{name}": row
+    for path in TABLES.glob("[a-z]*.py")
+    for name, row in importlib.import_module(
+        f"oomcast.catalog.messages.{path.stem}"
+    ).MESSAGES.items()
+}
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    paths = [path for path in PACKAGE.rglob("*.py") if TABLES not in path.parents]
+    return [node for path in paths for node in ast.walk(ast.parse(path.read_bytes()))]
+
+
+def fields(sentence):
+    return {name for _, name, _, _ in string.Formatter().parse(sentence) if name}
+
+
+def literals(node):
+    if isinstance(node, ast.IfExp):
+        return literals(node.body) + literals(node.orelse)
+    return [node.value] if isinstance(node, ast.Constant) else []
+
+
+def pattern_of(node):
+    parts = (
+        re.escape(p.value) if isinstance(p, ast.Constant) else r"([\w-]*)" for p in node.values
+    )
+    return re.compile("".join(parts))
+
+
+def test_both_languages_have_the_same_fields():
+    unlike = [
+        id
+        for id, row in MESSAGES.items()
+        if len(row) != len(LANGUAGES) or not all(row) or fields(row[0]) != fields(row[1])
+    ]
+
+    assert unlike == []
+
+
+def test_no_sentence_was_left_in_english():
+    prose = {id: row for id, row in MESSAGES.items() if re.search(r"([a-z]+ ){3}", row[0])}
+
+    assert [id for id, row in prose.items() if max(row[1]) < "\u4e00"] == []
+
+
+def test_no_table_repeats_a_name():
+    for path in TABLES.glob("[a-z]*.py"):
+        table = next(n for n in ast.walk(ast.parse(path.read_bytes())) if isinstance(n, ast.Dict))
+        names = [key.value for key in table.keys if key]
+
+        assert len(names) == len(set(names)), path.name
+
+
+def test_every_message_that_is_named_exists_and_is_given_its_fields(nodes):
+    wrong = []
+    for call in nodes:
+        if not (
+            isinstance(call, ast.Call) and getattr(call.func, "id", "") == "text" and call.args
+        ):
+            continue
+        first, given = call.args[0], {keyword.arg for keyword in call.keywords}
+        for id in literals(first):
+            if id not in MESSAGES or (None not in given and fields(MESSAGES[id][0]) - given):
+                wrong.append(id)
+        if isinstance(first, ast.JoinedStr) and not any(map(pattern_of(first).fullmatch, MESSAGES)):
+            wrong.append(ast.unparse(first))
+
+    assert wrong == []
+
+
+def test_every_message_is_used(nodes):
+    """An id that is put together counts as used when the code has each of its pieces."""
+    strings = {n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)}
+    names = {node.arg for node in nodes if isinstance(node, ast.keyword) and node.arg}
+    pieces = {word for words in strings | names for word in re.split(r"[\s._]+", words)} | {""}
+    built = [
+        pattern_of(node)
+        for node in nodes
+        if isinstance(node, ast.JoinedStr) and re.match(r"f.[a-z]+\.", ast.unparse(node))
+    ]
+
+    def used(id):
+        matches = filter(None, (pattern.fullmatch(id) for pattern in built))
+        return id in strings or any(set("_".join(m.groups()).split("_")) <= pieces for m in matches)
+
+    assert [id for id in MESSAGES if not used(id)] == []
