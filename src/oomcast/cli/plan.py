@@ -80,6 +80,7 @@ def command(
     offload: Annotated[str | None, _OFFLOAD] = None,
     padded: Annotated[bool | None, _PADDED] = None,
     json: options.Json = None,
+    html: options.Html = None,
     lang: options.Lang = "",
 ) -> None:
     """Will it fit? Runs your unchanged command on a virtual GPU, and changes none of your files.
@@ -100,7 +101,7 @@ def command(
     if not 0 < time_budget <= MOST_SECONDS:
         details = {"value": time_budget, "most": MOST_SECONDS}
         raise InputError(text("question.set_number", key="--time-budget", **details))
-    options.check_outputs(json, capture, inputs=words or ())
+    options.check_outputs(json, html, capture, inputs=words or ())
     question = Question(
         command=words or (),
         recipe=recipe if model else None,
@@ -116,8 +117,9 @@ def command(
         show_output=show_output,
         language=lang,
     )
-    with Live(lang, quiet=json == options.STANDARD_OUTPUT, bar=not show_output) as live:
+    with Live(lang, quiet=options.STANDARD_OUTPUT in (json, html), bar=not show_output) as live:
         result = plan(question, live)
         live.finish(result)
     options.write_json(json, to_json(result, lang))
+    options.write_html(html, "plan", result)
     raise typer.Exit(result.exit_code)

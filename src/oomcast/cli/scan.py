@@ -69,6 +69,7 @@ def command(
     trust_remote_code: Annotated[bool, _TRUST] = False,
     python: Annotated[str | None, _PYTHON] = None,
     json: options.Json = None,
+    html: options.Html = None,
     lang: options.Lang = "",
 ) -> None:
     """Which samples are dangerous? Measures every row in tokens, as the model will see it.
@@ -87,7 +88,7 @@ def command(
     given = [word for word in recipe.words()[2:] if word.startswith("--") and word != "--batch"]
     if given and gpu is None:
         raise InputError(text("scan.needs_gpu", option=given[0]))
-    options.check_outputs(json, output, inputs=[data])
+    options.check_outputs(json, html, output, inputs=[data])
     wishes = Options(
         cutoff, gpu, recipe, output, _columns(column or []), encoding, media_dir, max_pixels, fps,
         trust_remote_code, python,
@@ -95,9 +96,10 @@ def command(
     live = _Progress(lang, quiet=True)
     with live, live.counting() as on_rows:
         result = scan(data, model, wishes, on_rows, live)
-    if json != options.STANDARD_OUTPUT:
+    if options.STANDARD_OUTPUT not in (json, html):
         show(result, lang)
     options.write_json(json, to_json(result, lang))
+    options.write_html(html, "scan", result)
     raise typer.Exit(result.exit_code)
 
 
