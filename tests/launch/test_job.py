@@ -210,3 +210,11 @@ def test_a_real_run_passes_on_standard_error_and_the_signal_that_killed_the_job(
     capture = launch([sys.executable, "-c", code], Request("run"))
 
     assert (capture.last(Ended).exit_code, capfd.readouterr().err) == (-9, "said\n")
+
+
+def test_a_script_is_followed_past_the_end_of_its_first_job(tmp_path):
+    (tmp_path / "first.py").write_text(FINISH.replace("time.sleep(600)", ""))
+
+    capture = launch(["sh", "-c", "python first.py; sleep 1; echo second"], Request(), cwd=tmp_path)
+
+    assert capture.last(Ended).output_tail == "second\n"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import select
 import subprocess
@@ -15,7 +16,7 @@ from typing import NoReturn
 
 from oomcast.capture.file import Capture
 from oomcast.capture.job import Crash, Ended
-from oomcast.capture.memory import Coverage
+from oomcast.capture.memory import Coverage, Failure
 from oomcast.catalog.text import text
 from oomcast.errors import InputError, OomcastError
 from oomcast.launch import barrier, environment
@@ -60,20 +61,27 @@ def _exit(number: int) -> NoReturn:
 
 def _wait(warden: _Warden, follow: Callable[[], Capture], patience: float) -> None:
     """Until the forecast is complete or the job is gone. It may outlive its command: `job &`."""
-    finished = exited = None
+    state, since = None, time.monotonic()
     while warden.listen(POLL_SECONDS):
-        capture, now = follow(), time.monotonic()
-        coverage = capture.last(Coverage)
-        if coverage and coverage.finished:
-            finished = finished or now
-        if "exit" in warden.news:
-            exited = exited or now
-            if finished or warden.news["exit"] != "0" or capture.all(Crash):
-                return
-        if finished and now - finished > GRACE_SECONDS:
+        capture, exit_code = follow(), warden.news.get("exit")
+        if state != (state := (len(capture.all(Coverage)), exit_code)):
+            since = time.monotonic()
+        if time.monotonic() - since >= _worth_waiting(capture, exit_code, patience):
             return
-        if exited and not coverage and now - exited > patience:
-            return
+
+
+def _worth_waiting(capture: Capture, exit_code: str | None, patience: float) -> float:
+    """Seconds without news. A script may prepare data with one process and train with the next."""
+    coverage = capture.last(Coverage)
+    if exit_code not in (None, "0") or (exit_code and capture.all(Crash)):
+        return 0
+    if coverage is None:
+        return patience if exit_code else math.inf
+    if not coverage.finished:
+        return math.inf
+    if coverage.cut_short or capture.all(Failure) or (exit_code and coverage.steps):
+        return GRACE_SECONDS
+    return patience if exit_code or coverage.steps else math.inf
 
 
 class _Warden:

@@ -1,4 +1,4 @@
-"""Collectives among ranks that are all like this one. Nothing moves, and sizes are the true ones."""
+"""Collectives among ranks that are all like this one. Nothing moves, and sizes are true."""
 
 from __future__ import annotations
 
