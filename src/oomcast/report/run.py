@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 import shlex
 import signal
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TextIO
 
 from oomcast.capture.file import Capture
 from oomcast.capture.guard import Growth, GuardEvent, GuardTotals
@@ -15,10 +15,11 @@ from oomcast.capture.memory import Failure, Leak, Step, Usage
 from oomcast.catalog.cards import option_name
 from oomcast.catalog.text import Text, text
 from oomcast.diagnosis import diagnose_run, title
+from oomcast.report.terminal import clean
 
 MEANS = ("chunked", "split", "cached", "fused", "recompute", "offload", "evaluation", "host")
 _PER_RANK = ("redo", "skipped", "stopped", "fault")  # the rest is said once for all ranks
-_MOST_ROWS = 8
+_MOST_ROWS, _MOST_EVENTS = 8, 100
 
 
 class Follower:
@@ -84,12 +85,34 @@ def blamed_rows(capture: Capture) -> list[int]:
 
 
 def summary(capture: Capture) -> list[Text]:
+    if capture.last(Ended) is None:
+        return [text("report.unfinished", steps=_steps(capture))]
     guesses = [note.text for note in capture.all(Note) if note.kind == "guess"]
     lines = _diagnosis(capture) if ran_out(capture) else _ending(capture)
     if usage := max(capture.all(Usage), key=lambda usage: usage.peak_allocated, default=None):
         sizes = {"allocated": usage.peak_allocated, "reserved": usage.peak_reserved}
         lines.append(text("run.peak", limit=usage.limit, **sizes))
     return [*lines, *_help_given(capture), *guesses[:1]]
+
+
+def headline(capture: Capture) -> Text:
+    return summary(capture)[0]
+
+
+def sections(capture: Capture) -> Iterator[tuple[Text, list[Text]]]:
+    """The summary under its headline, and all that was said on the way."""
+    said = [record.text for record in (*capture.all(Growth), *capture.all(GuardEvent))]
+    once = list({str(message): message for message in said}.values())[:_MOST_EVENTS]
+    for name, lines in (("summary", summary(capture)[1:]), ("events", once)):
+        if lines:
+            yield text(f"run.section_{name}"), lines
+
+
+def print_summary(capture: Capture, language: str, file: TextIO | None = None) -> None:
+    lines = [line.render(language) for line in summary(capture)]
+    if found := next_step(capture):
+        lines.append(f"{found[0].render(language)}\n  {found[1]}")
+    print("\n".join(f"oomcast: {clean(line)}" for line in lines), file=file, flush=True)
 
 
 def _ending(capture: Capture) -> list[Text]:
