@@ -38,7 +38,7 @@ class Leaks:
         self._piles = self._piles or growing[-1:]
 
     def starved(self) -> bool:
-        """A pile that the job clears now and then needs a real member, or the clearing is unseen."""
+        """A pile that is cleared now and then needs a real member, or the clearing is unseen."""
         return any(not self._recorder.queues[key] for key in self._piles)
 
     def _material(self, keys: list[int]) -> list[int]:
