@@ -46,4 +46,5 @@ def trials(count, rank=0, seed=0, injector=Fault, **settings):
         error = max(
             jobs.difference(guarded, plain), jobs.worst_error(guarded.weights, plain.weights)
         )
-        yield {"at": at, "error": error, "phase": fault.phase, "redos": redos}
+        wrapper = type(guarded.trainer.model_wrapped).__name__
+        yield {"at": at, "wrapper": wrapper, "error": error, "phase": fault.phase, "redos": redos}

@@ -23,12 +23,25 @@ def injected(count, unused="1", seed="0"):
     return list(faults.trials(int(count), rank=1, seed=int(seed), **settings))
 
 
-def one_rank_needs(kind, means):
-    settings = {**DDP, "max_steps": 3}
+def one_rank_needs(kind, means, **settings):
+    settings = {**DDP, "max_steps": 3, **settings}
     plain = jobs.train(kind, jobs.build(kind), guard=False, **settings)
     model = jobs.build(kind)
     guarded = jobs.train(kind, jobs.wall(model, means) if RANK else model, **settings)
     return {"error": jobs.difference(guarded, plain), "kinds": sorted(guarded.kinds)}
+
+
+def talking():
+    class Gathering(jobs.Contrastive):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            loss = super().compute_loss(model, inputs)
+            return loss * self.accelerator.gather(loss.detach()[None]).mean()
+
+    jobs.TRAINERS["contrastive"] = Gathering
+    try:
+        return one_rank_needs("contrastive", "cached", gradient_accumulation_steps=1)
+    finally:
+        jobs.TRAINERS["contrastive"] = jobs.Contrastive
 
 
 def hopeless():
@@ -68,13 +81,11 @@ def _sharded(guarded, prepare=lambda model: None):
 
 def sharded_split():
     """Rank 1 believes that it has room for one row at a time. Rank 0 has fewer rows than that."""
-    start = dict(jobs.build("text").named_parameters())
     plain, _ = _sharded(False)
     Gauge.limit = property(lambda _: 1e6 if RANK else 1e12, lambda *_: None)
     weights, counts = _sharded(True)
     del Gauge.limit
-    moved = [{n: w - start[n].detach() for n, w in found.items()} for found in (weights, plain)]
-    return {"error": jobs.worst_error(weights, plain), "change": jobs.worst_error(*moved), **counts}
+    return {"error": jobs.worst_error(weights, plain), **counts}
 
 
 def sharded_failure(stuck=""):

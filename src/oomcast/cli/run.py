@@ -86,16 +86,14 @@ def command(
     _exit_as(report.exit_code(recorded))
 
 
-def _say(message: Text, language: str, more: str = "") -> None:
+def _say(message: Text, language: str) -> None:
     with contextlib.suppress(OSError):  # the terminal may have gone, and the job must not follow
-        print(f"oomcast: {clean(message.render(language) + more)}", file=sys.stderr, flush=True)
+        print(f"oomcast: {clean(message.render(language))}", file=sys.stderr, flush=True)
 
 
 def _conclude(capture: Capture, json: str | None, language: str) -> None:
-    for line in report.summary(capture):
-        _say(line, language)
-    if found := report.next_step(capture):
-        _say(found[0], language, f"\n  {found[1]}")
+    with contextlib.suppress(OSError):
+        report.print_summary(capture, language, sys.stderr)
     options.write_json(json, report.to_json(capture))
 
 

@@ -90,7 +90,8 @@ class LazyLogits(Deferred):
             return logits._by_tiles(lambda tile: tile.argmax(-1), torch.long, logits.device)
         if name == "cpu" and not logits.requires_grad:
             return logits._by_tiles(lambda tile: tile, logits.dtype, "cpu", logits.shape[-1])
-        return logits._follow(name, lambda tensor: func(tensor, *args[1:], **kwargs), args, kwargs)
+        rest = args[1:]  # the step must not keep these logits alive
+        return logits._follow(name, lambda tensor: func(tensor, *rest, **kwargs), args, kwargs)
 
     def _follow(self, name: str, step: Callable[[Any], Any], args: Any, kwargs: Any) -> Any:
         hidden, head, dtype = self.hidden, self.head, self.dtype

@@ -15,10 +15,11 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
+from oomcast.catalog.text import locale_language, text
 from oomcast.guard import internals
 
 _ALARM = "oomcast/stop"
-_POLL_SECONDS, _GRACE_SECONDS = 1.0, 15.0
+_POLL_SECONDS, _GRACE_SECONDS = 1.0, 10.0
 _VOTE_TIMEOUT = datetime.timedelta(hours=2)  # the job's own collectives time out long before
 
 
@@ -53,7 +54,8 @@ class Peers:
                 self._alarmed |= self._store.add(self._key, 0) > 0
         # The main thread may be waiting in a collective, where no exception can reach it.
         if self._alarmed and not threading.Event().wait(_GRACE_SECONDS):
-            sys.stderr.flush()
+            message = text("guard.ended_elsewhere").render(locale_language())
+            print(f"oomcast: {message}", file=sys.stderr, flush=True)
             os._exit(1)
 
     def _leave(self) -> None:

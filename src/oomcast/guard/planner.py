@@ -38,8 +38,9 @@ class Planner:
         return next((level for level in usable if self.fits(level, shape)), self.ladder[-1])
 
     def whole(self, rows: Rows) -> Part:
-        level = self.cheap(rows.shape) or self.level(rows.shape)
-        return Part(list(range(rows.count)), level, rows.shape, smallest=True)
+        cheap = self.cheap(rows.shape)
+        smallest = cheap is None or rows.count == 1
+        return Part(list(range(rows.count)), cheap or self.level(rows.shape), rows.shape, smallest)
 
     def divide(self, rows: Rows, units: list[list[int]], trim: Collection[str]) -> list[Part]:
         """Longest first, cut where the padding saved is worth one more pass."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
@@ -12,6 +12,10 @@ import torch
 from oomcast.catalog.text import Text, locale_language, text
 from oomcast.guard.kit import Kit
 from oomcast.guard.planner import Part
+from oomcast.guard.rows import Rows
+
+Blame = tuple[Text, list[int]]  # in words, and as indices into the dataset
+_MOST_NAMED = 8
 
 
 @dataclass
@@ -23,7 +27,7 @@ class Setback:
     part: Part | None = None
     memory: bool = False
     means: str = ""  # the one that turned out not to suit the job
-    reason: str = "guard.why_nothing"  # said if the job has to stop
+    reason: Text = field(default_factory=lambda: text("guard.why_nothing"))  # if the job stops
     report: Callable[[], None] = lambda: None  # writes what was alive at the failure
 
     @classmethod
@@ -32,20 +36,41 @@ class Setback:
         return cls(summary, "".join(traceback.format_exception(error)), part, **fields)
 
 
+def through_lazy_logits(error: Exception) -> bool:
+    modules = {
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
+    }
+    return bool(modules & {f"{__package__}.{name}" for name in ("deferred", "logits", "loss")})
+
+
+def blame(rows: Rows, chosen: list[int] | None, indices: list[int], number: int) -> Blame:
+    """`chosen` of a step's batch `number`, or else all its rows, longest first.
+
+    `indices` are the dataset's. A preference pair is two rows of a batch, and one of those.
+    """
+    places = sorted(chosen or range(rows.count), key=lambda row: -rows.length([row]))
+    length = rows.length(places[:1]) if rows.is_text else 0
+    size = text("guard.tokens", length=length) if length else ""
+    if indices and rows.count % len(indices) == 0:
+        found = [*dict.fromkeys(indices[row % len(indices)] for row in places)]
+        return text("guard.rows", rows=found[:_MOST_NAMED], size=size), found
+    return text("guard.places", rows=places[:_MOST_NAMED], batch=number, size=size), []
+
+
 def stop(
-    kit: Kit, setback: Setback | None, what: Text, rows: list[int], saved: str | None, orderly: bool
+    kit: Kit, setback: Setback | None, blamed: Blame, saved: str | None, orderly: bool
 ) -> NoReturn:
     """Without a setback, this rank stops because another has to."""
-    log = kit.log
+    log, (what, rows) = kit.log, blamed
     if saved:
         log.event("saved", text("guard.saved", path=saved))
     if setback is None:
         message = text("guard.stopped_elsewhere", step=log.step)
     elif setback.memory:
         setback.report()
-        message = text("guard.stopped", step=log.step, rows=what, why=text(setback.reason))
+        message = text("guard.stopped", step=log.step, rows=what, why=setback.reason)
     else:
-        why = text(setback.reason)
+        why = setback.reason
         message = text("guard.stopped_by", step=log.step, error=setback.summary, why=why)
     if setback:
         log.event("stopped", message, rows)

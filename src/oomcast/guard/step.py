@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from oomcast.catalog.text import Text, text
+from oomcast.catalog.text import text
 from oomcast.guard.choice import CACHED, SPLIT, WHOLE, Choice, Chooser
 from oomcast.guard.judge import NeedsCleanStartError
 from oomcast.guard.kit import Kit
@@ -16,10 +16,11 @@ from oomcast.guard.passes import Passes
 from oomcast.guard.planner import Part
 from oomcast.guard.ranks import Vote
 from oomcast.guard.rows import Rows
-from oomcast.guard.setback import Setback, stop
+from oomcast.guard.setback import Blame, Setback, blame, stop, through_lazy_logits
 from oomcast.guard.state import UnsuitableError, discard_gradients, is_out_of_memory
 from oomcast.guard.work import Kept, Snapshot, Work, on_update
 
+_FULL = 0.9  # of the limit: with this much taken before a step begins, no row is to blame
 _MOST_EMPTY_STEPS = 3  # in a row with every row skipped: then the rows are not what is wrong
 
 
@@ -40,6 +41,7 @@ class Stepper:
         self._choice: Choice | None = None
         self._updated = self._trained = False
         self._empty_steps = self._last_resorts = 0
+        self._suspect: tuple[type, str] | None = None  # the last error blamed on a means
         self._allocated = 0  # at the step's start
 
     def micro_batch(self, work: Work, last: bool) -> Any:
@@ -120,7 +122,11 @@ class Stepper:
             return Setback.of(error, part, means=error.means)
         way = self._choice.way if self._choice else WHOLE
         in_use = [*([way] if way != WHOLE else []), *(part.level.names[::-1] if part else [])]
-        if in_use and self.kit.ranks.redoes and not self._updated:
+        if "chunked" in in_use and through_lazy_logits(error):
+            in_use = ["chunked"]
+        # If it comes again without that means, it is the job's own.
+        seen, self._suspect = self._suspect, (type(error), str(error))
+        if in_use and self.kit.ranks.redoes and not self._updated and seen != self._suspect:
             return Setback.of(error, part, means=in_use[0])
         return None
 
@@ -135,8 +141,8 @@ class Stepper:
         kit = self.kit
         intact = all(entry.kept and entry.kept.intact for entry in self._entries)
         if self._updated or not intact:
-            setback.reason = "guard.why_updated" if self._updated else "guard.why_changed"
-            setback.reason = setback.reason if kit.ranks.redoes else "guard.why_sharded"
+            why = "updated" if self._updated else "changed" if kit.ranks.redoes else "sharded"
+            setback.reason = text(f"guard.why_{why}")
             return Vote.ABORT
         self._release()
         hopeless = False
@@ -146,17 +152,17 @@ class Stepper:
             means = text(f"guard.name_{setback.means}")
             kit.log.event("refused", text("guard.refused", means=means, error=setback.summary))
         elif setback.memory:
-            hopeless = not self._strengthen(setback.part)
+            hopeless = not self._strengthen(setback)
         vote = kit.ranks.failed(hopeless)
         if vote == Vote.ABORT and not hopeless:
-            setback.reason = "guard.why_collective"
+            setback.reason = text("guard.why_collective")
         if vote == Vote.REDO and setback.memory:
-            kit.log.event("redo", text("guard.redo", step=kit.log.step), self._rows(setback.part))
+            kit.log.event("redo", text("guard.redo", step=kit.log.step))
         return vote
 
-    def _strengthen(self, part: Part | None) -> bool:
+    def _strengthen(self, setback: Setback) -> bool:
         """Makes the next attempt lighter. False when nothing is left to try."""
-        kit = self.kit
+        kit, part = self.kit, setback.part
         kit.gauge.refresh()
         if part is not None:
             kit.memory.failed(part.level, part.shape)
@@ -165,14 +171,16 @@ class Stepper:
         self._last_resorts += 1
         if self._last_resorts == 1:  # once more, for the cache is now empty
             return True
+        if (resident := kit.gauge.allocated() + kit.missing_gradients()) > _FULL * kit.gauge.limit:
+            setback.reason = text("guard.why_full", resident=resident, limit=kit.gauge.limit)
+            return False
         if part is None or not kit.session.skip_rows or self._empty_steps >= _MOST_EMPTY_STEPS:
             return False
         split = self._choice is not None and self._choice.way == SPLIT
         everything = range(Rows(self._entries[self._index].work.batch).count)
         self._entries[self._index].skipped.update(part.rows if split else everything)
-        rows = self._rows(part)
-        message = text("guard.skipped", step=kit.log.step, rows=self._name(rows, part))
-        kit.log.event("skipped", message, rows)
+        words, rows = self._blame(part)
+        kit.log.event("skipped", text("guard.skipped", step=kit.log.step, rows=words), rows)
         return True
 
     def _release(self) -> None:
@@ -181,26 +189,16 @@ class Stepper:
         self.kit.gauge.release(self._allocated)
         self.kit.session.on_redo()
 
-    def _rows(self, part: Part | None) -> list[int]:
-        """The dataset's indices. A preference pair is two rows of a batch, and one of these."""
-        place = self._entries[self._index].work.place
-        found = self.kit.session.locate(self._index if place is None else place)
-        if not found or part is None or self._choice is None or self._choice.way != SPLIT:
-            return found
-        return [*dict.fromkeys(found[row % len(found)] for row in part.rows)]
-
-    def _name(self, rows: list[int], part: Part | None) -> Text:
-        shape = part.shape if part else Rows(self._entries[self._index].work.batch).shape
-        if rows:
-            return text("guard.rows", rows=rows[:8], length=shape[1])
-        places = part.rows if part else [*range(shape[0])]
-        return text("guard.places", rows=places[:8], batch=self._index + 1, length=shape[1])
+    def _blame(self, part: Part | None) -> Blame:
+        entry = self._entries[self._index]
+        rows = Rows(entry.work.batch, self.kit.config)
+        chosen = part.rows if part and self._choice and self._choice.way == SPLIT else None
+        place = self._index if entry.work.place is None else entry.work.place
+        return blame(rows, chosen, self.kit.session.locate(place), self._index + 1)
 
     def _stop(self, setback: Setback | None, orderly: bool) -> NoReturn:
         kit, saved = self.kit, None
         if orderly and (snapshot := self._entries[0].snapshot):
             snapshot.restore()
             saved = self._save()
-        part = setback.part if setback else None
-        rows = self._rows(part)
-        stop(kit, setback, self._name(rows, part), rows, saved, orderly)
+        stop(kit, setback, self._blame(setback.part if setback else None), saved, orderly)

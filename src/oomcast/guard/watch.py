@@ -29,6 +29,7 @@ from oomcast.guard.session import Session
 from oomcast.guard.state import is_out_of_memory
 from oomcast.observe import peaks
 from oomcast.observe.batches import Fetched
+from oomcast.observe.holders import holder_of
 from oomcast.observe.steps import Listener, tracker
 
 _FEWEST_STEPS = 4  # that can show a leak, once the job has died
@@ -150,9 +151,12 @@ class Watch(Listener):
         tensor, step = found[0] if found else None, self._trend.steps[-1].step
         fatal, total = self._trend.fatal_step(growth, self._limit(span)), self._tracker.total_steps
         where = text("guard.leak_site", site=tensor.site, shape=str(tensor.shape)) if tensor else ""
+        holder = holder_of([found[1]]) if found else None
+        if holder:
+            where = text("guard.leak_holder", where=where, holder=holder.name)
         fate = "guard.leak_survivable" if total and fatal > total else "guard.leak_fatal"
         message = text("guard.leak", growth=growth, where=where, fate=text(fate, step=fatal))
-        self.session.write(Leak(self._gpu(span), growth, tensor, None, fatal))
+        self.session.write(Leak(self._gpu(span), growth, tensor, holder and holder.name, fatal))
         self.session.write(Growth("leak", message, step, self._gpu(span)))
 
     def _explain_growth(self) -> None:

@@ -90,13 +90,14 @@ MESSAGES = {
         "监视因自身出错而停止（{error}），任务继续运行。",
     ),
     # When nothing is enough.
-    "rows": ("dataset row {rows} ({length:,} tokens)", "数据集第 {rows} 行（{length:,} 个 token）"),
+    "rows": ("dataset row(s) {rows}{size}", "数据集第 {rows} 行{size}"),
     "places": (
-        "row {rows} of the step's batch {batch} ({length:,} tokens)",
-        "该步第 {batch} 个批次的第 {rows} 行（{length:,} 个 token）",
+        "row(s) {rows} of the step's batch {batch}{size}",
+        "该步第 {batch} 个批次的第 {rows} 行{size}",
     ),
+    "tokens": (" (up to {length:,} tokens)", "（最长 {length:,} 个 token）"),
     "skipped": (
-        "Step {step}: SKIPPED {rows}, which fits by no means.",
+        "Step {step}: SKIPPED {rows}, for lack of memory.",
         "第 {step} 步：已跳过{rows}，任何手段都放不下。",
     ),
     "stopped": (
@@ -108,9 +109,17 @@ MESSAGES = {
         "Stopping at step {step}, because another rank is out of memory.",
         "另一个进程显存不足，在第 {step} 步停止。",
     ),
+    "ended_elsewhere": (
+        "Ending this rank, because it or another rank is out of memory and cannot go on.",
+        "本进程或另一个进程显存不足且无法继续，现结束本进程。",
+    ),
     "why_nothing": (
         "No means is enough. Shorten or remove the row, or let --skip-rows leave it out.",
         "所有手段都不够。请缩短或删除该行，或用 --skip-rows 跳过它。",
+    ),
+    "why_full": (
+        "No row is to blame: weights, gradients and whatever else outlives a step take {resident:size} of {limit:size}.",
+        "问题不在数据：权重、梯度及其他跨步保留的内容已占 {limit:size} 中的 {resident:size}。",
     ),
     "why_sharded": (
         "Under FSDP, DeepSpeed or a static graph a step cannot be redone.",
@@ -143,6 +152,7 @@ MESSAGES = {
         " A tensor of shape {shape} from {site} is kept.",
         "来自 {site}、形状为 {shape} 的张量一直被保留。",
     ),
+    "leak_holder": ("{where} It is held by {holder}.", "{where}持有者是 {holder}。"),
     "leak_fatal": (
         "At this rate, batches stop fitting as they are near step {step:,}.",
         "照此速度，大约到第 {step:,} 步批次就无法按原样放下。",

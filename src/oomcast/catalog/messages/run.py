@@ -60,6 +60,8 @@ MESSAGES = {
         "Only watched: the guard needs a Trainer, or `oomcast.Guard` in the loop.",
         "仅做了监视：保护功能需要 Trainer，或在循环中使用 `oomcast.Guard`。",
     ),
+    "section_summary": ("Summary", "概要"),
+    "section_events": ("On the way", "运行过程"),
     "next_report": ("See each step:", "查看每一步："),
     "next_plan": ("Find a fix that is forecast to fit:", "寻找经预测可行的修改方案："),
 }

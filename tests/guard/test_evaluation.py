@@ -1,0 +1,51 @@
+import numpy
+import pytest
+from guard import jobs
+
+from oomcast.guard.callback import GuardCallback
+from oomcast.guard.memory import Gauge
+
+
+def evaluate(tmp_path, kind, model, guard, extra=None, **settings):
+    with jobs.listening(watch_only=not guard) as events:
+        settings = {"per_device_eval_batch_size": 8, "extra": extra, **settings}
+        trainer = jobs.make_trainer(kind, model, tmp_path, **settings)
+        trainer.add_callback(GuardCallback())
+        return trainer.predict(jobs.samples(kind, 21)), jobs.Outcome(trainer, [], events).kinds
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("text", {}),
+        ("text", {"prediction_loss_only": True}),
+        ("text", {"eval_accumulation_steps": 2}),
+        ("text", {"extra": {"preprocess_logits_for_metrics": lambda x, _: x.argmax(-1)}}),
+        ("classification", {}),
+    ],
+)
+def test_split_batches_give_the_same_loss_and_predictions(tmp_path, kind, settings):
+    plain, _ = evaluate(tmp_path, kind, jobs.build(kind), False, **settings)
+
+    guarded, kinds = evaluate(
+        tmp_path, kind, jobs.wall(jobs.build(kind), "split"), True, **settings
+    )
+
+    assert "evaluation" in kinds
+    assert guarded.metrics["test_loss"] == pytest.approx(plain.metrics["test_loss"], rel=1e-6)
+    if plain.predictions is not None:
+        numpy.testing.assert_allclose(guarded.predictions, plain.predictions, atol=1e-6)
+        numpy.testing.assert_array_equal(guarded.label_ids, plain.label_ids)
+
+
+@pytest.mark.parametrize("joined", [True, False])
+def test_predictions_that_move_to_the_host_halfway_keep_their_order(tmp_path, monkeypatch, joined):
+    settings = {"eval_do_concat_batches": joined}
+    plain, _ = evaluate(tmp_path, "text", jobs.build("text"), False, **settings)
+    monkeypatch.setattr(Gauge, "room", lambda _: 4e6)
+
+    guarded, kinds = evaluate(tmp_path, "text", jobs.build("text"), True, **settings)
+
+    assert "host" in kinds
+    for mine, theirs in zip(guarded.predictions, plain.predictions, strict=True):
+        numpy.testing.assert_array_equal(mine, theirs)
