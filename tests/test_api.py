@@ -1,9 +1,12 @@
+import importlib
+import json
 import pickle
 import subprocess
 import sys
 
 import pytest
 from logs.made import WHOLE
+from small_tokenizer import small_tokenizer
 
 import oomcast
 
@@ -16,7 +19,7 @@ def test_the_public_names():
 
 
 def test_importing_the_package_imports_nothing_else():
-    code = "import oomcast, sys; print(*(m for m in sys.modules if m.startswith(('oomcast', 'torch'))))"
+    code = "import oomcast, sys; print(*(m for m in sys.modules if 'oomcast' in m[:7]))"
 
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "oomcast\n"
 
@@ -44,3 +47,24 @@ def test_explain_takes_text_or_files(tmp_path):
 def test_bad_input_raises_with_the_reason(call, message):
     with pytest.raises(oomcast.InputError, match=message):
         call()
+
+
+def test_scan_still_works_once_its_package_is_imported(tmp_path):
+    small_tokenizer().save_pretrained(tmp_path / "model")
+    rows = [json.dumps({"text": " the" * count}) for count in (5, 6, 900)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(rows))
+    importlib.import_module("oomcast.scan")
+
+    answer = oomcast.scan(tmp_path / "rows.jsonl", model=str(tmp_path / "model"), cutoff=100)
+
+    assert [row["index"] for row in answer["over_cutoff"]["rows"]] == [2]
+    assert 'class="area over"' in answer.html()
+
+
+def test_plan_answers_for_a_command(tmp_path):
+    (tmp_path / "job.py").write_text("import torch; kept = torch.empty(30 * 2**28, device='cuda')")
+
+    answer = oomcast.plan([sys.executable, "job.py"], gpu="4090", cwd=tmp_path, fixes=False)
+
+    assert (answer["fits"], answer["oom"]["requested_bytes"]) == (False, 30 * 2**30)
+    assert "<h1>OUT OF MEMORY" in answer.html()

@@ -100,3 +100,12 @@ def test_a_config_in_one_file_speaks_for_a_failure_in_another(tmp_path):
 
     assert str(failure.shapes[0]).startswith("4 x 2048 x 152064")
     assert str(failure.place) == "job.log, line 10"
+
+
+def test_two_jobs_logs_keep_their_settings_apart(tmp_path):
+    (tmp_path / "one.log").write_text(WHOLE, encoding="utf-8")
+    (tmp_path / "two.log").write_text(small())
+
+    first, second = explain([tmp_path / "one.log", tmp_path / "two.log"]).failures
+
+    assert ("torchrun" in first.command, "torchrun" in second.command) == (True, False)

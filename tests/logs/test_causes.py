@@ -89,6 +89,13 @@ CASES = {
     ),
     "a broadcast": (MLP + oom("524288.00 GiB"), "not-oom"),
     "an ordinary exception": (MLP + "KeyError: 'labels'", "not-oom"),
+    "what oomcast run measured": (
+        bar(40) + MLP + oom() + "oomcast: 原因：显存泄漏：每一步结束后留下的张量越来越多。",
+        "leak",
+    ),
+    "a setting is no progress": ("will save at step 500\n" + MLP + small(), "activations"),
+    "a quick bar is no training": ("100%|█| 22/22 [00:00<00:00]\n" + MLP + small(), "activations"),
+    "a second epoch": (bar(900) + bar(0) + MLP + oom(), "long-batch"),
     "frames after the message": (small() + ADAM, "optimizer"),
 }
 

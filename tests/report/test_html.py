@@ -99,6 +99,12 @@ def test_the_persons_text_stays_text(visit, report, mode):
     assert (page.locator("img").count(), page.locator("script").count()) == (0, 1)
 
 
+def test_a_real_runs_unfinished_step_is_marked(visit, report):
+    page = visit(report(mode="run", steps=139))
+
+    assert hover_over_the_failure(page).startswith("Step 140: out of memory")
+
+
 def test_in_chinese_and_on_a_phone(visit, report):
     page = visit(report("--lang", "zh"))
     page.set_viewport_size({"width": 380, "height": 700})

@@ -25,10 +25,17 @@ def decode(kind: type[T], value: Any) -> T:
     return typing.cast(T, _decode(kind, value))
 
 
+@functools.cache
+def _parts(kind: Any) -> tuple[Any, tuple[Any, ...]]:
+    return typing.get_origin(kind), typing.get_args(kind)
+
+
 def _decode(kind: Any, value: Any) -> Any:
+    if kind is int and isinstance(value, (str, dict, list)):
+        raise TypeError(f"{value!r} is not a number")
     if not isinstance(value, (dict, list)):
         return value
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    origin, arguments = _parts(kind)
     if origin in (typing.Union, types.UnionType):
         return _decode(arguments[0], value)
     if origin is list:

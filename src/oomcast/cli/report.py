@@ -12,7 +12,6 @@ from oomcast.capture.file import Capture
 from oomcast.catalog.text import Text, text
 from oomcast.cli import options
 from oomcast.report import plan_json, run
-from oomcast.report.html import run as run_page
 from oomcast.report.plan import print_result
 from oomcast.report.snapshot import to_snapshot
 from oomcast.report.terminal import clean
@@ -43,7 +42,7 @@ def command(
     if options.STANDARD_OUTPUT in (html, snapshot, json):
         return
     if real:
-        print(*(clean(line.render(lang)) for line in run_page.summary(capture)), sep="\n")
+        print(*(clean(line.render(lang)) for line in run.summary(capture)), sep="\n")
     else:
         print_result(result, lang)
     for written in filter(None, (html, snapshot)):

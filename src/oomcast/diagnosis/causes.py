@@ -56,7 +56,7 @@ def rank(clues: Iterable[Clue]) -> list[Cause]:
         by_cause.setdefault(clue.cause, []).append(clue)
     scores = {id: min(PROOF, sum(clue.weight for clue in held)) for id, held in by_cause.items()}
     ranked = sorted(scores, key=lambda id: (-scores[id], ORDER.index(id)))
-    causes = []
+    causes: list[Cause] = []
     for id in ranked:
         rival = max((score for other, score in scores.items() if other != id), default=0)
         confidence = _confidence(scores[id], by_cause[id][0].weight, rival)

@@ -45,11 +45,15 @@ def _evidence(capture: Capture, failure: Failure) -> Evidence:
         length=moment.batch.length if moment.batch else 0,
         typical_length=usage.typical_length if usage else 0,
         growth=leak.bytes_per_step if leak else 0,
-        growing=leak and (leak.holder or (leak.tensor.site if leak.tensor else None)),
+        growing=_grower(leak) if leak else None,
         passing={kind: most[kind] for kind in PASSING} if moment.phase != "setup" else {},
         parallelism=setup.parallelism,
         other_cards=[card.needed_allocated for card in cards.values()],
     )
+
+
+def _grower(leak: Leak) -> str | None:
+    return leak.holder or (leak.tensor.site if leak.tensor else None)
 
 
 def _building_state(failure: Failure, setup: Setup) -> bool:

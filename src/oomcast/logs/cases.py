@@ -84,7 +84,7 @@ class Case:
 
     @property
     def settled(self) -> bool:
-        return (self.progress.done or 0) >= SETTLED
+        return self.progress.fitted >= SETTLED
 
     @property
     def reserved(self) -> int:
@@ -157,7 +157,8 @@ def _sightings(lines: Sequence[Line], messages: Sequence[Message]) -> list[Sight
     start, previous = 0, None
     for message in sorted(messages, key=lambda message: message.line.index):
         at, speaker = message.line.index, message.line.speaker
-        before = [line for line in lines[start : at + 1] if line.speaker == speaker]
+        source = (message.line.file, speaker)
+        before = [line for line in lines[start : at + 1] if (line.file, line.speaker) == source]
         progress = progress_of(before, [n for n in lines[at + 1 : at + 5] if n.speaker == speaker])
         if previous and progress == Progress() and previous.message.line.speaker == speaker:
             progress = previous.progress if _other_rank(previous.message, message) else progress

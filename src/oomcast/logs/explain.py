@@ -38,7 +38,7 @@ def explain(sources: Sequence[Source], model: str | None = None) -> Explanation:
                 explanation.failures.append(explain_snapshot(read_snapshot(file, head, name)))
             elif head:
                 excerpt = read_excerpt(file, head, name)
-                label = os.path.basename(name) if len(sources) > 1 else ""
+                label = _label(name, sources)
                 lines += read_lines(excerpt.runs, label, len(lines))
                 explanation.notes += [text("explain.overflowed", name=name)] * excerpt.overflowed
     logged = explain_lines(lines, dimensions)
@@ -47,6 +47,13 @@ def explain(sources: Sequence[Source], model: str | None = None) -> Explanation:
     if not explanation.failures:
         raise InputError(text("explain.no_failure" if lines else "explain.empty"))
     return explanation
+
+
+def _label(name: str, sources: Sequence[Source]) -> str:
+    """What a quote calls its file: nothing if it is alone, and its path if names repeat."""
+    names = [os.path.basename(s) for s in sources if isinstance(s, (str, os.PathLike))]
+    short = os.path.basename(name)
+    return "" if len(sources) == 1 else name if names.count(short) > 1 else short
 
 
 @contextmanager

@@ -153,7 +153,10 @@ def framework_of(job: Job, frames: Sequence[Frame]) -> str:
 
 def _count_ranks(lines: Sequence[Line], at: Line) -> int:
     """From `[rankN]` prefixes, and from the processes that the launcher ends after the failure."""
-    highest = max((line.rank + 1 for line in lines if line.rank is not None), default=0)
+    ranks = {line.rank for line in lines if line.rank is not None}
+    highest = max(ranks, default=-1) + 1
+    if len(ranks) < highest:  # only some have spoken, and most jobs have a power of two
+        highest = 1 << (highest - 1).bit_length()
     ended: set[str] = set()
     for line in lines:
         if line.index > at.index:

@@ -11,6 +11,7 @@ from oomcast.catalog.text import Text, text
 
 LONGEST = 20_000  # a longer line is read in pieces, which keeps every pattern's time linear
 QUOTED = 90
+OURS = "oomcast: "  # what `oomcast run` adds to a job's log starts with this
 
 _ESCAPE = re.compile(
     r"(?:\x1b|\ufffd|\^\[|\\x1b|\\033|\\u001b)\[[0-9;?]{0,32}[A-Za-z]|[\0-\b\x1b\ufeff\u200b]"

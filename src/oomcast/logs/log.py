@@ -30,12 +30,16 @@ def explain_lines(lines: Sequence[Line], model: Dimensions | None) -> Explanatio
     cases = find_cases(lines, find_messages(lines))
     settings = read_settings(lines) if cases else []
     explanation = Explanation([])
+    failing = {seen.message.line.file for case in cases for seen in case.sightings}
     for case in cases[:MOST_FAILURES]:
-        case.job = job_of(lines, settings, case.message.line, case.frames)
-        case.model = model or model_of(case.job, lines, case.frames)
+        others = failing - {seen.message.line.file for seen in case.sightings}  # other jobs' logs
+        own = [line for line in lines if line.file not in others]
+        given = [setting for setting in settings if setting.line.file not in others]
+        case.job = job_of(own, given, case.message.line, case.frames)
+        case.model = model or model_of(case.job, own, case.frames)
         case.growth = growth_of(max((seen.before for seen in case.sightings), key=len))
-        case.occasion = prose.occasion(lines, case.message.line.speaker)
-        explanation.failures.append(_diagnose(case, lines))
+        case.occasion = prose.occasion(own, case.message.line.speaker)
+        explanation.failures.append(_diagnose(case, own))
     if len(cases) > MOST_FAILURES:
         explanation.notes.append(text("explain.more_failures", count=len(cases) - MOST_FAILURES))
     return explanation
@@ -77,7 +81,9 @@ def _headline(case: Case, causes: Sequence[Cause]) -> Text:
     device, progress, phase = case.first.device, case.progress, case.phase[0]
     card = text("explain.a_gpu") if device is None else text("explain.gpu", device=device)
     parts = [text("explain.headline", card=card)]
-    if progress.done and progress.total:
+    if progress.earlier:
+        parts.append(text("explain.at_step", step=progress.fitted + 1))
+    elif progress.done and progress.total:
         parts.append(text("explain.after_steps_of", done=progress.done, total=progress.total))
     elif progress.done is not None and phase != "setup":
         parts.append(text("explain.at_step", step=progress.done + 1))

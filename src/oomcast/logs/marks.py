@@ -56,7 +56,7 @@ MARKS: dict[str, tuple[str, ...]] = {
             " prepare_model_for_kbit_training prepare_model_for_int8_training get_peft_model"
             " _post_init_method _configure_distributed_model reset_parameters load_model"
             " prepare_model _init_param_handle_from_module merge_and_unload load_state_dict"
-            " cast_adapter_dtype load_file"
+            " cast_adapter_dtype load_file _prepare_one"
         ),
         "trainer.py:__init__|", "modules/linear.py:__init__|", "modules/sparse.py:__init__|",
         "module.py:convert|", "module.py:to|", "module.py:cuda|", "param.data.to(", "value.to(",

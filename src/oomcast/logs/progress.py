@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from oomcast.logs.lines import Line
+from oomcast.logs.lines import OURS, Line
 
 _BAR = re.compile(r"(?<![\d.])(\d{1,9})/(\d{1,9}) \[(?=[\d<])([^\]]{0,60})")
 _COUNTER = re.compile(
@@ -20,6 +20,10 @@ _READING = re.compile(
     r"([a-z][a-z_/ ]{0,30})(?:\(([gm])i?b\))?['\"]?[ :=]{1,3}'?"
     r"(\d{1,15}(?:\.\d+)?) ?(?:([kmg])i?b?\b)?"
 )
+_COMPANY = re.compile(
+    r"^\W{0,3}(?:step|iter)|loss|epoch|\blr\b|mem|alloc|global_step|updates|oom\b|fail|crash|error"
+)
+_TRAINING = re.compile("train|epoch|step")
 _NUMERALS = "一二三四五六七八九十"
 _LOADING = ("loading checkpoint", "loading weights", "loading pipeline", "loading safetensors")
 _EVALUATING = ("eval", "valid", "val:", "predict", "test", "sanity")
@@ -57,6 +61,11 @@ class Progress:
     line: Line | None = None
     doing: str | None = None  # loading, or one of _TURNS
     doing_line: Line | None = None
+    earlier: int = 0  # steps of the epochs before this bar
+
+    @property
+    def fitted(self) -> int:
+        return self.earlier + (self.done or 0)
 
 
 @dataclass
@@ -73,7 +82,7 @@ def progress_of(before: Sequence[Line], after: Sequence[Line]) -> Progress:
     """A bar is drawn once more as the job dies, so the lines just after the message count too."""
     progress, losses = Progress(), 0
     for line in before:
-        words = line.text.lower()
+        words = "" if line.text.startswith(OURS) else line.text.lower()
         losses += "'loss':" in words
         if not _read_bars(progress, line, words):
             _read_counter(progress, line, words)
@@ -106,17 +115,28 @@ def _read_bars(progress: Progress, line: Line, words: str) -> bool:
                 "evaluation" if done < total else "evaluated",
                 line,
             )
+        elif done == total and bar[3].startswith("00:0") and not _TRAINING.search(label):
+            progress.done = progress.total = progress.line = None  # too quick to be training
         else:
-            if done != progress.done and progress.doing != "resumed":
-                progress.doing = None
-            progress.done, progress.total, progress.line = done, total, line
+            _advance(progress, line, done, total)
     return start > 0
+
+
+def _advance(progress: Progress, line: Line, done: int, total: int) -> None:
+    if progress.done == progress.total == total > done:  # a bar for each epoch
+        progress.earlier += total
+    if done != progress.done and progress.doing != "resumed":
+        progress.doing = None
+    progress.done, progress.total, progress.line = done, total, line
 
 
 def _read_counter(progress: Progress, line: Line, words: str) -> None:
     if not any(mark in words for mark in ("step", "iter", "updates", "batches", "步")):
         return
-    if (counter := _COUNTER.search(words)) and progress.total in (None, int(counter[2] or 0)):
+    counter = _COUNTER.search(words)
+    if counter and counter[1] and not (counter[2] or _COMPANY.search(words)):
+        return  # "save at step 500" is no progress
+    if counter and progress.total in (None, int(counter[2] or 0)):
         ordinal = counter[4] or ""
         if ordinal.isdecimal() or len(ordinal) == 1:
             progress.done = int(ordinal) - 1 if ordinal.isdecimal() else _NUMERALS.index(ordinal)

@@ -296,4 +296,8 @@ MESSAGES = {
         "This job uses eager attention, as transformers does before torch 2.1.1, so the whole matrix of scores is built.",
         "这个任务使用 eager 注意力（torch 2.1.1 之前 transformers 默认如此），会生成完整的分数矩阵。",
     ),
+    "measured": (
+        "`oomcast run` watched this job, and measured it.",
+        "`oomcast run` 监测了这个任务，这是它实测的结论。",
+    ),
 }

@@ -56,6 +56,4 @@ MESSAGES = {
     "tip_steps": ("{count:,} step(s)", "{count:,} 步"),
     "tip_count": ("{count:,} row(s)", "{count:,} 条样本"),
     "growth": ("What is alive between steps", "两步之间存活的张量"),
-    "events": ("What the guard did", "保护机制做了什么"),
-    "why_it_grows": ("Why memory grows", "显存为何增长"),
 }

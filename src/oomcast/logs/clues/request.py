@@ -65,7 +65,7 @@ def _resident(case: Case, early: bool) -> Iterator[Clue]:
     if case.phase[0] != "forward" and weight_sized(case):
         yield clue("optimizer", FAINT + WEAK * (case.phase[0] == "backward"), "weight_sized", None)
         if early:
-            yield clue("weights", FAINT, "weight_sized", None)
+            yield clue("weights", WEAK, "weight_sized", None)
     if frame := case.marked("gathering"):
         yield clue("weights", FAINT, "gathering", frame)
     yield clue("weights", FAINT, "maybe_weights", None)

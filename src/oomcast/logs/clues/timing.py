@@ -60,7 +60,7 @@ def late(case: Case) -> Iterator[Clue]:
     if case.settled:
         name = "late_large" if case.share >= SMALL else "late_small"
         weight = FAIR + WEAK if case.share >= SMALL else FAIR + FAINT
-        yield clue("long-batch", weight, name, progress.line, done=progress.done)
+        yield clue("long-batch", weight, name, progress.line, done=progress.fitted)
         if growth is None and case.size("allocated") >= 0.7 * case.limit:
             yield clue("leak", WEAK, "no_readings", None)
     elif progress.done == 1 and not case.job.adapters:

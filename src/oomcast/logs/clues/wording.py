@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Iterator
 
-from oomcast.diagnosis.causes import FAINT, FAIR, STRONG, WEAK, Clue
+from oomcast.catalog.text import LANGUAGES
+from oomcast.diagnosis.causes import FAINT, FAIR, ORDER, STRONG, WEAK, Clue, title
 from oomcast.logs.cases import ABSURD, Case
 from oomcast.logs.clues.clue import clue
+from oomcast.logs.lines import OURS
 
 # What a failure with no figures suggests, by its kind in formats.FORMATS.
 WITHOUT_FIGURES: dict[str, dict[str, int]] = {
@@ -39,6 +42,7 @@ def wording(case: Case) -> Iterator[Clue]:
             yield clue(cause, weight, message.kind, message.line)
         else:
             yield clue(cause, weight, f"maybe_{cause}", None)
+    yield from _measured(case)
     if requested >= ABSURD:
         yield clue("not-oom", STRONG - 1, "enormous", None, size=requested)
         if case.tensor[0] == "attention":
@@ -52,3 +56,13 @@ def wording(case: Case) -> Iterator[Clue]:
         elif frame := case.marked("context"):
             yield clue("other-process", FAIR, "no_context", frame)
             yield clue("placement", WEAK + FAINT, "maybe_placement", None)
+
+
+def _measured(case: Case) -> Iterator[Clue]:
+    """`oomcast run` ends a log with the cause that it measured, before any that contribute."""
+    for line in (line for line in case.message.trail if line.text.startswith(OURS)):
+        for cause in ORDER:
+            titles = (title(cause).render(language) for language in LANGUAGES)
+            if any(unicodedata.normalize("NFKC", words) in line.text for words in titles):
+                yield clue(cause, 4 * STRONG, "measured", line)
+                return

@@ -22,6 +22,13 @@ def pictures(result: Result) -> list[Panel]:
     gpu = failure.gpu if failure else fullest.gpu if fullest else 0
     limit = next((usage.limit for usage in result.usages if usage.gpu == gpu), 0)
     by_number = {step.step: step for step in result.capture.all(Step) if step.gpu == gpu}
+    if failure and _in_step(failure):  # a real run never finishes the step that fails
+        at, number = failure.moment, failure.steps_done + 1
+        peak = at.allocated + failure.requested
+        kept = by_number[number - 1].allocated if number - 1 in by_number else 0
+        by_number.setdefault(
+            number, Step(number, peak, at.reserved, kept, 0, at.batch, gpu, fails=True)
+        )
     steps = [by_number[number] for number in sorted(by_number)]
     timelines = [line for line in result.capture.all(Timeline) if line.gpu == gpu and line.phases]
     lengths = _lengths(steps, HALF if timelines else WIDE)
@@ -31,11 +38,14 @@ def pictures(result: Result) -> list[Panel]:
     return [*_steps(steps, limit, failure), *halves, _cards(result)]
 
 
+def _in_step(failure: Failure) -> bool:
+    return failure.moment.phase not in ("setup", "evaluation", "checkpoint")
+
+
 def _steps(steps: Sequence[Step], limit: int, failure: Failure | None) -> list[Panel]:
     if not steps:
         return []
-    in_step = failure and failure.moment.phase not in ("setup", "evaluation", "checkpoint")
-    failed = failure and max(failure.steps_done + bool(in_step), steps[0].step)
+    failed = failure and max(failure.steps_done + _in_step(failure), steps[0].step)
     size = math.ceil(len(steps) / MOST_POINTS)
     groups = [steps[start : start + size] for start in range(0, len(steps), size)]
     # A group is drawn as its worst step, so that no peak is averaged away.
@@ -75,7 +85,9 @@ def _step_tip(step: Step, fails: bool) -> Iterator[Text]:
     yield text("html.tip_failing" if fails else "html.tip_step", step=step.step)
     yield text("html.tip_sizes", peak=step.peak_allocated, reserved=step.peak_reserved)
     if batch := step.batch:
-        for name, shape in list(batch.shapes.items())[:3]:
+        names = {tuple(shape): name for name, shape in reversed(batch.shapes.items())}
+        for name in [name for name in batch.shapes if name in names.values()][:3]:
+            shape = batch.shapes[name]
             yield text("html.tip_shape", name=name, shape=plan_words.size_of(shape))
         if batch.rows:
             more = ["…"] * (len(batch.rows) > MOST_ROWS)
@@ -99,8 +111,8 @@ def _timeline(timeline: Timeline, limit: int, width: int) -> Panel:
         base = top
     for at in places:
         parts = [_sized(kind, sizes[at]) for kind, sizes in reversed(series.items()) if sizes[at]]
-        phase = text("html.part", part=text(f"plan.phase_{timeline.phases[at]}"), size=totals[at])
-        chart.tip(at, totals[at], [phase, *parts])
+        whole = text("html.part", part=text(f"plan.phase_{timeline.phases[at]}"), size=totals[at])
+        chart.tip(at, totals[at], [whole, *parts])
     for phase, run in itertools.groupby(range(count), timeline.phases.__getitem__):
         span = list(run)
         if len(span) > count / 10:
@@ -158,10 +170,13 @@ def _cards(result: Result) -> Panel:
 
 
 def _parts(usage: Usage, result: Result) -> list[Part]:
-    sizes = plan_words.breakdown(usage, result)
+    cached = max(usage.peak_reserved - usage.needed_allocated, 0)
+    sizes = plan_words.breakdown(usage, result) or {"cached": cached, "overhead": result.overhead}
     kinds = [kind for kind in (*KINDS, "cached", "overhead") if sizes.get(kind)]
     parts = [Part(kind, text(f"plan.kind_{kind}"), sizes[kind]) for kind in kinds]
-    return parts or [Part("peak", text("html.peak"), usage.needed_allocated)]
+    if not sizes.keys() & KINDS:  # a real run does not record whose tensors they are
+        parts.insert(0, Part("peak", text("html.peak"), usage.needed_allocated))
+    return parts
 
 
 def largest_tensors(result: Result) -> Panel:
@@ -172,7 +187,9 @@ def largest_tensors(result: Result) -> Panel:
             format_size(tensor.size * tensor.count),
             f"{tensor.count:,} x {tensor.dtype}{tensor.shape}",
             text(f"plan.kind_{tensor.kind}"),
-            " ".join(filter(None, [tensor.module, (tensor.site or "").rpartition("packages/")[2]])),
+            " · ".join(
+                filter(None, [tensor.module, (tensor.site or "").rpartition("packages/")[2]])
+            ),
         )
         for tensor in tensors
     ]
