@@ -47,11 +47,12 @@ def test_under_three_percent_to_spare_is_tight(ask, limit, verdict):
     assert (seen.code, seen.answer["verdict"], seen.answer["fits"]) == (0, verdict, True)
 
 
-def test_a_run_that_was_covered_in_part_never_plainly_fits(ask):
-    seen = ask(Toy(records=[Coverage(3, 1000, 3, finished=True)]))
+@pytest.mark.parametrize(("total", "words"), [(1000, "3 of 1,000 steps"), (None, "after 3 steps")])
+def test_a_run_that_was_covered_in_part_never_plainly_fits(ask, total, words):
+    seen = ask(Toy(records=[Coverage(3, total, 3, finished=True, cut_short=True)]))
 
     assert seen.answer["verdict"] == "tight"
-    assert "Only 3 of 1,000 steps" in seen.screen
+    assert words in seen.screen
 
 
 @pytest.mark.parametrize("lengths", [(512,), UNEVEN])

@@ -40,6 +40,7 @@ class Question:
     fixes: bool = True
     most: Sequence[str] = ()  # of sizing.QUESTIONS
     time_budget: float = Request.time_budget
+    every_step: bool = False
     capture: Path | None = None
     show_output: bool = False
     env: dict[str, str] | None = None
@@ -123,6 +124,7 @@ def _job(question: Question, card: Card, gpus: int | None) -> Job:
         memory_limit=question.memory_limit,
         guard=question.guard,
         time_budget=question.time_budget,
+        every_step=question.every_step,
         language=question.language,
     )
     if question.recipe is not None:

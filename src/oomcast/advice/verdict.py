@@ -162,7 +162,7 @@ def _why_tight(result: Result) -> list[Text]:
     reasons, coverage = [], result.coverage
     if (usage := result.fullest) and usage.needed_allocated > TIGHT * usage.limit:
         reasons.append(text("plan.little_spare", spare=usage.limit - usage.needed_allocated))
-    elif any(
+    elif not result.started.guard and any(  # the guard survives a full cache
         usage.peak_reserved > TIGHT * usage.limit and usage.peak_allocated > CROWDED * usage.limit
         for usage in result.usages
     ):
@@ -173,4 +173,6 @@ def _why_tight(result: Result) -> list[Text]:
     last = coverage.first_step + coverage.steps - 1
     if coverage.total_steps and last < coverage.total_steps:
         reasons.append(text("plan.partly", steps=coverage.steps, total=coverage.total_steps))
+    elif coverage.cut_short:
+        reasons.append(text("plan.cut_short", steps=coverage.steps))
     return reasons

@@ -33,6 +33,7 @@ _MAX = _option("--max", "WHAT", "Find the largest `batch`, longest `length` or s
 _GUARD = _option("--guard", None, "Forecast the job as `oomcast run` would run it.")
 _NO_FIXES = _option("--no-fixes", None, "Stop at the verdict.")
 _BUDGET = _option("--time-budget", "SECONDS", "For the steps of each forecast. Default: 120.")
+_EVERY = _option("--every-step", None, "Execute every step, and replay none. Much slower.")
 _CAPTURE = _option("--capture", "FILE", "Keep the record, for `oomcast report`.")
 _OUTPUT = _option("--show-output", None, "Copy the job's own output to standard error.")
 _MODEL = _option("--model", "NAME", "In place of a command: a bundled model, Hub name or folder.")
@@ -62,6 +63,7 @@ def command(
     guard: Annotated[bool, _GUARD] = False,
     no_fixes: Annotated[bool, _NO_FIXES] = False,
     time_budget: Annotated[float, _BUDGET] = Question.time_budget,
+    every_step: Annotated[bool, _EVERY] = False,
     capture: Annotated[Path | None, _CAPTURE] = None,
     show_output: Annotated[bool, _OUTPUT] = False,
     model: Annotated[str | None, _MODEL] = None,
@@ -113,6 +115,7 @@ def command(
         fixes=not no_fixes,
         most=[what for words in most or () for what in words.split(",")],
         time_budget=time_budget,
+        every_step=every_step,
         capture=capture,
         show_output=show_output,
         language=lang,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterable, Sequence
 
 from rich.console import RenderableType
@@ -167,9 +168,11 @@ class Printer:
 
 
 def _tensor(tensor: TensorInfo) -> str:
+    """Short enough for one line. The JSON has the whole of each name."""
     size = (f"{tensor.count} x " if tensor.count > 1 else "") + format_size(tensor.size)
-    site = tensor.site and tensor.site.rpartition("site-packages/")[2]
-    return "  ".join(filter(None, (size, f"{tensor.dtype}{tensor.shape}", tensor.module, site)))
+    site = tensor.site and "/".join(tensor.site.split("/")[-2:])
+    module = re.sub(r"^.*\.\d+\.|^(base_model\.|model\.|module\.)+", "", tensor.module)
+    return "  ".join(filter(None, (size, f"{tensor.dtype}{tensor.shape}", module, site)))
 
 
 def print_result(result: Result, language: str) -> None:

@@ -250,4 +250,8 @@ MESSAGES = {
         "A longer run would fail at about step {step:,}.",
         "如果训练更久，大约会在第 {step:,} 步失败。",
     ),
+    "cut_short": (
+        "Time ran out after {steps:,} steps, and a longer batch may come later. Raise --time-budget to cover more.",
+        "覆盖 {steps:,} 步后时间用尽，后面可能还有更长的批次。增大 --time-budget 可覆盖更多。",
+    ),
 }
