@@ -152,6 +152,7 @@ class _Fused(torch.autograd.Function):
         if context.needs_input_grad[3]:  # one for each head, which autograd then sums
             layouts = [*layouts, Layout.dense((*query.shape[:3], key.shape[2]), mask.dtype)]
         gradients = list(map(functools.partial(tags.make, gpu=gpu, op=name), layouts))
+        results.hold(needs.kept, gpu, name)
         results.hold(needs.passing, gpu, name)
         del held
         if machine.compute:

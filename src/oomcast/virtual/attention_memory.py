@@ -19,7 +19,7 @@ TILE = 64  # of the efficient kernel's accumulator for the query's gradient, wit
 class Needs(NamedTuple):
     before: list[Temporary]  # allocated ahead of the results; in forward, kept for backward
     results: list[Layout]
-    kept: list[Temporary]
+    kept: list[Temporary]  # in backward, freed at once
     passing: list[Temporary]
 
 
@@ -55,7 +55,8 @@ def backward(kernel: str, query: Any, key: Any, value: Any, gradient: Any) -> Ne
         padded = [rounded(_padded_rows, rows, length, 128, each) for each in (1, width)]
         return Needs(copy, list(map(_like, inputs)), [], [*padded, *repeated])
     results = [_heads_inside(tensor.shape, tensor.dtype) for tensor in inputs]
-    return Needs(copy, results, [], [sums, rounded(_tiles, rows, length, size)])
+    product = [Temporary(4 * gradient.numel())] if query.dtype is torch.float32 else []
+    return Needs(copy, results, product, [sums, rounded(_tiles, rows, length, size)])
 
 
 def _padded_rows(rows: int, length: int, multiple: int, width: int) -> int:

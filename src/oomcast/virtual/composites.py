@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from oomcast.virtual import attention, dispatch, internals, tags
+from oomcast.virtual.internals import decompose
 from oomcast.virtual.machine import machine
 from oomcast.virtual.tags import Layout, gpu_of
 from oomcast.virtual.thread import HOST, here, unseen
@@ -35,7 +36,7 @@ def install() -> None:
 def _on_cuda(op: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with internals.without_function_mode():
         if here.unseen or gpu_of(args[0]) == HOST or hasattr(args[0], "__tensor_flatten__"):
-            return op.decompose(*args, **kwargs)
+            return decompose(op, *args, **kwargs)
         return function(*args, **kwargs)
 
 
@@ -43,14 +44,14 @@ def _dropout(source: Any, share: float, train: bool) -> Any:
     """One fused kernel with a boolean mask, where the CPU multiplies by a mask of floats."""
     if train and 0 < share < 1 and source.numel():
         return aten.native_dropout(source, share, train)[0]
-    return aten.dropout.default.decompose(source, share, train)
+    return decompose(aten.dropout.default, source, share, train)
 
 
 def _softmax(op: Any, kernel: Any, source: Any, dim: int, dtype: Any = None) -> Any:
     """From float16, CUDA writes float32 with no copy of the input."""
     if source.dtype is torch.float16 and dtype is torch.float32 and tags.is_hollow(source):
         return kernel(source, dim, True)
-    return op.decompose(source, dim, dtype)
+    return decompose(op, source, dim, dtype)
 
 
 def _one_hot(indices: Any, classes: int = -1) -> Any:
@@ -62,14 +63,14 @@ def _one_hot(indices: Any, classes: int = -1) -> Any:
     if tag.hollow:
         return tags.make(Layout.dense((*indices.shape, classes), torch.int64), tag.gpu, "one_hot")
     with unseen():
-        result = aten.one_hot.default.decompose(indices, classes)
+        result = decompose(aten.one_hot.default, indices, classes)
         tags.attach(result, tag.gpu, tag.trust, "one_hot")
     return result
 
 
 def _rms_norm(source: Any, shape: Any, weight: Any = None, eps: Any = None) -> Any:
     if machine.compute or (weight is not None and weight.dtype is not source.dtype):
-        return aten.rms_norm.default.decompose(source, shape, weight, eps)
+        return decompose(aten.rms_norm.default, source, shape, weight, eps)
     return _FusedNorm.apply(source.contiguous(), weight, len(shape))
 
 

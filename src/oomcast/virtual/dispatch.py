@@ -68,7 +68,8 @@ def _handler_for(op: Any) -> Handler | None:
         return None
     operator = Operator(op)
     if operator.composite or op in COMPOSITES:  # inference mode has no autograd to decompose it
-        return functools.partial(_decompose, COMPOSITES.get(op, op.decompose))
+        stock = functools.partial(internals.decompose, op)
+        return functools.partial(_decompose, COMPOSITES.get(op, stock))
     if operator.name in ("resize_", "resize_as_"):
         return _resize
     if operator.view:

@@ -90,6 +90,11 @@ def kernel(op: Any, key: str) -> Callable[..., Any]:
     return lambda *args, **kwargs: op._op_dk(dispatch_key, *args, **kwargs)
 
 
+def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """By the C++ kernel that a real run uses: `op.decompose` prefers the compiler's own."""
+    return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
 def override(op: Any, key: str, function: Callable[..., Any]) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is being overridden

@@ -111,6 +111,13 @@ def _matmul(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
     return (), [_like(matrix) for matrix in factors if not readable(matrix)]
 
 
+def _index(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
+    """The kernel wants its indices broadcast, and all with the same strides."""
+    indices = [index for index in given["indices"] if index is not None]
+    indices = torch.broadcast_tensors(*indices) if len(indices) > 1 else []
+    return _packed(*indices) if len({index.stride() for index in indices}) > 1 else (), ()
+
+
 def _sort(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
     return (), [_like(output) for output in outputs]  # a radix sort's second buffers
 
@@ -147,6 +154,7 @@ _KERNELS: dict[str, Kernel] = {
     "_log_softmax_backward_data": _log_softmax_backward,
     "_safe_softmax": _safe_softmax,
     "logsumexp": _logsumexp,
+    "index": _index,
     "sort": _sort,
     "masked_scatter": _masked_scatter,
     "embedding_dense_backward": _embedding_backward,
@@ -158,10 +166,7 @@ def _histogram(source: Any, bins: int = 100, *limits: Any, **named: Any) -> Any:
 
 
 def _grouped_mm(left: Any, right: Any, offs: Any = None, bias: Any = None, out: Any = None) -> Any:
-    if left.dim() == right.dim():
-        groups = [len(offs) if left.dim() == 2 else len(left)]
-    else:
-        groups = []
+    groups = [len(offs if left.dim() == 2 else left)] if left.dim() == right.dim() else []
     return left.new_empty((*groups, left.shape[-2], right.shape[-1]), dtype=out or left.dtype)
 
 

@@ -31,6 +31,7 @@ CROSSING = _names(
 )
 # Under a dispatch mode, PyTorch calls these where on CUDA it calls their in-place forms.
 DONATING = _names("add scatter scatter_add index_add index_put")
+LAST_FIRST = _names("native_dropout")  # the order in which they allocate their outputs
 # Ops that choose among positions: which of their outputs holds the indices.
 CHOOSING = {"topk": 1, "sort": 1, "max": 1, "min": 1, "argmax": 0, "argmin": 0, "multinomial": 0}
 

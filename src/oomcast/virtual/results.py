@@ -131,4 +131,6 @@ def _invent(
     if operator.random and gpu == HOST:
         generators.lose_order()
     result = plan.result
+    if operator.name in operators.LAST_FIRST:
+        return rebuild(result[::-1], make)[::-1]
     return make(result) if type(result) is Layout else rebuild(result, make)
