@@ -41,7 +41,8 @@ def calibrate() -> None:
     leaf = torch.ones(1, requires_grad=True)
     with torch.enable_grad():
         total = (leaf * 2 + leaf * 3).sum()
-    internals.push_dispatch_mode(_Counter())
+    counter = _Counter()  # older versions free a mode that only their stack holds, then return it
+    internals.push_dispatch_mode(counter)
     try:
         total.backward()
     finally:
