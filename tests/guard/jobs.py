@@ -69,11 +69,11 @@ def build(kind, lora=False, attention="sdpa", **changes):
     return model
 
 
-def samples(kind, count, longest=40):
+def samples(kind, count, longest=40, shortest=14):
     generator = torch.Generator().manual_seed(1)
     rows = []
     for index in range(count):
-        length = int(torch.randint(14, longest, (), generator=generator))
+        length = int(torch.randint(shortest, longest, (), generator=generator))
         row = {"ids": torch.randint(2, IMAGE, (length,), generator=generator), "index": index}
         if kind == "vision":  # none, one or two images, each of four patches
             row["images"] = torch.randn(index % 3, 3, 8, 8, generator=generator)

@@ -46,10 +46,13 @@ class Kit:
         room = (1 - _RESERVE) * self.gauge.limit - self.gauge.allocated() - less
         cautious = not self.ranks.redoes or self.ranks.talks
 
-        def fits(level: Level, shape: Shape) -> bool:
+        def may_fit(level: Level, shape: Shape) -> bool:
             return _MARGIN * self.memory.need(level, shape, cautious) < room
 
-        return Planner(self.means.ladder, fits)
+        def fits(level: Level, shape: Shape) -> bool:
+            return may_fit(level, shape) and not self.memory.risky(level, shape)
+
+        return Planner(self.means.ladder, fits, may_fit)
 
     def missing_gradients(self) -> int:
         if self.ranks.lockstep:  # they are sharded, and kept elsewhere

@@ -61,11 +61,16 @@ class MemoryModel:
         self._means = means
         self._points: dict[Level, dict[int, tuple[float, float]]] = {}
         self._curves: dict[Level, list[tuple[float, float]]] = {}
-        self._ceilings: dict[Level, float] = {}
+        self._ceilings: dict[Level, float] = {}  # sizes that failed
+        self._targets: dict[Level, float] = {}  # what parts are kept under since
         self._patience, self._clean = _PATIENCE / 4, 0
 
     def measured(self, level: Level) -> bool:
         return level in self._points
+
+    def risky(self, level: Level, shape: Shape) -> bool:
+        """Near a size that failed. That is a reason to divide a batch, but not to slow it down."""
+        return self._means.size(level, shape) >= self._targets.get(level, math.inf)
 
     def need(self, level: Level, shape: Shape, cautious: bool = False) -> float:
         """`cautious` is for a pass that cannot be redone, where a guess must err high."""
@@ -96,8 +101,9 @@ class MemoryModel:
         share = 0.8 if self.measured(level) else 0.55
         for weaker in self._means.ladder:
             if weaker <= level:
-                size = share * self._means.size(weaker, shape)
-                self._ceilings[weaker] = min(size, self._ceilings.get(weaker, math.inf))
+                size = self._means.size(weaker, shape)
+                self._ceilings[weaker] = min(0.95 * size, self._ceilings.get(weaker, math.inf))
+                self._targets[weaker] = min(share * size, self._targets.get(weaker, math.inf))
         if self._clean or self._patience < _PATIENCE:
             self._patience *= 4
         self._clean = 0
@@ -107,6 +113,7 @@ class MemoryModel:
         self._clean += 1
         if self._clean >= self._patience:
             self._ceilings.clear()
+            self._targets.clear()
 
 
 def _interpolate(points: list[tuple[float, float]], size: float) -> float:

@@ -25,6 +25,7 @@ class Part:
 class Planner:
     ladder: list[Level]
     fits: Callable[[Level, Shape], bool]
+    may_fit: Callable[[Level, Shape], bool]  # worth trying, where the alternative is slower
 
     def cheap(self, shape: Shape) -> Level | None:
         """The level at which a shape fits whole with no loss of speed, if there is one."""
@@ -35,7 +36,7 @@ class Planner:
         """For a shape that cannot be divided. The strongest is tried even if it seems hopeless."""
         free = [level for level in self.ladder if not level.costly and not level.fused]
         usable = self.ladder[len(free) - 1 :]
-        return next((level for level in usable if self.fits(level, shape)), self.ladder[-1])
+        return next((level for level in usable if self.may_fit(level, shape)), self.ladder[-1])
 
     def whole(self, rows: Rows) -> Part:
         cheap = self.cheap(rows.shape)

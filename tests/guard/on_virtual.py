@@ -1,0 +1,91 @@
+"""Jobs on the virtual GPU with real arithmetic, where the limit alone decides what the guard does.
+
+Prints a line of JSON for each scenario that it is given.
+"""
+
+import gc
+import json
+import os
+import sys
+
+import torch
+
+from oomcast import guard, virtual
+from oomcast.capture.file import Writer
+from oomcast.capture.request import Request
+from oomcast.catalog.cards import find_card
+from oomcast.virtual.machine import machine
+
+CARD = find_card("h100")
+
+
+def start():
+    request = Request(mode="run", card=CARD, compute=True, guard=True)
+    virtual.install(request, Writer(os.devnull))
+    guard.install(request, Writer(os.devnull))
+
+
+class Allocations:
+    """Fails one allocation of a step's forward or backward pass, by its number."""
+
+    def __init__(self, model, at=None):
+        from oomcast.observe.steps import tracker
+
+        self.at, self.count, self.phase = at, 0, None
+        self._tracker = tracker()
+        machine.before_allocate = self._tick
+
+    def _tick(self, allocation):
+        frame = sys._getframe()
+        while frame and frame.f_code.co_name != "training_step":
+            frame = frame.f_back
+        self.count += frame is not None
+        if frame and self.count == self.at:
+            self.phase = self._tracker.phase
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+
+def injected(count, seed="0"):
+    from guard import faults
+
+    try:
+        return list(faults.trials(int(count), seed=int(seed), injector=Allocations))
+    finally:
+        machine.before_allocate = None
+
+
+def limit_to(size):
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.set_per_process_memory_fraction(min(1.0, size / CARD.capacity))
+
+
+def limited(kind, share, rows="4", length="256", layers="4", words="300", attention="sdpa"):
+    """Under a limit that leaves a step this share of the memory that it takes unguarded."""
+    from guard import jobs
+
+    def train(guarded):
+        sizes = {"hidden_size": 256, "intermediate_size": 1024, "vocab_size": int(words)}
+        model = jobs.build(kind, True, attention, num_hidden_layers=int(layers), **sizes)
+        data = jobs.samples(kind, 2 * int(rows), int(length), int(length) // 2)
+        settings = {"per_device_train_batch_size": int(rows), "max_steps": 1, "rows": data}
+        outcome = jobs.train(kind, model, guard=guarded, **settings)
+        outcome.trainer.model.cpu()
+        return outcome, torch.cuda.memory_allocated(), sum(p.nbytes for p in model.parameters())
+
+    limit_to(CARD.capacity)
+    plain, others, weights = train(False)
+    peak = torch.cuda.max_memory_allocated()
+    limit = others + weights + float(share) * (peak - others - weights)
+    limit_to(limit)
+    guarded = train(True)[0]
+    error = jobs.difference(guarded, plain)
+    return {"error": error, "kinds": sorted(guarded.kinds), "limit": limit, "unguarded": peak}
+
+
+if __name__ == "__main__":
+    start()
+    for scenario in sys.argv[1:]:
+        name, *arguments = scenario.split(":")
+        print("\nRESULT", json.dumps([scenario, globals()[name](*arguments)]), flush=True)
