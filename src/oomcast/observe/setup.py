@@ -83,6 +83,8 @@ class Describer(Listener):
     def write(self) -> None:
         if os.getpid() != self._process or os.environ.get("RANK", "0") != "0":
             return
+        if self._written.framework != "plain" and tracker().trainer is None:
+            return  # the Trainer has been collected, and what it showed still holds
         with contextlib.suppress(*(() if self._virtual else (Exception,))):  # never kill a real job
             model = self._model()
             setup = self._describe(model)
