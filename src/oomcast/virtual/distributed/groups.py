@@ -1,6 +1,6 @@
 """Process groups that connect nowhere, or that use gloo where the arithmetic is real.
 
-All of the private API of `torch.distributed` that the virtual GPU needs is here.
+The private API of `torch.distributed`'s groups is used here and nowhere else.
 """
 
 from __future__ import annotations
