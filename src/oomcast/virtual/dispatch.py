@@ -80,11 +80,11 @@ def _handler_for(op: Any) -> Handler | None:
 
 
 def run(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    if internals.is_faking():  # as DTensor does, to learn the shape of a result
+        return operator.op(*args, **kwargs)
     inputs, device = Inputs(args, kwargs), kwargs.get("device")
     gpu = inputs.gpu
     if device is not None or not inputs.tensors:
-        if internals.is_faking():
-            return operator.op(*args, **kwargs)
         gpu = destination(inputs, device)
         if gpu != ELSEWHERE and device is not None:
             kwargs = {**kwargs, "device": CPU}

@@ -9,6 +9,7 @@ import torch
 from oomcast import patching
 from oomcast.catalog.text import text
 from oomcast.errors import OomcastError
+from oomcast.virtual import internals
 from oomcast.virtual.machine import machine
 
 # Python makes these optimizers' state, and their kernels only update it in place.
@@ -16,12 +17,24 @@ IN_PLACE = ("cpu_adam", "cpu_adagrad", "cpu_lion", "fused_adam", "fused_lamb", "
 
 
 def install() -> None:
-    @patching.when_imported("deepspeed.ops.op_builder.builder")
-    def patch(builder: Any) -> None:
-        # Importing DeepSpeed beside a GPU asks nvcc for its version.
-        patching.wrap(builder, "installed_cuda_version")(lambda *_, **__: _cuda_version())
-        if not machine.compute:
-            patching.wrap(builder.OpBuilder, "load")(lambda _, self, *__, **___: _load(self.name))
+    patching.when_imported("deepspeed.ops.op_builder.builder")(_patch_builder)
+    patching.when_imported("deepspeed.runtime.zero.partition_parameters")(_patch_init)
+
+
+def _patch_builder(builder: Any) -> None:
+    # Importing DeepSpeed beside a GPU asks nvcc for its version.
+    patching.wrap(builder, "installed_cuda_version")(lambda *_, **__: _cuda_version())
+    if not machine.compute:
+        patching.wrap(builder.OpBuilder, "load")(lambda _, self, *__, **___: _load(self.name))
+
+
+def _patch_init(partitioning: Any) -> None:
+    """`zero.Init` sends `torch.empty` and the like to the card, which must not apply to our own."""
+
+    @patching.wrap(partitioning, "zero_wrapper_for_fp_tensor_constructor")
+    def wrapper_for(original: Any, plain: Any, *args: Any, **kwargs: Any) -> Any:
+        theirs = original(plain, *args, **kwargs)
+        return lambda *a, **k: (theirs if internals.function_mode_is_on() else plain)(*a, **k)
 
 
 def _cuda_version() -> tuple[int, ...]:
