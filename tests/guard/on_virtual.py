@@ -66,7 +66,7 @@ def limited(kind, share, rows="4", length="256", layers="4", words="300", attent
     from guard import jobs
 
     def train(guarded):
-        sizes = {"hidden_size": 256, "intermediate_size": 1024, "vocab_size": int(words)}
+        sizes = {"intermediate_size": 2048, "num_key_value_heads": 4, "vocab_size": int(words)}
         model = jobs.build(kind, True, attention, num_hidden_layers=int(layers), **sizes)
         data = jobs.samples(kind, 2 * int(rows), int(length), int(length) // 2)
         settings = {"per_device_train_batch_size": int(rows), "max_steps": 1, "rows": data}

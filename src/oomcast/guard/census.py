@@ -26,27 +26,40 @@ _INNERMOST = 6
 _LEAST_SCORES = 256  # positions
 
 
-def request(error: BaseException, phase: str) -> TensorInfo:
+def request(error: BaseException, phase: str, tokens: int) -> TensorInfo:
+    """`tokens` are those of the batch, with its padding."""
     match = _REQUEST.search(str(error))
     size = int(float(match[1]) * _UNITS[match[2]]) if match else 0
     frames = [f for f in traceback.extract_tb(error.__traceback__) if "oomcast" not in f.filename]
     lines = " ".join(frame.line or "" for frame in frames[-_INNERMOST:])
     kind = next((kind for kind, words in _PURPOSES if words.search(lines)), "activations")
+    if tokens and any(_about(size, tokens * _vocabulary() * width) for width in (2, 4)):
+        kind = "logits"
     site = next((f for f in reversed(frames) if "/torch/" not in f.filename), None)
     kind = "optimizer" if phase == "optimizer" else "weights" if phase == "setup" else kind
     return TensorInfo(size, kind, site=f"{site.filename}:{site.lineno}" if site else None)
 
 
+def _about(size: int, exact: int) -> bool:
+    """The allocator rounds a large request up to 2 MiB, and its message to three digits."""
+    return -0.01 * exact <= size - exact <= 0.01 * exact + 2 * _UNITS["MiB"] < size / 4
+
+
+def _vocabulary() -> int:
+    tables = (item for item in gc.get_objects() if issubclass(type(item), torch.nn.Embedding))
+    return max((table.num_embeddings for table in tables), default=0)
+
+
 def breakdown(device: int, allocated: int) -> dict[str, int]:
     """What Python cannot see was saved for backward, and counts as activations."""
     sizes: collections.Counter[str] = collections.Counter()
-    seen = set()
+    seen = {}
     for kind, tensor in _tensors():
         tensor = getattr(tensor, "_local_tensor", tensor)  # FSDP 2's shard
         if tensor.is_cuda and tensor.device.index == device and tensor.layout == torch.strided:
             storage = tensor.untyped_storage()
-            if storage.data_ptr() not in seen:
-                seen.add(storage.data_ptr())
+            if id(storage) not in seen:
+                seen[id(storage)] = storage
                 sizes[kind] += storage.nbytes()
     sizes["activations"] += max(0, allocated - sum(sizes.values()))
     return {kind: size for kind, size in sizes.items() if size}
@@ -54,7 +67,7 @@ def breakdown(device: int, allocated: int) -> dict[str, int]:
 
 def _tensors() -> Iterator[tuple[str, Any]]:
     """The surest kinds come first, for the first kind given to a storage counts."""
-    wanted = (torch.Tensor, torch.optim.Optimizer, torch.nn.Embedding)
+    wanted = (torch.Tensor, torch.optim.Optimizer)
     found = [item for item in gc.get_objects() if issubclass(type(item), wanted)]
     weights = [item for item in found if issubclass(type(item), torch.nn.Parameter)]
     yield from (("weights", weight) for weight in weights)
@@ -62,8 +75,7 @@ def _tensors() -> Iterator[tuple[str, Any]]:
     for optimizer in (item for item in found if isinstance(item, torch.optim.Optimizer)):
         states = list(vars(optimizer).get("state", {}).values())
         yield from (("optimizer", tensor) for tensor in nested.tensors(states))
-    tables = [item.num_embeddings for item in found if isinstance(item, torch.nn.Embedding)]
-    vocabulary = max(tables, default=0)
+    vocabulary = _vocabulary()
     for tensor in (item for item in found if torch.is_tensor(item)):
         if isinstance(tensor, Deferred) or tensor.is_nested or tensor.dim() < 2:
             continue

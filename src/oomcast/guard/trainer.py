@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import weakref
 from collections.abc import Mapping
@@ -92,6 +93,7 @@ class _Training:
             model.train()
             kit = Kit(model, self._session, self._log)
             if (why := _unguardable(self._trainer, kit, inputs)) is None:
+                kit.ranks.splits &= _accumulates_freely(self._trainer.accelerator)
                 return Stepper(kit, self._save)
         except Exception as error:  # the job may well fit without us
             why = text("guard.aside_fault", error=f"{type(error).__name__}: {error}")
@@ -144,6 +146,19 @@ class _Training:
             self._log.event("fault", text("guard.not_saved", error=str(error)))
             return None
         return str(path)
+
+
+def _accumulates_freely(accelerator: Any) -> bool:
+    """Whether DeepSpeed, if it is in use, takes any number of backward passes in one step."""
+    if (wrapper := getattr(accelerator, "deepspeed_engine_wrapped", None)) is None:
+        return True
+    if "sync_gradients" not in inspect.signature(wrapper.backward).parameters:
+        return False  # older accelerate leaves it to count them
+    # Older ZeRO 2 adds up offloaded gradients only if its config says that it accumulates.
+    optimizer = wrapper.engine.optimizer
+    copying = getattr(type(optimizer), "copy_grads_in_partition", None)
+    asks = copying is not None and "gradient_accumulation_steps" in copying.__code__.co_names
+    return not (asks and optimizer.cpu_offload and optimizer.gradient_accumulation_steps == 1)
 
 
 def _unguardable(trainer: Any, kit: Kit, inputs: Any) -> Text | None:

@@ -71,9 +71,9 @@ class Watch(Listener):
         self._tracker.listeners.append(self)
         self.session.locate = self._locate
         self.session.on_redo = lambda: self._tracker.enter("forward")
+        self.session.examine = lambda error: self._examine(error) or (lambda: None)
+        patching.wrap(sys, "excepthook")(self._died)
         if self._recording:
-            self.session.examine = lambda error: self._examine(error) or (lambda: None)
-            patching.wrap(sys, "excepthook")(self._died)
             atexit.register(self._write_usage)
 
     def batch_fetched(self, batch: Fetched) -> None:
@@ -185,10 +185,9 @@ class Watch(Listener):
         training = where.phase in ("forward", "backward", "optimizer") and where.batches
         batch = _largest(where.batches if training else list(self._recent)[-1:])
         allocated = torch.cuda.memory_allocated(span.device)
-        reserved, wanted = (
-            torch.cuda.memory_reserved(span.device),
-            census.request(error, where.phase),
-        )
+        reserved = torch.cuda.memory_reserved(span.device)
+        ids = next((v for k, v in batch.shapes.items() if "input_ids" in k), [0]) if batch else [0]
+        wanted = census.request(error, where.phase, math.prod(ids))
         step = 0 if where.phase == "setup" else where.steps_done + 1
         kinds = census.breakdown(span.device, allocated)
         moment = Moment(step, where.phase, allocated, reserved, kinds, batch=batch)
@@ -201,7 +200,8 @@ class Watch(Listener):
         if growth and "leak" not in self._said:
             self._report_leak(span, growth)
         self.session.write(failure)
-        self._write_usage()
+        if self._recording:
+            self._write_usage()
 
     @_harmless
     def _write_usage(self) -> None:

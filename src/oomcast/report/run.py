@@ -117,6 +117,8 @@ def print_summary(capture: Capture, language: str, file: TextIO | None = None) -
 
 def _ending(capture: Capture) -> list[Text]:
     code, steps = exit_code(capture), _steps(capture)
+    if code == 0 and (not steps or _events(capture, "fault")):
+        return [text("run.finished_unseen")]
     if code >= 0:
         return [text("run.failed" if code else "run.finished", code=code, steps=steps)]
     name = next((known.name for known in signal.Signals if known == -code), str(-code))

@@ -15,6 +15,7 @@ MESSAGES = {
     ),
     "rank": ("[rank {rank}] {message}", "[进程 {rank}] {message}"),
     "finished": ("Finished after {steps:,} step(s).", "已完成，共 {steps:,} 步。"),
+    "finished_unseen": ("Finished.", "已完成。"),
     "failed": (
         "The job ended with exit code {code} after {steps:,} step(s), and no lack of GPU memory was seen.",
         "任务在 {steps:,} 步后以退出码 {code} 结束，未发现显存不足。",

@@ -1,0 +1,38 @@
+"""On the virtual GPU, where real arithmetic meets a real limit."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from guard import jobs
+
+# kind:share of memory:rows:length:layers:vocabulary:attention, and a means that it takes.
+LIMITED = {
+    "limited:text:0.5:4:128:1:30000": "chunked",
+    "limited:text:0.5:8:320:3": "split",
+    "limited:vision:0.5:8:320:3": "split",
+    "limited:contrastive:0.5:8:320:3": "cached",
+    "limited:text:0.7:1:1600:2:300:eager": "fused",
+    "limited:text:0.65:1:900:8": "recompute",
+}
+
+
+@pytest.fixture(scope="module")
+def results():
+    command = [sys.executable, "-m", "guard.on_virtual", "injected:4", *LIMITED]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    lines = done.stdout.splitlines()
+    return dict(json.loads(line[7:]) for line in lines if line.startswith("RESULT "))
+
+
+@pytest.mark.parametrize("scenario", LIMITED)
+def test_a_job_that_does_not_fit_gets_the_same_gradients(results, scenario):
+    assert LIMITED[scenario] in results[scenario]["kinds"]
+    assert results[scenario]["error"] < jobs.TOLERANCE
+
+
+def test_any_allocation_may_fail(results):
+    assert all(t["redos"] == 1 and t["error"] < jobs.TOLERANCE for t in results["injected:4"])
