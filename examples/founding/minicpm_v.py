@@ -10,6 +10,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForImageTextToText, LlavaConfig, Trainer
 
 IMAGE, SLICE_TOKENS, TEXT = 151646, 64, 216
+SLICES = [20, 20, 20, 20, 144, 190]  # in each row; 144 make the reporter's 9,432 tokens
 # MiniCPM-V's language model and vision tower. Small slices stand in for its resampler.
 CONFIG = LlavaConfig(
     text_config={
@@ -45,4 +46,4 @@ model = AutoModelForImageTextToText.from_pretrained(
     folder_of(CONFIG), dtype=torch.bfloat16, attn_implementation="eager", device_map="auto"
 )
 model = get_peft_model(model, LoraConfig(r=8, target_modules=r".*language_model.*[qkv]_proj"))
-Trainer(model, args, collate, train_dataset=[20, 20, 20, 20, 144, 20]).train()
+Trainer(model, args, collate, train_dataset=SLICES).train()

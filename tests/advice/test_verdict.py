@@ -81,6 +81,13 @@ def test_an_exception_is_shown_as_whose_it_is(ask, ours, words):
     assert "\x1b" not in seen.screen
 
 
+def test_a_long_message_leaves_the_frames_in_sight(ask):
+    message = "backend\n" * 100
+    crash = Crash("TypeError", message, f'File "train.py", line 3\nTypeError: {message}')
+
+    assert 'File "train.py", line 3' in ask(Toy(records=[crash], exit_code=1)).screen
+
+
 @pytest.mark.parametrize("toy", [Toy(exit_code=7), Toy(finished=False)])
 def test_a_job_that_stops_early_does_not_fit_by_default(ask, toy):
     assert ask(toy).answer["verdict"] == "unknown"

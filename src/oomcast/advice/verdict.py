@@ -146,7 +146,7 @@ def _why_incomplete(result: Result) -> list[Text]:
     crash, ended = result.crash, result.capture.last(Ended)
     if crash is not None:
         whose = "plan.crash_ours" if crash.ours else "plan.crash_theirs"
-        return [text(whose, type=crash.type, message=crash.message.strip()[:600])]
+        return [text(whose, type=crash.type, message=" ".join(crash.message.split())[:400])]
     if ended is not None and ended.exit_code != 0:
         return [text("plan.exit_code", code=ended.exit_code)]
     if ended is None and not result.coverage.finished:

@@ -13,7 +13,7 @@ from rich.text import Text as Styled
 from oomcast.advice.sizing import cards_that_would_do
 from oomcast.advice.verdict import Result
 from oomcast.capture.advice import Fix, Most, Searched
-from oomcast.capture.job import Ended
+from oomcast.capture.job import Crash, Ended
 from oomcast.capture.memory import TensorInfo, Usage
 from oomcast.catalog.text import Text, format_size, text
 from oomcast.report import plan_words as words
@@ -80,7 +80,7 @@ class Printer:
     def _output(self, result: Result) -> None:
         crash, ended = result.crash, result.capture.last(Ended)
         failed = crash is not None or (ended and (ended.exit_code or not result.needs))
-        output = (crash and crash.traceback) or (ended.output_tail if ended and failed else "")
+        output = (crash and _frames(crash)) or (ended.output_tail if ended and failed else "")
         if lines := [line for line in output.splitlines() if line.strip()][-TAIL:]:
             self._section("output", [self._say(text("plan.last_lines"))])
             self._verbatim((line[:300] for line in lines), "dim")
@@ -165,6 +165,12 @@ class Printer:
         self._screen.print()
         self._screen.print(self._say(label))
         self._verbatim([command], "bold", margin=2)
+
+
+def _frames(crash: Crash) -> str:
+    """The message has been shown already, and a long one would push the frames out of sight."""
+    before, message, _ = crash.traceback.rpartition(crash.message.strip() or "\0")
+    return before.rstrip(": ") if message else crash.traceback
 
 
 def _tensor(tensor: TensorInfo) -> str:
