@@ -86,6 +86,7 @@ class HostMemory:
 
     loading: int = 0
     training: int = 0
+    saving: int = 0  # on rank 0, which gathers the model for all of them
 
 
 @dataclass

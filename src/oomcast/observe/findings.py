@@ -33,7 +33,8 @@ def _dtype(setup: Setup, model: Any) -> Iterator[Text]:
         yield text("findings.widened", size=size, stored=str(stored).removeprefix("torch."))
     elif setup.dtype == "float32" and setup.autocast and frozen > WORTH_SAYING:
         yield text("findings.autocast_only", size=frozen, dtype=setup.autocast)
-    if setup.dtype == "float32" and not setup.autocast and size > WORTH_SAYING:
+    mixed = setup.autocast or setup.parallelism.startswith("fsdp")  # which casts as it gathers
+    if setup.dtype == "float32" and not mixed and size > WORTH_SAYING:
         yield text("findings.float32")
 
 

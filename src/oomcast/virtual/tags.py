@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from oomcast.forecast.journal import Allocation, Formula
-from oomcast.virtual import arena, internals, sites
+from oomcast.virtual import arena, host, internals, sites
 from oomcast.virtual.internals import storage_of
 from oomcast.virtual.machine import machine
 from oomcast.virtual.thread import HOST, here
@@ -48,7 +48,9 @@ class Layout(NamedTuple):
 class Tag:
     """`hollow` pages are never touched, and count as being `fill` throughout."""
 
-    __slots__ = ("allocation", "blank", "block", "fill", "gpu", "hollow", "range", "size", "trust")
+    __slots__ = (
+        "allocation", "blank", "block", "fill", "gpu", "hollow", "ram", "range", "size", "trust",
+    )  # fmt: skip
 
     def __init__(self, gpu: int, trust: int = KNOWN, hollow: bool = False) -> None:
         self.gpu, self.trust, self.hollow = gpu, trust, hollow
@@ -56,6 +58,7 @@ class Tag:
         self.fill: Any = 1
         self.allocation: Allocation | None = None
         self.block: Any = None
+        self.ram = 0  # what it counts for on the host
         self.range: tuple[int, int] | None = None
         self.size: int | None = None  # after a resize that the storage itself could not follow
 
@@ -77,15 +80,23 @@ class Tag:
                 journal.module, journal.phase, formula,
             )  # fmt: skip
             block = machine.allocate(allocation)
+        elif gpu == HOST and (size >= host.SMALLEST or self.ram):
+            host.ram.give(self.ram)
+            self.ram = host.ram.take(size, op)
         if self.allocation is not None:
             machine.free(self.allocation, self.block)
         self.allocation, self.block = allocation, block
 
     def take_over(self, other: Tag) -> None:
         self.allocation, self.block = other.allocation, other.block
+        self.ram, other.ram = other.ram, 0
         other.allocation = other.block = None
 
-    def __del__(self, free: Any = machine.free, give: Any = arena.give) -> None:
+    def __del__(
+        self, free: Any = machine.free, give: Any = arena.give, ram: Any = host.ram
+    ) -> None:
+        if self.ram:
+            ram.give(self.ram)
         if self.allocation is not None:
             free(self.allocation, self.block)
         if self.range is not None:
@@ -194,6 +205,7 @@ def forget(tensor: Any, trust: int = INVENTED) -> None:
     tag = getattr(storage, "tag", None)
     if tag is None:
         tag = storage.tag = Tag(HOST)
+        tag.charge(storage.nbytes(), "empty")
     if not tag.hollow and storage.nbytes() > PLACEHOLDER * tensor.element_size():
         tag.hollow = True
     elif tag.blank and not tag.hollow and tensor.dtype.is_floating_point:
