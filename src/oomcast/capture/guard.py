@@ -12,7 +12,8 @@ class GuardEvent:
     """Something that the person is told as it happens.
 
     `kind` is a means at its first use (expandable, chunked, split, cached, fused, recompute,
-    offload, evaluation, host), or one of: redo, refused, skipped, saved, stopped, aside, fault.
+    offload, evaluation, host), or one of: redo, whole, refused,
+    skipped, saved, stopped, aside, fault.
     """
 
     kind: str

@@ -43,7 +43,7 @@ class Chooser:
                 return self._split(rows, verdict, skipped)
         if skipped:
             return Choice(SPLIT, [], [])
-        kit.log.once("refused", text("guard.not_split"))
+        kit.log.once("whole", text("guard.not_split"))
         if CACHED not in self.refused and not kit.statistics:
             return self._cached(rows)
         return Choice(WHOLE, [planner.whole(rows)])
@@ -78,7 +78,7 @@ class Chooser:
             weights = check.weights(rows, real, str(verdict.weighting))
             return Choice(SPLIT, parts, weights + [0.0] * (count - len(real)), verdict.trim)
         if crowded_anywhere:
-            self._kit.log.once("refused", text("guard.not_split"))
+            self._kit.log.once("whole", text("guard.not_split"))
         return Choice(WHOLE, [dataclasses.replace(whole, level=ladder[strongest])])
 
     def _agreed_verdict(self, work: Work, rows: Rows) -> Verdict | None:

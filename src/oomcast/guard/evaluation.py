@@ -35,7 +35,7 @@ def under_way() -> bool:
 def guarding(trainer: Any, session: Session, log: Log) -> Iterator[None]:
     _active.append(_Evaluation(trainer, session, log))
     try:
-        with setting(trainer, "prediction_step", _active[-1].step):
+        with setting(trainer, "_oomcast_prediction_step", _active[-1].step):
             yield
     finally:
         _active.pop()
@@ -51,17 +51,16 @@ def patch(module: Any) -> None:
 class _Evaluation:
     def __init__(self, trainer: Any, session: Session, log: Log) -> None:
         self._trainer, self._session, self.log = trainer, session, log
-        self._original = trainer.prediction_step
         self._part: Part | None = None
         self.kit: Kit | None = None
 
-    def step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def step(self, original: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if self.kit is None:
             self.kit = Kit(model, self._session, self.log, training=False)
             self._judge = Judge(self.kit)
 
         def call(batch: Any) -> Any:
-            return self._original(model, batch, *args, **kwargs)
+            return original(model, batch, *args, **kwargs)
 
         parallel = self.kit.ranks.lockstep or isinstance(model, torch.nn.DataParallel)
         if parallel or not nested.tensors(inputs):

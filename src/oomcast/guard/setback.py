@@ -30,6 +30,10 @@ class Setback:
     reason: Text = field(default_factory=lambda: text("guard.why_nothing"))  # if the job stops
     report: Callable[[], None] = lambda: None  # writes what was alive at the failure
 
+    @property
+    def cause(self) -> Text | str:
+        return text("guard.inexact") if self.summary.startswith("UnsuitableError") else self.summary
+
     @classmethod
     def of(cls, error: Exception, part: Part | None = None, **fields: Any) -> Setback:
         summary = f"{type(error).__name__}: {error}".splitlines()[0][:200]
@@ -71,7 +75,7 @@ def stop(
         message = text("guard.stopped", step=log.step, rows=what, why=setback.reason)
     else:
         why = setback.reason
-        message = text("guard.stopped_by", step=log.step, error=setback.summary, why=why)
+        message = text("guard.stopped_by", step=log.step, error=setback.cause, why=why)
     if setback:
         log.event("stopped", message, rows)
     log.write_totals()

@@ -62,6 +62,10 @@ class Stepper:
             self._end()
         return loss
 
+    def forget(self) -> None:
+        """The step under way has ended without its last micro-batch."""
+        self._entries = []
+
     def _begin(self) -> None:
         self._updated = self._trained = False
         self._last_resorts, self._allocated = 0, self.kit.gauge.allocated()
@@ -150,7 +154,7 @@ class Stepper:
             self._chooser.refused.add(setback.means)
             kit.means.refuse(setback.means)
             means = text(f"guard.name_{setback.means}")
-            kit.log.event("refused", text("guard.refused", means=means, error=setback.summary))
+            kit.log.event("refused", text("guard.refused", means=means, error=setback.cause))
         elif setback.memory:
             hopeless = not self._strengthen(setback)
         vote = kit.ranks.failed(hopeless)

@@ -30,7 +30,7 @@ def patch(module: Any) -> None:
     if getattr(module.Trainer, "_oomcast_guarded", False):
         return
     patching.replace(module.Trainer, "_oomcast_guarded", True, create=True)
-    # The steps are wrapped on the instance, outside any subclass's own version of them.
+    patching.wrap(module.Trainer, "__init__")(_create)
     patching.wrap(module.Trainer, "train")(_train)
     for name in ("evaluate", "predict"):
         patching.wrap(module.Trainer, name)(_evaluate)
@@ -39,10 +39,32 @@ def patch(module: Any) -> None:
     evaluation.patch(module)
 
 
+def _create(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    _patch_steps(type(trainer))  # first, so that a forecast's wrappers go round the guard's
+    original(trainer, *args, **kwargs)
+
+
+def _patch_steps(kind: type) -> None:
+    """On the class in use, so that what a subclass adds to a step is inside each pass."""
+
+    def step(name: str, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        guarded = vars(trainer).get(f"_oomcast_{name}") if type(trainer) is kind else None
+        own = functools.partial(original, trainer)
+        return guarded(own, *args, **kwargs) if guarded else own(*args, **kwargs)
+
+    if "_oomcast_steps" not in vars(kind):
+        patching.replace(kind, "_oomcast_steps", True, create=True)
+        for name in ("training_step", "prediction_step"):
+            patching.wrap(kind, name)(functools.partial(step, name))
+
+
 def _session_of(trainer: Any) -> Session | None:
     asked = [c for c in trainer.callback_handler.callbacks if hasattr(c, "oomcast_skip_rows")]
     found = session.current(any(callback.oomcast_skip_rows for callback in asked))
-    return found if (asked or session.installed) and not found.watch_only else None
+    if found.watch_only or not (asked or session.installed):
+        return None
+    _patch_steps(type(trainer))  # if it was made before its callback
+    return found
 
 
 def _train(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -50,7 +72,7 @@ def _train(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         return original(trainer, *args, **kwargs)
     log = _logs.setdefault(trainer, Log(found))
     try:
-        with setting(trainer, "training_step", _Training(trainer, found, log).step):
+        with setting(trainer, "_oomcast_training_step", _Training(trainer, found, log).step):
             return original(trainer, *args, **kwargs)
     finally:
         log.write_totals()
@@ -67,20 +89,24 @@ def _evaluate(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
 class _Training:
     def __init__(self, trainer: Any, found: Session, log: Log) -> None:
         self._trainer, self._session, self._log = trainer, found, log
-        self._original = trainer.training_step
+        self._step = 0
         self._model: Any = None
         self._stepper: Stepper | None = None
 
-    def step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def step(self, original: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
         self._log.step = trainer.state.global_step + 1
         if model is not self._model:
             self._model, self._stepper = model, self._prepare(model, inputs)
         if self._stepper is None:
-            return self._original(model, inputs, *args, **kwargs)
+            return original(model, inputs, *args, **kwargs)
+
+        if self._step != self._log.step:  # a callback may have ended the last one early
+            self._step = self._log.step
+            self._stepper.forget()
 
         def call(batch: Any) -> Any:
-            return self._original(model, batch, *args, **kwargs)
+            return original(model, batch, *args, **kwargs)
 
         constant = args[0] if args else kwargs.get("num_items_in_batch")
         run, forward = functools.partial(self._run, call), functools.partial(self._forward, call)

@@ -59,6 +59,7 @@ MESSAGES = {
         "This job cannot use {means} ({error}). Going on without.",
         "此任务无法使用{means}（{error}），改用其他手段。",
     ),
+    "inexact": ("the result would differ", "结果会不同"),
     "assumed": (
         "the loss couples its rows (a real run checks, and may split batches instead)",
         "损失在各行之间有耦合（实际运行时会检查，可能改为拆分批次）",
