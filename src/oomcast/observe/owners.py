@@ -18,6 +18,9 @@ from oomcast.virtual.thread import here
 # What sharding libraries hold for themselves: part of the file's path, phase, kind.
 BY_SITE = (
     ("/zero/partition", "", "weights"),
+    ("/zero/utils.py", "setup", "weights"),
+    ("/torch/distributed/utils.py", "", "weights"),
+    ("/_fsdp_param.py", "", "weights"),
     ("/distributed/fsdp/", "forward", "weights"),
     ("/distributed/fsdp/", "backward", "gradients"),
     ("/runtime/zero/", "backward", "gradients"),
