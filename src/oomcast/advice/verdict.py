@@ -8,7 +8,7 @@ from oomcast.capture.advice import Asked, Fix, Most
 from oomcast.capture.file import Capture
 from oomcast.capture.guard import GuardEvent
 from oomcast.capture.job import Crash, Ended, Note, Setup, Started
-from oomcast.capture.memory import Coverage, Failure, Usage
+from oomcast.capture.memory import Coverage, Failure, Leak, Usage
 from oomcast.catalog.cards import Card
 from oomcast.catalog.text import Text, text
 from oomcast.diagnosis import Cause, diagnose_run
@@ -155,6 +155,9 @@ def _why_incomplete(result: Result) -> list[Text]:
         return [text("plan.no_gpu_used")]
     if not result.coverage.finished or result.capture.damaged:
         return [text("plan.unfinished")]
+    over = any(usage.needed_allocated > usage.limit for usage in result.usages)
+    if result.started.guard and (over or (result.coverage.cut_short and result.capture.all(Leak))):
+        return [text("guard.unproven")]
     return []
 
 

@@ -64,7 +64,9 @@ class Pilot(Listener):
     @property
     def _executes_all(self) -> bool:
         short = (self.total_passes or self.passes) <= SHORT_RUN
-        return short or self.irregular or not self.session.may_skip
+        # The guard answers a leak by what is really free, which imitated steps would not change.
+        leaking = self.session.request.guard and bool(self.leaks.suspects)
+        return short or leaking or self.irregular or not self.session.may_skip
 
     def restart(self) -> None:
         """Another training begins, perhaps of another model."""

@@ -68,6 +68,10 @@ MESSAGES = {
         "parts keep their padding (a real run checks, and may trim it)",
         "各部分保留填充（实际运行时会检查，可能将其裁掉）",
     ),
+    "unproven": (
+        "Memory keeps growing, and not every step could be run under the guard. Raise --time-budget, or mend the leak.",
+        "显存持续增长，且未能在保护下运行每一步。请加大 --time-budget，或修复泄漏。",
+    ),
     "aside": ("Not guarding this job: {why}", "不保护此任务：{why}"),
     "aside_data_parallel": (
         "it uses nn.DataParallel. Start it with torchrun, or on one GPU.",
