@@ -78,13 +78,15 @@ class Models(Listener):
         self.vocabularies -= self.widths
         self.label()
 
+    def known(self) -> list[Any]:
+        return [*self.roots, *loaded]
+
     def label(self) -> None:
-        models = [*self.roots, *loaded]
         for optimizer in self._optimizers:
             held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             _mark([*held, *optimizer.state.values()], "optimizer")  # master copies stay so
             _mark((parameter.grad for parameter in held), "gradients")
-        for model in models:
+        for model in self.known():
             for module in model.modules():
                 packed = hasattr(module, "qweight")
                 _mark(module._buffers.values(), "weights" if packed else "buffers")

@@ -102,9 +102,9 @@ class Describer(Listener):
             return trainer.model_wrapped
         candidates = [self._first_called()]
         if self._virtual:
-            from oomcast.observe import owners
+            from oomcast.observe.owners import models
 
-            candidates += [*owners.models.roots, *owners.loaded]
+            candidates += models.known()
         return max(filter(_is_module, candidates), key=_importance, default=None)
 
     def _describe(self, model: Any) -> Setup:
@@ -133,9 +133,8 @@ def _importance(model: Any) -> tuple[bool, int, int]:
 
 
 def _elements(parameter: Any) -> int:
-    state = getattr(parameter, "quant_state", None)
-    if getattr(state, "shape", None) is not None:
-        return int(torch.Size(state.shape).numel())
+    if shape := getattr(getattr(parameter, "quant_state", None), "shape", None):
+        return int(torch.Size(shape).numel())
     whole = getattr(parameter, "_unpadded_unsharded_size", None)  # FSDP's flat parameters
     return int(whole.numel() if whole else getattr(parameter, "ds_numel", parameter.numel()))
 

@@ -10,6 +10,7 @@ def install(request: Request, writer: Writer | None = None) -> None:
     """Turn it on for the rest of this process. torch must have been imported, and little else."""
     from oomcast.virtual import (
         autocast,
+        compat,
         composites,
         cuda,
         data_parallel,
@@ -25,5 +26,5 @@ def install(request: Request, writer: Writer | None = None) -> None:
 
     machine.start(request, writer)
     parts = modes, tensors, cuda, generators, autocast, composites, eager, weights, data_parallel
-    for part in (*parts, distributed, libraries):
+    for part in (*parts, compat, distributed, libraries):
         part.install()

@@ -19,7 +19,7 @@ FUSED_NORM_FROM = (2, 9)
 
 
 def install() -> None:
-    table = {
+    table: dict[Any, Callable[..., Any]] = {
         aten.dropout.default: _dropout,
         aten.softmax.int: functools.partial(_softmax, aten.softmax.int, aten._softmax),
         aten.log_softmax.int: functools.partial(_softmax, aten.log_softmax.int, aten._log_softmax),

@@ -9,6 +9,7 @@ import torch
 
 from oomcast.virtual import sites
 from oomcast.virtual.inputs import Inputs
+from oomcast.virtual.internals import storage_of
 from oomcast.virtual.machine import machine
 from oomcast.virtual.operators import Operator
 from oomcast.virtual.plans import Plan
@@ -19,6 +20,11 @@ SMALL_FLOATS, SMALL_INTEGERS = 4096, 2**22
 LARGEST_BATCH_DATA = 2**26  # floats that descend from a batch, such as pixels
 LARGEST_ROUTING = 2**28
 MOST_EXPERTS = 1024
+CONSTANTS = {
+    name: value
+    for word, value in (("zeros", 0), ("ones", 1), ("full", None))
+    for name in (word, f"{word}_like", f"new_{word}")
+}
 
 
 def affordable(operator: Operator, plan: Plan, inputs: Inputs) -> bool:
@@ -45,13 +51,18 @@ def constant(
     operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: Inputs, dtype: Any
 ) -> tuple[Any, int]:
     """The one value that a hollow result counts as, and how far that can be trusted."""
+    if operator.name in CONSTANTS:
+        return operator.given(args, kwargs).get("fill_value", CONSTANTS[operator.name]), KNOWN
     if dtype is not torch.bool:
         return (1 if operator.name == "sum" else None), INVENTED  # a count may be divided by
-    if not operator.pointwise or not inputs.hollow:
+    first = inputs.tags[0] if inputs.hollow else None
+    if not operator.pointwise:
+        keeps = operator.name in ("any", "all") or (first and inputs.tensors[0].dtype is dtype)
+        if first and first.hollow and keeps:
+            return bool(first.fill), max(inputs.trust, ASSUMED)
         return None, INVENTED
-    if operator.name in ("any", "all"):
-        assert inputs.tags[0] is not None
-        return bool(inputs.tags[0].fill), max(inputs.trust, ASSUMED)
+    if not inputs.hollow:
+        return None, INVENTED
     stand_ins = {
         id(tensor): torch.full((), tag.fill, dtype=tensor.dtype)
         if tag is not None and tag.hollow
@@ -84,6 +95,18 @@ def choices(operator: Operator, given: dict[str, Any], layout: Layout) -> Any:
         most = options // max(given["k"], 1)
         machine.note("assumption", "routing", sites.current(), experts=options, most=most)
     return result
+
+
+def fill_in_constants(inputs: Inputs) -> None:
+    """Routers scatter their choices into large zeros, and count what is there afterwards."""
+    pairs = [
+        (t, tag) for t, tag in zip(inputs.tensors, inputs.tags, strict=True) if tag and tag.hollow
+    ]
+    if all(tag.trust == KNOWN and t.numel() <= LARGEST_BATCH_DATA for t, tag in pairs):
+        for tensor, tag in pairs:
+            torch.empty(0, dtype=tensor.dtype).set_(storage_of(tensor)).fill_(tag.fill)
+            tag.hollow = False
+        inputs.hollow = False
 
 
 def hollow_weight(tensor: Any) -> None:

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from oomcast.virtual import internals, mutations, operators, reads, results, tags
+from oomcast.virtual import contents, internals, mutations, operators, reads, results, tags
 from oomcast.virtual.inputs import CPU, ELSEWHERE, Inputs, destination
 from oomcast.virtual.machine import machine
 from oomcast.virtual.operators import Operator
-from oomcast.virtual.tags import KNOWN
+from oomcast.virtual.tags import ASSUMED, KNOWN
 from oomcast.virtual.thread import HOST, here
 
 aten = torch.ops.aten
@@ -99,6 +99,8 @@ def run(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
             return results.execute(operator, args, kwargs, HOST)
     elif inputs.mixed:
         inputs.refuse_mixed(operator.name)
+    if inputs.trust == ASSUMED and inputs.hollow and operator.name in operators.SCATTERING:
+        contents.fill_in_constants(inputs)
     if operator.written:
         return mutations.mutate(operator, args, kwargs, inputs)
     if reader := reads.READERS.get(operator.name):

@@ -48,6 +48,11 @@ def storage_at(address: int, size: int) -> Any:
     return C._construct_storage_from_data_pointer(address, torch.device("cpu"), size)
 
 
+def swap_memory(storage: Any, other: Any) -> None:
+    storage._swap_data_ptr_(torch.UntypedStorage(0))  # one of the two must be empty
+    storage._swap_data_ptr_(other)
+
+
 def owners(tensor: Any) -> tuple[int, int]:
     """How many references C++ holds to a tensor, and to its storage."""
     count = getattr(tensor, "_use_count", None)

@@ -105,7 +105,7 @@ def _matmul(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
     def readable(matrix: Any) -> bool:
         (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride()[-2:]
         by_rows = across == 1 and down >= columns
-        return by_rows or (down == 1 and across >= rows) or rows == 1 or columns == 1
+        return bool(by_rows or (down == 1 and across >= rows) or 1 in (rows, columns))
 
     factors = [value for value in given.values() if isinstance(value, torch.Tensor)][-2:]
     return (), [_like(matrix) for matrix in factors if not readable(matrix)]

@@ -31,6 +31,7 @@ CROSSING = _names(
 )
 # Under a dispatch mode, PyTorch calls these where on CUDA it calls their in-place forms.
 DONATING = _names("add scatter scatter_add index_add index_put")
+SCATTERING = _names("scatter scatter_ scatter_add scatter_add_ index_put index_put_")
 LAST_FIRST = _names("native_dropout")  # the order in which they allocate their outputs
 # Ops that choose among positions: which of their outputs holds the indices.
 CHOOSING = {"topk": 1, "sort": 1, "max": 1, "min": 1, "argmax": 0, "argmin": 0, "multinomial": 0}
@@ -52,7 +53,7 @@ class Operator:
         ) and not internals.has_kernel(op, "CPU")
         self.view = op.is_view or torch.Tag.inplace_view in op.tags or self.name in ALIASES
         self.random = torch.Tag.nondeterministic_seeded in op.tags
-        self.pointwise = torch.Tag.pointwise in op.tags or self.name in ("any", "all")
+        self.pointwise = torch.Tag.pointwise in op.tags
         self.like, self.blank = self.name in LIKE, self.name in BLANK
         self.blas, self.costly = self.name in BLAS, self.name in COSTLY
         self.donating = self.name in DONATING

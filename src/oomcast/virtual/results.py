@@ -111,7 +111,8 @@ def _invent(
 ) -> Any:
     label = operator.label
     donor = donation.donor(args, inputs, plan) if operator.donating else None
-    chosen = None if operator.chooses is None else plan.outputs[operator.chooses]
+    result = plan.result
+    chosen = None if operator.chooses is None else result[1] if operator.chooses else result
 
     def make(layout: Layout) -> Any:
         if layout is chosen and layout.elements <= contents.LARGEST_ROUTING:
@@ -119,7 +120,7 @@ def _invent(
             tags.attach(indices, gpu, ASSUMED, label)
             return indices
         fill, trust = None, INVENTED
-        if not layout.dtype.is_floating_point:
+        if not layout.dtype.is_floating_point or operator.name in contents.CONSTANTS:
             fill, trust = contents.constant(operator, args, kwargs, inputs, layout.dtype)
         tag = Tag(gpu, trust)
         if donor:
@@ -128,9 +129,10 @@ def _invent(
             tag.charge(layout.size, label, layout.shape, layout.dtype)
         return tags.invent(layout, tag, fill)
 
+    if operator.name == "convolution" and gpu != HOST:
+        machine.note("assumption", "convolution")
     if operator.random and gpu == HOST:
         generators.lose_order()
-    result = plan.result
     if operator.name in operators.LAST_FIRST:
         return rebuild(result[::-1], make)[::-1]
     return make(result) if type(result) is Layout else rebuild(result, make)

@@ -132,7 +132,7 @@ def _resize_storage(original: Any, storage: Any, size: int) -> Any:
     if size > physical and not storage.resizable():
         larger = tags.hollow_storage(size, tag) if tag.hollow else torch.UntypedStorage(size)
         vars(larger).pop("tag", None)
-        storage._swap_data_ptr_(larger)
+        internals.swap_memory(storage, larger)
     elif size > physical or (machine.compute and storage.resizable()):
         original(storage, size)
     tag.size = size

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
-from oomcast.virtual.libraries import bitsandbytes, hub, safetensors, transformers, triton
+from oomcast.virtual.libraries import (
+    bitsandbytes,
+    flash_attn,
+    hub,
+    safetensors,
+    transformers,
+    triton,
+)
 
-LIBRARIES = (safetensors, hub, transformers, bitsandbytes, triton)
+LIBRARIES = (safetensors, hub, transformers, bitsandbytes, flash_attn, triton)
 
 
 def install() -> None:
