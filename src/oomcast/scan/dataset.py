@@ -165,7 +165,6 @@ def _add_fit(result: Scan, gpu: str, recipe: Recipe, tally: Tally, listener: Lis
         result.assumptions.append(text("scan.fit_pairs"))
     if result.media_tokens:
         result.assumptions.append(text("scan.fit_media"))
-    recipe.padded = (recipe.batch or 1) > 1 or None
     result.fit = fit(gpu, recipe, tally.lengths, result.lengths, listener)
 
 

@@ -21,6 +21,10 @@ MESSAGES = {
         "torch.compile was forecast as eager code. Compiled code usually needs less; CUDA graphs need more.",
         "torch.compile 按即时执行预测。编译后的代码通常占用更少；CUDA 图则占用更多。",
     ),
+    "hub_kernels": (
+        "Kernels from the Hub were forecast as the plain PyTorch layers that they replace, which usually need more.",
+        "来自 Hub 的算子按其替代的普通 PyTorch 层预测，后者通常占用更多显存。",
+    ),
     "bundled": (
         "The config of {model} could not be fetched, so its bundled dimensions were used.",
         "无法获取 {model} 的配置，已改用内置的模型尺寸。",

@@ -6,12 +6,13 @@ from oomcast.virtual.libraries import (
     bitsandbytes,
     flash_attn,
     hub,
+    kernels,
     safetensors,
     transformers,
     triton,
 )
 
-LIBRARIES = (safetensors, hub, transformers, bitsandbytes, flash_attn, triton)
+LIBRARIES = (safetensors, hub, transformers, bitsandbytes, flash_attn, kernels, triton)
 
 
 def install() -> None:
