@@ -12,6 +12,7 @@ DIRECTIVES = {
     "annotation_typing": False,  # the C types are in the .pxd files
     "boundscheck": False,
     "initializedcheck": False,
+    "wraparound": False,
 }
 
 

@@ -19,6 +19,7 @@ class Block:
         self.expandable = False
         self.shared = False  # another stream has used it
         self.cached_at = 0
+        self.place = 0  # in its pool when it was added, which is mostly still true when it leaves
 
 
 class Pool:
@@ -29,6 +30,7 @@ class Pool:
         self.small = small
         self.blocks: list[Block] = []
         self.unmapped: list[Block] = []
+        self._spare: Any = None  # a chain of swallowed blocks: new ones would wake the collector
 
     def search(self, size: int, address: int) -> int:
         """The index of the first block that is not before (size, address)."""
@@ -44,15 +46,20 @@ class Pool:
         return low
 
     def add(self, block: Block) -> None:
-        self.blocks.insert(self.search(block.size, block.address), block)
+        block.place = self.search(block.size, block.address)
+        self.blocks.insert(block.place, block)
 
     def remove(self, block: Block) -> None:
-        self.blocks.pop(self.search(block.size, block.address))
+        place = block.place
+        if place >= len(self.blocks) or self.blocks[place] is not block:
+            place = self.search(block.size, block.address)
+        self.blocks.pop(place)
 
     def split(self, block: Block, size: int) -> Block:
         """Keep the first `size` bytes in `block`, and return the rest. Neither is in the pool."""
-        rest: Block = Block.__new__(Block)
-        rest.pool, rest.address, rest.size = self, block.address + size, block.size - size
+        rest: Block = Block(self, 0, 0) if self._spare is None else self._spare
+        self._spare = rest.after
+        rest.address, rest.size = block.address + size, block.size - size
         rest.mapped, rest.expandable = block.mapped, block.expandable
         rest.busy = rest.shared = False
         rest.before, rest.after = block, block.after
@@ -70,6 +77,7 @@ class Pool:
             block.before = other.before
             if block.before is not None:
                 block.before.after = block
+            other.before, other.after, self._spare = None, self._spare, other
         other = block.after
         if other is not None and not other.busy and other.mapped == block.mapped:
             self._withdraw(other)
@@ -77,6 +85,7 @@ class Pool:
             block.after = other.after
             if block.after is not None:
                 block.after.before = block
+            other.before, other.after, self._spare = None, self._spare, other
 
     def _withdraw(self, block: Block) -> None:
         if block.mapped:

@@ -92,9 +92,9 @@ class Models(Listener):
                 _mark(module._buffers.values(), "weights" if packed else "buffers")
                 for parameter in filter(_is_given, module._parameters.values()):
                     state = getattr(parameter, "quant_state", None)
-                    _mark([parameter, getattr(state, "absmax", None)], "weights")
-                    if parameter.is_leaf:
+                    if parameter.is_leaf:  # first: in an imitated step, it is the weight itself
                         _mark([parameter.grad], "gradients")
+                    _mark([parameter, getattr(state, "absmax", None)], "weights")
 
     def optimizer_began(self, optimizer: Any) -> None:
         self._optimizers.add(optimizer)

@@ -101,7 +101,9 @@ def trainer(
         job.history = collections.deque(maxlen=keep) if keep else []
     if resume:
         job._load_from_checkpoint = lambda *args: None
-        transformers.TrainerState(global_step=resume).save_to_json(f"{folder}/trainer_state.json")
+        transformers.TrainerState(global_step=resume, train_batch_size=2).save_to_json(
+            f"{folder}/trainer_state.json"
+        )
     job.train(folder if resume else None)
 
 
@@ -132,7 +134,7 @@ def loop(
     """Writes down the first row of each batch that it has trained on."""
     if seed is not None:
         torch.manual_seed(seed)
-    model = language_model().to(device, torch.float32 if scaler else None)
+    model = language_model().to(device, torch.float32 if scaler or device == "cpu" else None)
     optimizer = torch.optim.AdamW(model.parameters())
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer)
     scale = torch.amp.GradScaler(enabled=scaler)
@@ -174,6 +176,11 @@ def loop(
         json.dump(seen, file)
     if ending:
         raise {"exit": SystemExit(0), "error": ValueError("the script's own")}[ending]
+
+
+def generate(folder, window=None, **options):
+    model, prompt = language_model(window).cuda(), torch.full((8, 20), 7).cuda()
+    model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
 
 
 def load(folder, cards=1):

@@ -10,6 +10,7 @@ import time
 from typing import Any
 
 from oomcast import patching
+from oomcast.agent.driver.decoding import Decoding
 from oomcast.agent.driver.outputs import Outputs
 from oomcast.agent.driver.session import Piece, Session
 from oomcast.agent.driver.tensors import PLAIN, describe_on_card, tensors_of
@@ -17,7 +18,14 @@ from oomcast.forecast.library import Role
 from oomcast.observe.batches import Fetched
 
 SLOW_SHARE = 0.03  # of the time budget: a call this slow is executed only for heavier batches
+LIMITS = ("max_length", "max_new_tokens", "num_beams", "num_return_sequences")
 STATEFUL = ("past_key_values", "cache_params")  # a model changes these in place
+
+
+def _limits(model: Any, kwargs: dict[str, Any]) -> str:
+    """A job may change these between calls, and the arguments would not show it."""
+    config = kwargs.get("generation_config") or getattr(model, "generation_config", None)
+    return repr([getattr(config, name, None) for name in LIMITS])
 
 
 class Calls:
@@ -25,15 +33,32 @@ class Calls:
         self._session = session
         self._outputs: dict[Role, Outputs] = collections.defaultdict(Outputs)
         self._seconds: dict[Role, float] = {}
+        self.decoding: Decoding | None = None
 
     def install(self) -> None:
         @patching.when_imported("transformers.generation.utils")
         def _(module: Any) -> None:
             patching.wrap(module.GenerationMixin, "generate")(self._generate)
 
+        @patching.when_imported("transformers.generation.stopping_criteria")
+        def _(module: Any) -> None:
+            patching.wrap(module.MaxLengthCriteria, "__call__")(self._check_length)
+
+    def _check_length(self, original: Any, limit: Any, ids: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.decoding and self._session.may_skip:
+            self.decoding.left = limit.max_length - ids.shape[-1]
+        return original(limit, ids, *args, **kwargs)
+
     def _generate(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         self._session.covered.add("generation")
-        return self.call(("generate", id(model)), original, model, args, kwargs)
+        outer, self.decoding = self.decoding, Decoding()
+        try:
+            return self.call(
+                ("generate", id(model), _limits(model, kwargs)), original, model, args, kwargs
+            )
+        finally:
+            self._session.hurried_decoding |= self.decoding.hurried
+            self.decoding = outer
 
     def call(
         self, name: Role, original: Any, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -23,6 +23,7 @@ from oomcast.forecast.replay import NO_LIMIT, Replay, Room
 from oomcast.forecast.scenes import Source
 from oomcast.forecast.summary import Summary
 from oomcast.observe import owners
+from oomcast.virtual.machine import machine
 
 PHASES = ("training", "evaluation", "generation", "saving")
 FEWEST_STEPS = 3  # that are forecast whatever the time budget
@@ -188,6 +189,8 @@ class Ending:
             yield Note("assumption", text("forecast.bounded", count=bounded))
         if not session.screening and any(replay.skipped for replay in replays):
             yield Note("assumption", text("forecast.hurried"))
+        if session.hurried_decoding:
+            yield Note("assumption", text("forecast.decoding"))
         if self._pilot.irregular:
             yield Note("assumption", text("forecast.irregular"))
         if session.world > session.script.ranks and session.steps:
@@ -200,7 +203,7 @@ class Ending:
     def _coverage(self) -> Coverage:
         session = self._session
         total = session.tracker.total_steps
-        if self._finished and not self._cut_short and not hasattr(sys, "last_value"):
+        if self._finished and not (total or self._cut_short or hasattr(sys, "last_value")):
             total = self._first_step + session.steps - 1 if session.steps else None
         phases = [phase for phase in PHASES if phase in session.covered]
         return Coverage(
@@ -209,7 +212,7 @@ class Ending:
             session.executed_steps,
             self._first_step,
             phases if session.steps else [phase for phase in phases if phase != "training"],
-            self._order.known,
+            self._order.known and (machine.order_known or not self._order.shuffles),
             self._finished,
             self._cut_short,
         )

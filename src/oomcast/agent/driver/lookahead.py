@@ -20,6 +20,7 @@ from oomcast.agent.driver.tensors import rebuild
 from oomcast.forecast.journal import ALLOCATE
 from oomcast.observe import batches
 from oomcast.observe.batches import Fetched
+from oomcast.virtual import modes
 
 MOST_BYTES = 128 * 2**20
 MOST_BATCHES = 4096
@@ -66,10 +67,11 @@ class Window:
         deadline = time.monotonic() + TIME_SHARE * self._session.request.time_budget
         self._bytes = 0
         try:
-            for _ in range(min(count, MOST_BATCHES)):
-                self._waiting.append(self._load(iterator))
-                if self._bytes > MOST_BYTES or time.monotonic() > deadline:
-                    break
+            with modes.host_only():  # only a loader that has left the card alone is read ahead
+                for _ in range(min(count, MOST_BATCHES)):
+                    self._waiting.append(self._load(iterator))
+                    if self._bytes > MOST_BYTES or time.monotonic() > deadline:
+                        break
         except Exception as error:  # the end of the data, or a bad row: the job's, in its turn
             self._ended = True
             self._waiting.append(error.with_traceback(None) if _is_end(error) else error)

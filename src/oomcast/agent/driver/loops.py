@@ -98,6 +98,8 @@ class Loop(Listener):
 
     def _outermost(self, original: Any, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         session = self._session
+        if self._calls.decoding:
+            return self._calls.decoding.forward(original, module, args, kwargs)
         foreign = session.piece is not None and session.piece is not self._piece
         if foreign or next(module.parameters(), None) is None:
             return original(module, *args, **kwargs)

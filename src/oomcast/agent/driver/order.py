@@ -17,12 +17,14 @@ SHUFFLERS = ("RandomSampler", "GroupedSampler")
 class Order:
     def __init__(self, pilot: Pilot) -> None:
         self.known = True
+        self.shuffles = False  # by the host's own generator
         self._session = pilot.session
         self._chance_seed = torch.initial_seed()
         pilot.on_window = self._epoch_began
 
     def _epoch_began(self, window: Window) -> None:
         if any(map(_draws_from_torch, window.samplers)):
+            self.shuffles = True
             seeded = torch.initial_seed() != self._chance_seed
             self.known &= seeded and not self._session.skipped_randomness
 

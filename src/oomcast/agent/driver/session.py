@@ -50,6 +50,7 @@ class Session(Listener):
         self.corrections = 0  # lessons that overturned what had been taken as known
         self.disagreements = collections.Counter[Role]()  # the same batch, and another piece
         self.skipped_randomness = False  # an imitated call would have drawn from the host's
+        self.hurried_decoding = False
         self.covered: set[str] = set()
         self.after_step: list[Callable[[], None]] = []
         self.began = math.inf

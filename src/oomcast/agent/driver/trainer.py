@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import time
 from collections.abc import Mapping, Sized
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ from oomcast.agent.driver.tensors import describe_on_card
 from oomcast.observe.batches import Fetched
 from oomcast.observe.steps import Listener
 
+SAVE = "_save_checkpoint"
+SAVING_SHARE = 0.15  # of the time budget
 EXECUTED_ROUTINES = 2  # the first may have one-time work, so the second is the one that repeats
 
 
@@ -34,6 +37,7 @@ class Trainers(Listener):
         self._loss = Outputs()
         self._routines: dict[Any, _Routine] = {}
         self._in_routine = False
+        self._saving = 0.0  # seconds
         self._imitated = False
 
     def install(self) -> None:
@@ -43,6 +47,10 @@ class Trainers(Listener):
         def _(module: Any) -> None:
             patching.wrap(module.Trainer, "__init__")(self._created)
             patching.wrap(module.CallbackHandler, "on_step_end")(self._step_ends)
+
+        @patching.when_imported("transformers.trainer_callback")
+        def _(module: Any) -> None:  # an invented loss never improves, and a real one may
+            patching.wrap(module.EarlyStoppingCallback, "on_evaluate")(lambda *_, **__: None)
 
     def training_began(self, trainer: Any) -> None:
         pilot, state = self._pilot, trainer.state
@@ -68,7 +76,7 @@ class Trainers(Listener):
             patching.wrap(kind, "training_step")(self._training_step)
             patching.wrap(kind, "prediction_step")(self._prediction_step)
             patching.wrap(kind, "floating_point_ops")(self._count_operations)
-            for name in ("evaluation_loop", "_save_checkpoint"):
+            for name in ("evaluation_loop", SAVE):
                 patching.wrap(kind, name)(functools.partial(self._routine, name))
 
     def _training_step(
@@ -132,14 +140,18 @@ class Trainers(Listener):
         key = (name, kwargs.get("metric_key_prefix"), kwargs.get("prediction_loss_only"), size)
         known = self._routines.get(key, _Routine(0, range(0), None))
         session.close_stage()
-        if known.times >= EXECUTED_ROUTINES:
+        # Callbacks may read what has been saved, so saving goes on for real while it is cheap.
+        cheap = self._saving < SAVING_SHARE * session.request.time_budget
+        if known.times >= EXECUTED_ROUTINES and not (name == SAVE and cheap):
             session.script.repeat(known.stages, session.tracker.steps_done)
             return _fresh(known.result)
         start, self._in_routine = len(session.script), True
+        began = time.monotonic()
         try:
             result = original(trainer, *args, **kwargs)
         finally:
             self._in_routine = False
+        self._saving += (time.monotonic() - began) * (name == SAVE)
         session.close_stage()
         stages = range(start, len(session.script))
         self._routines[key] = _Routine(known.times + 1, stages, _fresh(result))

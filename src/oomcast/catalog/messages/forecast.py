@@ -19,6 +19,10 @@ MESSAGES = {
         "To save time, some ranks were replayed only at the steps that set a record for length.",
         "为节省时间，部分 rank 只重放了长度创新高的那些步。",
     ),
+    "decoding": (
+        "Generation was executed at its first and last tokens. Memory that the growing cache leaves in pieces on the way is not counted.",
+        "生成过程只执行了开头和结尾的 token；缓存逐步增长时留下的显存碎片未计入。",
+    ),
     "guarded": (
         "The guard adapts to each batch, so the heaviest batches were executed under it, and the lighter ones are taken to fit.",
         "守护会随每个批次调整，因此只在守护下执行了最重的批次，较轻的批次视为放得下。",
