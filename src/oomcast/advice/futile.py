@@ -28,7 +28,7 @@ def futile_remedies(result: Result) -> list[Text]:
         remedies.append(text("futile.eval_batch"))
     elif setup.batch_size == 1:
         remedies.append(text("futile.accumulation"))
-    if passing > usage.limit and setup.parallelism != "device-map":
+    if passing > usage.limit and setup.parallelism not in ("device-map", "data-parallel"):
         remedies.append(text("futile.cards_passing", size=passing))
     elif setup.parallelism in ("ddp", "data-parallel"):
         remedies.append(text("futile.cards_copies"))

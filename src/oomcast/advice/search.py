@@ -24,6 +24,12 @@ LONG_RUN = 200  # steps, from which a look at the worst batches alone saves time
 DOUBTFUL = 0.85
 # Room to leave for fragmentation, without and with expandable segments.
 SLACK = {False: 1.08, True: 1.01}
+_CLASHES = (
+    ("guard", "batch"), ("guard", "loss"), ("guard", "checkpointing"), ("zero", "optimizer"),
+    ("zero", "adafactor"), ("ddp", "one-card"),
+)  # fmt: skip
+# Under these causes, a fix that lacks one of these remedies would only put the failure off.
+_AT_THE_ROOT = {"leak": {"leak"}, "data-parallel": {"ddp", "one-card"}}
 
 
 @dataclass
@@ -63,6 +69,8 @@ class Shortlist:
         self._limit = result.fullest.limit
         self._expandable = "expandable_segments:True" in result.setup.allocator
         self._candidates = _combinations(remedies(job, result), views(result))
+        roots = _AT_THE_ROOT.get(result.cause or "", set())
+        self._candidates = [c for c in self._candidates if c.names & roots] or self._candidates
         self._errors: dict[frozenset[str], float] = {}  # true need over estimate
         self._broken: list[frozenset[str]] = []
         self._working: set[str] = set()
@@ -115,9 +123,7 @@ def _compatible(chosen: tuple[Remedy, ...]) -> bool:
     keys = [key for remedy in chosen for key in remedy.changes]
     if len(names) < len(chosen) or len(set(keys)) < len(keys):
         return False
-    clashes = (("guard", "batch"), ("guard", "loss"), ("guard", "checkpointing"),
-               ("zero", "optimizer"), ("zero", "adafactor"))  # fmt: skip
-    return not any(first in names and second in names for first, second in clashes)
+    return not any(first in names and second in names for first, second in _CLASHES)
 
 
 def _after(chosen: tuple[Remedy, ...], view: View) -> float:

@@ -21,7 +21,4 @@ _TABLE = (
 
 
 def remedies(job: Job, result: Result) -> list[Remedy]:
-    found = [remedy for source in _TABLE for remedy in source(job, result)]
-    if result.cause == "leak" and any(remedy.name == "leak" for remedy in found):
-        return [remedy for remedy in found if remedy.name in ("leak", "batch", "checkpointing")]
-    return found
+    return [remedy for source in _TABLE for remedy in source(job, result)]

@@ -30,12 +30,23 @@ _OFFLOADED = {
 
 
 def launcher(job: Job, result: Result) -> Remedies:
-    if result.setup.parallelism == "data-parallel" and is_plain_python(job.command):
-        own = min(usage.needed_allocated for usage in result.usages) / (result.needs or 1)
-        yield Remedy(
-            "cards", text("fixes.ddp"), {"ddp": result.gpus},
-            lambda view: scaled(view, **dict.fromkeys(view, own)), 0.8,
-        )  # fmt: skip
+    """Ways out of nn.DataParallel. Either leaves a card with what the least loaded one has now."""
+    setup = result.setup
+    if setup.parallelism != "data-parallel":
+        return
+    own = min(usage.needed_allocated for usage in result.usages) / (result.needs or 1)
+
+    def effect(view: View) -> View:
+        return scaled(view, **dict.fromkeys(view, own))
+
+    caveat = None if setup.counts_items else text("fixes.own_rows")
+    if is_plain_python(job.command) and has_trainer(result):  # a loop has to wrap its own model
+        yield Remedy("ddp", text("fixes.ddp"), {"ddp": result.gpus}, effect, 0.8, caveat=caveat)
+    if has_trainer(result):
+        changes = {"gpus": 1, "accumulation": setup.accumulation * result.gpus}
+        harm, caveat = (SAME, None) if setup.counts_items else (WEIGHTING, text("fixes.mean_loss"))
+        title = text("fixes.one_card")
+        yield Remedy("one-card", title, changes, effect, 0.8 * result.gpus, harm, caveat)
 
 
 def _sharded(view: View, before: int, after: int, world: int) -> View:

@@ -34,6 +34,8 @@ def precision(job: Job, result: Result) -> Remedies:
     dtype = "bfloat16" if half == "bf16" else "float16"
     state = 1.0 if setup.lora_rank else 0.5
     factors = {"weights": 0.5, "gradients": state, "optimizer": state, "activations": passing}
+    fused = "math" in setup.attention_kernels and half == "bf16"  # fp32 kept it from flash
+    factors["attention"] = 0.01 if fused else 1.0
     yield Remedy(
         "precision", text("fixes.dtype", dtype=dtype), changes | {"dtype": dtype},
         lambda view: scaled(view, buffers=0.2, **factors), 0.9, NUMERICS,

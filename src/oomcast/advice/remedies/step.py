@@ -116,7 +116,8 @@ def guard(job: Job, result: Result) -> Remedies:
 
 
 def checkpointing(job: Job, result: Result) -> Remedies:
-    if result.setup.checkpointing:
+    ignored = any(note.text.id == "findings.checkpointing" for note in result.notes("finding"))
+    if result.setup.checkpointing or ignored:
         return
     layers = result.setup.layers or 16
     changes: Changes = {"checkpointing": True}

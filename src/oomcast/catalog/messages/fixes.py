@@ -83,4 +83,12 @@ MESSAGES = {
         "The total batch is {factor} times as large.",
         "总批大小变为原来的 {factor} 倍。",
     ),
+    "one_card": (
+        "one card, with accumulation",
+        "只用一张卡，加梯度累积",
+    ),
+    "own_rows": (
+        "A loss that is computed outside the model will see only its own card's rows.",
+        "如果损失是在模型之外计算的，它将只能看到本卡上的样本。",
+    ),
 }
