@@ -25,6 +25,10 @@ MESSAGES = {
         "Kernels from the Hub were forecast as the plain PyTorch layers that they replace, which usually need more.",
         "来自 Hub 的算子按其替代的普通 PyTorch 层预测，后者通常占用更多显存。",
     ),
+    "no_triton": (
+        "Triton is not installed here, so TRL took its plain PyTorch loss. A GPU machine takes the Triton one: `pip install triton` to forecast that.",
+        "此环境未安装 Triton，TRL 因此改用普通的 PyTorch 损失。GPU 机器上会使用 Triton 版本：运行 `pip install triton` 后即可按其预测。",
+    ),
     "bundled": (
         "The config of {model} could not be fetched, so its bundled dimensions were used.",
         "无法获取 {model} 的配置，已改用内置的模型尺寸。",

@@ -10,9 +10,10 @@ from oomcast.virtual.libraries import (
     safetensors,
     transformers,
     triton,
+    trl,
 )
 
-LIBRARIES = (safetensors, hub, transformers, bitsandbytes, flash_attn, kernels, triton)
+LIBRARIES = (safetensors, hub, transformers, bitsandbytes, flash_attn, kernels, triton, trl)
 
 
 def install() -> None:

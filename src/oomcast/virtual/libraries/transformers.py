@@ -22,6 +22,7 @@ from oomcast.virtual.machine import machine
 HUB_OPTIONS = ("cache_dir", "local_files_only", "token", "revision", "subfolder")
 
 loaded: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # to checkpoint dtypes
+_declared: dict[str, Any] = {}  # each config's dtype, before the job's own options replace it
 _stored: list[Any] = []
 
 
@@ -40,16 +41,18 @@ def _patch_configs(module: Any) -> None:
     @patching.wrap(base, "_get_config_dict")
     def _(original: Any, cls: Any, name: Any, **kwargs: Any) -> Any:
         try:
-            return original(cls, name, **dict(kwargs))
+            found, unused = original(cls, name, **dict(kwargs))
         except OSError:  # gated, or no network
             known = None if os.path.exists(name) else find_model(str(name), exact=True)
             if known is None or os.path.isabs(name) or str(name).startswith("."):
                 raise
-        machine.note("assumption", "bundled", model=str(name))
-        folder = tempfile.mkdtemp()
-        with open(os.path.join(folder, "config.json"), "w") as file:
-            json.dump(known.config(), file)
-        return original(cls, folder, **{**kwargs, "subfolder": ""})
+            machine.note("assumption", "bundled", model=str(name))
+            folder = tempfile.mkdtemp()
+            with open(os.path.join(folder, "config.json"), "w") as file:
+                json.dump(known.config(), file)
+            found, unused = original(cls, folder, **{**kwargs, "subfolder": ""})
+        _declared[str(name)] = found.get("dtype") or found.get("torch_dtype")
+        return found, unused
 
 
 def _patch_loading(module: Any) -> None:
@@ -125,7 +128,7 @@ def _skeleton(cls: Any, config: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _stored_dtype(config: Any, name: str) -> Any:
-    dtype = vars(config).get("dtype") or vars(config).get("torch_dtype")
+    dtype = _declared.get(name, vars(config).get("dtype") or vars(config).get("torch_dtype"))
     dtype = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
     if isinstance(dtype, torch.dtype):
         return dtype
