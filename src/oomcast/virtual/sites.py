@@ -30,7 +30,8 @@ def current() -> Site | None:
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:
         file = frame.f_code.co_filename
-        if not _skipped[file]:
+        # A method that a library has rewritten with `exec` has no line to show.
+        if not _skipped[file] and not (file == "<string>" and "__file__" in frame.f_globals):
             return file, frame.f_lineno
         frame = frame.f_back
     return None

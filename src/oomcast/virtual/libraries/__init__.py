@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from oomcast.virtual.libraries import (
+    axolotl,
     bitsandbytes,
     flash_attn,
     hub,
@@ -13,7 +14,17 @@ from oomcast.virtual.libraries import (
     trl,
 )
 
-LIBRARIES = (safetensors, hub, transformers, bitsandbytes, flash_attn, kernels, triton, trl)
+LIBRARIES = (
+    safetensors,
+    hub,
+    transformers,
+    bitsandbytes,
+    flash_attn,
+    kernels,
+    triton,
+    trl,
+    axolotl,
+)
 
 
 def install() -> None:
