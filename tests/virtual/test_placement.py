@@ -110,6 +110,27 @@ def test_tensors_larger_than_ram_exist_and_the_process_can_still_fork():
 
 
 @on_gpu()
+def test_activations_that_a_hook_offloads_leave_the_card():
+    states = torch.ones(MIB, device="cuda", requires_grad=True)
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):
+        loss = states.exp().sin().sum()
+    assert allocated() == 4 * MIB + 512
+    loss.backward()
+    assert states.grad.is_cuda
+
+
+@on_gpu()
+def test_packed_sequences_and_ctc_take_their_lengths_from_the_host():
+    rnn, lengths = torch.nn.utils.rnn, torch.tensor([50, 30])
+    packed = rnn.pack_padded_sequence(torch.rand(50, 2, 99, device="cuda"), lengths)
+    states = rnn.pad_packed_sequence(torch.nn.GRU(99, 99).cuda()(packed)[0])[0]
+    targets = torch.ones(2, 5, dtype=torch.int64, device="cuda")
+    loss = torch.nn.functional.ctc_loss(states, targets, lengths, torch.tensor([5, 5]))
+    loss.backward()
+    assert states.shape == (50, 2, 99) and loss.is_cuda
+
+
+@on_gpu()
 def test_each_stream_has_its_own_pool():
     torch.empty(MIB, device="cuda")
     with torch.cuda.stream(torch.cuda.Stream()):

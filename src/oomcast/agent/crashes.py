@@ -21,7 +21,8 @@ _PACKAGE = os.path.dirname(oomcast.__file__) + os.sep
 _NO_CARD = re.compile(
     r"not compiled with CUDA|not linked with support for cuda|no NVIDIA driver|libcuda|"
     r"'(?:CUDA|Meta)' backend|[Mm]eta (?:kernel|tensors)|fake impl|torch\._C' has no attribute|"
-    r"dummy base class|storage that is not resizable|without ATen_cuda|ATen_cuda library"
+    r"dummy base class|SparseTensorImpl|"
+    r"storage that is not resizable|without ATen_cuda|ATen_cuda library"
 )
 # In our code, these pass the job's own call on, or refuse it as CUDA would.
 _ON_BEHALF = ("CALL_FUNCTION_EX", "RAISE_VARARGS", "RERAISE")

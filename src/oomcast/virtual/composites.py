@@ -23,6 +23,7 @@ def install() -> None:
         aten.dropout.default: _dropout,
         aten.softmax.int: functools.partial(_softmax, aten.softmax.int, aten._softmax),
         aten.log_softmax.int: functools.partial(_softmax, aten.log_softmax.int, aten._log_softmax),
+        aten.ctc_loss.Tensor: _ctc_loss,
         aten.one_hot.default: _one_hot,
         aten.scaled_dot_product_attention.default: attention.scaled_dot_product,
     }
@@ -66,6 +67,12 @@ def _one_hot(indices: Any, classes: int = -1) -> Any:
         result = decompose(aten.one_hot.default, indices, classes)
         tags.attach(result, tag.gpu, tag.trust, "one_hot")
     return result
+
+
+def _ctc_loss(scores: Any, targets: Any, lengths: Any, target_lengths: Any, *rest: Any) -> Any:
+    """C++ would move the lengths to the card, had it known of one."""
+    lengths, target_lengths = lengths.tolist(), target_lengths.tolist()
+    return decompose(aten.ctc_loss.IntList, scores, targets, lengths, target_lengths, *rest)
 
 
 def _rms_norm(source: Any, shape: Any, weight: Any = None, eps: Any = None) -> Any:

@@ -15,7 +15,7 @@ from oomcast.virtual.machine import machine
 from oomcast.virtual.streams import card_index
 from oomcast.virtual.thread import here
 
-CUDA_VERSION = "12.8"
+CUDA_VERSION, NCCL_VERSION = "12.8", (2, 27, 5)
 
 
 def install() -> None:
@@ -28,6 +28,8 @@ def install() -> None:
         patching.replace(internals.C, name, function, create=True)
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         patching.replace(torch.cuda.nvtx, name, _nothing)
+    patching.replace(torch.cuda.nccl, "version", lambda: NCCL_VERSION)
+    patching.wrap(torch.autograd.profiler.profile, "__init__")(_profile_the_host)
     for name, ours in (("Stream", streams.Stream), ("Event", streams.Event)):
         if hasattr(torch, name):
             patching.replace(torch, name, streams.generic(getattr(torch, name), ours))
@@ -37,6 +39,11 @@ def install() -> None:
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
     return None
+
+
+def _profile_the_host(original: Any, *args: Any, **kwargs: Any) -> None:
+    """Asked for CUDA's events, a profiler would print a stack trace for every op."""
+    original(*args, **{k: v for k, v in kwargs.items() if k not in ("use_device", "use_cuda")})
 
 
 def _properties(device: Any = None) -> Any:

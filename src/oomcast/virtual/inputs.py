@@ -44,7 +44,7 @@ class Inputs:
 
     def refuse_mixed(self, name: str) -> None:
         """As CUDA does, but only for what Python passed: C++ may have made a tensor unseen."""
-        if name in operators.CROSSING or here.call is None:
+        if name in operators.CROSSING or here.call is None or here.quiet:
             return
         passed = {id(peek(tensor)) for tensor in tensors_in(here.call) if tensor.dim()}
         for tensor, tag in zip(self.tensors, self.tags, strict=True):

@@ -18,6 +18,7 @@ storage_of = TensorBase.untyped_storage
 native_device = TensorBase.device.__get__
 without_function_mode = C.DisableTorchFunction
 function_mode_is_on = C._is_torch_function_mode_enabled
+with_function_mode = C._EnableTorchFunction
 without_dispatch_mode = C._DisableTorchDispatch
 parse_to = C._nn._parse_to
 

@@ -21,6 +21,7 @@ def install() -> None:
     variable = torch.autograd.Variable
     patching.replace(variable, "_execution_engine", _Engine(variable._execution_engine))
     patching.wrap(threading.Thread, "start")(_start_thread)
+    patching.wrap(torch.autograd.graph.saved_tensors_hooks, "__init__")(_watch_packing)
     os.register_at_fork(before=generators.pay, after_in_child=_leave_in_child)
     _enter()
 
@@ -68,9 +69,31 @@ def _start_thread(original: Any, thread: Any) -> Any:
     return original(thread)
 
 
-class _Engine:
-    """The function mode is off within the call that starts backward, but its hooks need it."""
+@contextlib.contextmanager
+def _calling_back() -> Iterator[None]:
+    """The function mode is off within a torch function, but Python that this calls needs it."""
+    missing = not internals.has_function_mode(placement.mode)
+    if missing:
+        internals.push_function_mode(placement.mode)
+    try:
+        yield
+    finally:
+        if missing:
+            internals.pop_function_mode()
 
+
+def _watch_packing(original: Any, hooks: Any, pack_hook: Any, unpack_hook: Any) -> None:
+    """A hook that offloads activations makes tensors on the host, in the middle of a card's op."""
+
+    def pack(tensor: Any) -> Any:
+        with internals.with_function_mode(), _calling_back(), setting(target=None):
+            return pack_hook(tensor)
+
+    plain = here.unseen or getattr(pack_hook, "__module__", "") == "torch.utils.checkpoint"
+    original(hooks, pack_hook if plain else pack, unpack_hook)
+
+
+class _Engine:
     def __init__(self, engine: Any) -> None:
         self._engine = engine
 
@@ -80,13 +103,6 @@ class _Engine:
     def run_backward(self, roots: Any, *args: Any, **kwargs: Any) -> Any:
         if here.unseen:
             return self._engine.run_backward(roots, *args, **kwargs)
-        missing = not internals.has_function_mode(placement.mode)
         first = next((gpu_of(root) for root in roots if isinstance(root, torch.Tensor)), HOST)
-        if missing:
-            internals.push_function_mode(placement.mode)
-        try:
-            with setting(backward=True, call=None, target=None, last=first):
-                return self._engine.run_backward(roots, *args, **kwargs)
-        finally:
-            if missing:
-                internals.pop_function_mode()
+        with _calling_back(), setting(backward=True, call=None, target=None, last=first):
+            return self._engine.run_backward(roots, *args, **kwargs)

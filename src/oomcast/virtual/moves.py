@@ -12,7 +12,7 @@ from oomcast.virtual.tags import gpu_of
 from oomcast.virtual.thread import HOST, here
 
 _native_to = internals.TensorBase.to
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PLAIN = (torch.Tensor, torch.nn.Parameter, torch.nn.UninitializedParameter)
 
 
 def as_device(device: Any) -> Any:

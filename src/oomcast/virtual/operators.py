@@ -27,11 +27,13 @@ COSTLY = BLAS | _names("convolution convolution_backward _grouped_mm")
 # They take tensors from several devices.
 CROSSING = _names(
     "copy_ _foreach_copy_ index index_put index_put_ _index_put_impl_ _unsafe_index "
-    "_unsafe_index_put _pack_padded_sequence _ctc_loss is_same_size"
+    "_unsafe_index_put _pack_padded_sequence _ctc_loss _ctc_loss_backward is_same_size"
 )
 # Under a dispatch mode, PyTorch calls these where on CUDA it calls their in-place forms.
 DONATING = _names("add scatter scatter_add index_add index_put")
 SCATTERING = _names("scatter scatter_ scatter_add scatter_add_ index_put index_put_")
+# Their shapes follow from lengths that are held in a tensor.
+READ_LENGTHS = _names("_pack_padded_sequence _ctc_loss _ctc_loss_backward")
 LAST_FIRST = _names("native_dropout")  # the order in which they allocate their outputs
 # Ops that choose among positions: which of their outputs holds the indices.
 CHOOSING = {"topk": 1, "sort": 1, "max": 1, "min": 1, "argmax": 0, "argmin": 0, "multinomial": 0}

@@ -24,7 +24,12 @@ _workspaces: dict[tuple[int, bool, int, int], Tag] = {}
 def produce(
     operator: Operator, args: Arguments, kwargs: dict[str, Any], inputs: Inputs, gpu: int
 ) -> Any:
-    plan = plan_of(operator.op, args, kwargs)
+    if operator.name in operators.READ_LENGTHS:
+        return _run_regardless(operator, args, kwargs, gpu)
+    try:
+        plan = plan_of(operator.op, args, kwargs)
+    except NotImplementedError:  # it has no meta kernel
+        return _run_regardless(operator, args, kwargs, gpu)
     before = hold(plan.before, gpu, operator.label) if plan.before else None
     exact = gpu == HOST and inputs.trust == KNOWN and not inputs.hollow
     if machine.compute or exact or contents.affordable(operator, plan, inputs):
@@ -36,6 +41,17 @@ def produce(
     if operator.blas and gpu != HOST:
         open_workspace(gpu, operator.name == "addmm" and args[0].dim() == 1)
     del before
+    return result
+
+
+def _run_regardless(operator: Operator, args: Arguments, kwargs: dict[str, Any], gpu: int) -> Any:
+    """The CPU's kernel gives the shapes. Hollow pages read as zeros."""
+    result = execute(operator, args, kwargs, gpu)
+    outputs = tags.tensors_in([result])
+    for tensor in outputs[:1] if operator.name == "_pack_padded_sequence" else outputs:
+        tags.attach(tensor, gpu, KNOWN, operator.label)
+        if not machine.compute:
+            tags.forget(tensor)
     return result
 
 

@@ -48,6 +48,7 @@ def install() -> None:
     for name in ("size", "nbytes"):
         patching.wrap(torch.UntypedStorage, name)(_storage_size)
     patching.replace(internals.C, "_group_tensors_by_device_and_dtype", _group)
+    patching.wrap(torch, "set_default_tensor_type")(_set_default_type)
     for name, dtype in LEGACY_TYPES.items():
         legacy = _Legacy(f"{name}Tensor", (), {"dtype": dtype, "is_cuda": True})
         patching.replace(torch.cuda, f"{name}Tensor", legacy, create=True)
@@ -82,6 +83,16 @@ class _Legacy(type):
 
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, Tensor) and value.is_cuda and value.dtype is cls.dtype
+
+
+def _set_default_type(original: Any, kind: Any) -> None:
+    if isinstance(kind, str) and kind.startswith("torch.cuda."):
+        kind = getattr(torch.cuda, kind.rpartition(".")[2])
+    torch.set_default_device("cuda" if isinstance(kind, _Legacy) else None)
+    if isinstance(kind, _Legacy):
+        torch.set_default_dtype(kind.dtype)
+    else:
+        original(kind)
 
 
 def _type(original: Any, tensor: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
