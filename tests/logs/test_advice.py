@@ -109,3 +109,11 @@ def test_two_jobs_logs_keep_their_settings_apart(tmp_path):
     first, second = explain([tmp_path / "one.log", tmp_path / "two.log"]).failures
 
     assert ("torchrun" in first.command, "torchrun" in second.command) == (True, False)
+
+
+@pytest.mark.parametrize("config", ["{}", '{"vocab_size": -4}', '{"vocab_size": NaN}'])
+def test_a_config_with_no_vocabulary_is_refused(tmp_path, config):
+    (tmp_path / "config.json").write_text(config)
+
+    with pytest.raises(InputError, match="vocab_size = "):
+        answer(WHOLE, model=str(tmp_path))

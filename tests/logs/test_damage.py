@@ -30,6 +30,8 @@ SAVED = {
     "syslog": prefixed("Mar  1 10:11:12 node7 python[4411]: "),
     "kaggle": prefixed("412.7s 88 "),
     "ray": prefixed("\x1b[36m(RayTrainWorker pid=311)\x1b[0m "),
+    "compose": prefixed("trainer-1  | "),
+    "relayed": prefixed("SUBPROCESS: "),
     "quoted": prefixed("> "),
     "rank": prefixed("[rank0]: "),
 }

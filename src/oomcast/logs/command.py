@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from oomcast.logs.lines import Line
 
 LONGEST = 200  # lines of one command
+MOST_TRIED = 10
+_HINTS = ("python", "run ", "deepspeed ", "launch", " train", "swift ", "trl ")
 _TYPED = re.compile(
     r"(?<![\w/.-])((?:[A-Z_]{3,40}=\S{1,200} +){0,12})"
     r"(torchrun +\S|deepspeed +(?:--|\S+\.py)|accelerate launch|llamafactory-cli +train"
@@ -34,16 +36,17 @@ class Command:
 
 def find_command(lines: Sequence[Line], failure: Line) -> Command | None:
     """The last before the failure, or else the first after it."""
-    found = None
-    for at, line in enumerate(lines):
-        if found and line.index > failure.index:
-            break
-        if any(
-            part in line.text
-            for part in ("python", "run ", "deepspeed ", "launch", " train", "swift ", "trl ")
-        ):
-            found = _listed(line) or _typed(lines[at : at + LONGEST]) or found
-    return found
+    starts = [
+        at
+        for at, line in enumerate(lines)
+        if any(part in line.text for part in _HINTS)
+        and (_LISTED.search(line.text) or _TYPED.search(line.text))
+    ]
+    before = [at for at in starts if lines[at].index <= failure.index]
+    for at in [*reversed(before), *starts[len(before) :]][:MOST_TRIED]:
+        if found := _listed(lines[at]) or _typed(lines[at : at + LONGEST]):
+            return found
+    return None
 
 
 def _listed(line: Line) -> Command | None:

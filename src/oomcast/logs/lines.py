@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ _PREFIX = re.compile(
     r"|\(\w[^()]{0,60}pid=[^()]{0,60}\)|(?:\d{1,3}\.){3}\d{1,3}: "  # Ray, pdsh
     r"|[\w.-]{1,40} [\w.-]{1,40}\[\d+\]: |[>|│](?!=)))*"  # syslog; quotes and boxes
 )
+_TAG = re.compile(r"[A-Za-z][\w.-]{0,40}(?::| {1,20}\|) ")
 _RANK = re.compile(r"\[rank(\d{1,5})\]:? ?")
 _SPEAKER = re.compile(
     r"\[([\w-]{1,39})\]|([\w-]{1,39}) (?:commented|· comment|· description)\b.{0,60}"
@@ -67,7 +69,7 @@ def read_lines(runs: list[tuple[int, str]], file: str = "", start: int = 0) -> l
     for first, run in runs:
         follows_blank = True
         ending = "\n" if "\n" in run or len(runs) > 1 else "\r"
-        for number, raw in enumerate(_tidy(run).split(ending), first):
+        for number, raw in enumerate(_untagged(_tidy(run).split(ending)), first):
             count = len(lines)
             for words, rank in _pieces(raw):
                 if follows_blank and (who := _SPEAKER.fullmatch(words)):
@@ -85,6 +87,14 @@ def _tidy(run: str) -> str:
     if run.isascii():
         return run
     return unicodedata.normalize("NFKC", run).translate(str.maketrans("“”‘’−", "\"\"''-"))
+
+
+def _untagged(raws: list[str]) -> Iterator[str]:
+    """A wrapper or a container puts its name before each line of a traceback that it relays."""
+    for tag, group in itertools.groupby(raws, lambda raw: (_TAG.match(raw) or [""])[0]):
+        lines = list(group)
+        relayed = tag and len(lines) > 2 and any('File "' in raw or "│" in raw for raw in lines)
+        yield from (raw[len(tag) :] for raw in lines) if relayed else lines
 
 
 def _pieces(raw: str) -> Iterator[tuple[str, int | None]]:

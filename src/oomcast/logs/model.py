@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from oomcast.catalog.models import MODELS, find_model, nearest_models
 from oomcast.catalog.text import text
@@ -65,18 +66,25 @@ def given_model(name: str) -> Dimensions:
                 values = json.loads(file.read(LARGEST_CONFIG))
             values = {**values, **(values.get("text_config") or values.get("llm_config") or {})}
             keys = ("hidden_size", "intermediate_size", "num_attention_heads")
-            hidden, intermediate, heads = (int(values.get(key) or 0) for key in keys)
-            title, vocabulary = config.resolve().parent.name, int(values["vocab_size"])
+            hidden, intermediate, heads = (_count(values, key, 0) for key in keys)
+            title, vocabulary = config.resolve().parent.name, _count(values, "vocab_size")
             return Dimensions(
                 title, _by_name(title).parameters, vocabulary, hidden, intermediate, heads
             )
-    except (OSError, ValueError, KeyError, TypeError, OverflowError) as error:
-        raise InputError(text("explain.bad_config", name=name, reason=repr(error))) from error
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise InputError(text("explain.bad_config", name=name, reason=str(error))) from error
     found = _by_name(name)
     if not found.vocabulary:
         nearest = nearest_models(name) or [MODELS[3].name]
         raise InputError(text("explain.unknown_model", name=name, nearest=nearest))
     return found
+
+
+def _count(config: dict[str, Any], key: str, default: int | None = None) -> int:
+    value = config.get(key) or default
+    if not re.fullmatch(r"\d{1,9}(?:\.0)?", str(value)):
+        raise ValueError(f"{key} = {str(value)[:40]}")
+    return int(float(str(value)))
 
 
 def model_of(job: Job, lines: Sequence[Line], frames: Sequence[Frame]) -> Dimensions:

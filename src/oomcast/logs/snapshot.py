@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from oomcast.catalog.text import text
-from oomcast.diagnosis.causes import PASSING
+from oomcast.diagnosis.causes import PASSING, Cause
 from oomcast.diagnosis.evidence import Evidence
 from oomcast.diagnosis.rules import diagnose
 from oomcast.logs import marks, remedies
@@ -51,6 +51,7 @@ def explain_snapshot(snapshot: Snapshot) -> Diagnosis:
         _compare_passes(
             evidence, passes, series, failure if snapshot.stacks[failure.stack].frames else None
         )
+    unclear = Cause("activations", "low", [text("clues.no_stacks")])
     diagnosis = Diagnosis(
         headline=text(
             "explain.headline_snapshot" if failure else "explain.headline_healthy",
@@ -65,7 +66,7 @@ def explain_snapshot(snapshot: Snapshot) -> Diagnosis:
             snapshot.device_free,
             reserved,
         ),
-        causes=diagnose(evidence)[:3],
+        causes=diagnose(evidence)[:3] or [unclear] * bool(failure),
         memory={"tensors": allocated, "cache": max(0, reserved - allocated)},
         holdings=_holdings(snapshot, live, kinds),
         series=series,

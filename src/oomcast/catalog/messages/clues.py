@@ -300,4 +300,13 @@ MESSAGES = {
         "`oomcast run` watched this job, and measured it.",
         "`oomcast run` 监测了这个任务，这是它实测的结论。",
     ),
+    "no_stacks": (
+        "The snapshot has too few stacks to say whose tensors these are. Activations are the commonest cause.",
+        "快照中的调用栈太少，看不出这些张量属于谁。激活值是最常见的原因。",
+    ),
+    "first_use": (
+        "Loading is the job's first use of the card, and a model that is too large fails in PyTorch's allocator, with figures.",
+        "加载模型是任务第一次使用这张卡；如果是模型太大，报错会来自 PyTorch 的分配器并带有具体数字。",
+    ),
+    "listed_full": ("A card is listed as nearly full.", "粘贴的信息显示有一张卡几乎已满。"),
 }

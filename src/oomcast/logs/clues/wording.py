@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Iterator
 
@@ -9,7 +10,9 @@ from oomcast.catalog.text import LANGUAGES
 from oomcast.diagnosis.causes import FAINT, FAIR, ORDER, STRONG, WEAK, Clue, title
 from oomcast.logs.cases import ABSURD, Case
 from oomcast.logs.clues.clue import clue
-from oomcast.logs.lines import OURS
+from oomcast.logs.lines import OURS, Line
+
+_USE = re.compile(r"(\d{3,6}) ?(?:MiB)? / +(\d{4,6}) ?Mi?B")
 
 # What a failure with no figures suggests, by its kind in formats.FORMATS.
 WITHOUT_FIGURES: dict[str, dict[str, int]] = {
@@ -56,6 +59,19 @@ def wording(case: Case) -> Iterator[Clue]:
         elif frame := case.marked("context"):
             yield clue("other-process", FAIR, "no_context", frame)
             yield clue("placement", WEAK + FAINT, "maybe_placement", None)
+        elif case.phase[0] == "setup" and not case.marked("building_state"):
+            yield clue("other-process", STRONG, "first_use", case.phase[1])
+            yield clue("placement", WEAK, "maybe_placement", None)
+    if message.kind in ("driver", "library") and (line := _full_card(case)):
+        yield clue("other-process", FAIR, "listed_full", line)
+
+
+def _full_card(case: Case) -> Line | None:
+    """In pasted output of nvidia-smi or gpustat."""
+    for line in (*case.message.lead, *case.message.trail):
+        if (use := _USE.search(line.text)) and int(use[1]) > 0.9 * int(use[2]):
+            return line
+    return None
 
 
 def _measured(case: Case) -> Iterator[Clue]:

@@ -36,7 +36,7 @@ class Chart:
     legend: list[tuple[str, Words]] = field(default_factory=list)
     x_ticks: list[tuple[float, Words]] = field(default_factory=list)
     y_ticks: list[tuple[float, str]] = field(default_factory=list)
-    limits: list[tuple[float, Words]] = field(default_factory=list)
+    limits: list[float] = field(default_factory=list)
     marks: list[tuple[float, float, Words]] = field(default_factory=list)
     tips: list[Tip] = field(default_factory=list)
 
@@ -63,7 +63,8 @@ class Chart:
         self.area(kind, "", [(place + 0.06, top), (place + 0.94, top)])
 
     def limit(self, value: float, label: Words) -> None:
-        self.limits.append((self.y(value), label))
+        self.limits.append(self.y(value))
+        self.legend.append(("dashed", label))
 
     def mark(self, x: float, y: float, label: Words) -> None:
         self.marks.append((self.x(x), self.y(y), label))

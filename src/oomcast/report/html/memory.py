@@ -107,7 +107,8 @@ def _timeline(timeline: Timeline, limit: int, width: int) -> Panel:
     base: Points = [(at, 0) for at in places]
     for kind, sizes in series.items() if places else ():
         top = [(at, below + sizes[at]) for at, (_, below) in zip(places, base, strict=True)]
-        chart.area(kind, text(f"plan.kind_{kind}"), top, base)
+        visible = max(sizes) > chart.most / 500
+        chart.area(kind, text(f"plan.kind_{kind}") if visible else "", top, base)
         base = top
     for at in places:
         parts = [_sized(kind, sizes[at]) for kind, sizes in reversed(series.items()) if sizes[at]]
