@@ -85,7 +85,9 @@ def samples(kind, count, longest=40, shortest=14):
 
 def collator(kind, side="right"):
     def pad(rows, value):
-        return pad_sequence(rows, batch_first=True, padding_value=value, padding_side=side)
+        if side == "left":
+            return pad_sequence([row.flip(0) for row in rows], True, value).flip(1)
+        return pad_sequence(rows, True, value)
 
     def collate(chosen):
         rows = [sample["ids"] for sample in chosen]

@@ -7,8 +7,10 @@ import gc
 import json
 import os
 import sys
+from unittest import mock
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from oomcast import guard, virtual
 from oomcast.capture.file import Writer
@@ -82,6 +84,40 @@ def limited(kind, share, rows="4", length="256", layers="4", words="300", attent
     guarded = train(True)[0]
     error = jobs.difference(guarded, plain)
     return {"error": error, "kinds": sorted(guarded.kinds), "limit": limit, "unguarded": peak}
+
+
+def deepspeed(stage):
+    """ZeRO on one rank, told that there is little room, so that it splits beforehand."""
+    from deepspeed.utils import safe_get_full_fp32_param
+    from guard import jobs
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+    from oomcast.guard.memory import Gauge
+
+    config = {
+        "zero_optimization": {"stage": int(stage)},
+        "train_micro_batch_size_per_gpu": "auto",
+        "gradient_accumulation_steps": "auto",
+        "zero_allow_untested_optimizer": True,
+    }
+    unset_hf_deepspeed_config()  # under which a model would be built in shards
+    updates, models = [], [jobs.build("text") for _ in range(2)]
+
+    def train(guarded):
+        with register_optimizer_step_pre_hook(lambda *_: updates.append(guarded)):
+            outcome = jobs.train("text", models.pop(), guard=guarded, deepspeed=config)
+        weights = outcome.trainer.model.named_parameters()
+        return {n: safe_get_full_fp32_param(p).detach().cpu().clone() for n, p in weights}, outcome
+
+    plain, _ = train(False)
+    with mock.patch.object(Gauge, "allocated", lambda gauge: int(0.98 * gauge.limit - 5e6)):
+        weights, outcome = train(True)
+    counts = [updates.count(False), updates.count(True)]
+    return {
+        "error": jobs.worst_error(weights, plain),
+        "kinds": sorted(outcome.kinds),
+        "updates": counts,
+    }
 
 
 if __name__ == "__main__":

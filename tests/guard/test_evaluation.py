@@ -1,5 +1,6 @@
 import numpy
 import pytest
+import transformers
 from guard import jobs
 
 from oomcast.guard.callback import GuardCallback
@@ -36,6 +37,26 @@ def test_split_batches_give_the_same_loss_and_predictions(tmp_path, kind, settin
     if plain.predictions is not None:
         numpy.testing.assert_allclose(guarded.predictions, plain.predictions, atol=1e-6)
         numpy.testing.assert_array_equal(guarded.label_ids, plain.label_ids)
+
+
+def test_generation_is_split_and_its_loss_stays_a_mean(tmp_path):
+    def generate(model, guard):
+        args = transformers.Seq2SeqTrainingArguments(
+            tmp_path, predict_with_generate=True, generation_max_length=4, use_cpu=True,
+            remove_unused_columns=False, report_to="none", disable_tqdm=True,
+        )  # fmt: skip
+        with jobs.listening(watch_only=not guard) as events:
+            extra = {"data_collator": jobs.collator("seq2seq"), "callbacks": [GuardCallback()]}
+            trainer = transformers.Seq2SeqTrainer(model, args, **extra)
+            return trainer.predict(jobs.samples("seq2seq", 8)), jobs.Outcome(None, [], events).kinds
+
+    plain, _ = generate(jobs.build("seq2seq", attention="eager"), False)
+
+    guarded, kinds = generate(jobs.wall(jobs.build("seq2seq", attention="eager"), "split"), True)
+
+    assert "evaluation" in kinds
+    assert guarded.metrics["test_loss"] == pytest.approx(plain.metrics["test_loss"], rel=1e-6)
+    numpy.testing.assert_array_equal(guarded.predictions, plain.predictions)
 
 
 @pytest.mark.parametrize("joined", [True, False])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +15,7 @@ from oomcast.guard import check, known, nested
 from oomcast.guard.deferred import Deferred
 from oomcast.guard.judge import Judge, Verdict
 from oomcast.guard.kit import Kit
+from oomcast.guard.memory import Gauge
 from oomcast.guard.planner import Part
 from oomcast.guard.rows import Rows
 from oomcast.guard.session import Log, Session
@@ -53,13 +53,14 @@ class _Evaluation:
         self._trainer, self._session, self.log = trainer, session, log
         self._part: Part | None = None
         self.kit: Kit | None = None
+        self.gauge = Gauge(trainer.model, session.memory_limit)
 
     def step(self, original: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if self.kit is None:
             self.kit = Kit(model, self._session, self.log, training=False)
             self._judge = Judge(self.kit)
 
-        def call(batch: Any) -> Any:
+        def call(batch: Any, *_: Any) -> Any:
             return original(model, batch, *args, **kwargs)
 
         parallel = self.kit.ranks.lockstep or isinstance(model, torch.nn.DataParallel)
@@ -68,13 +69,9 @@ class _Evaluation:
         # The count of labels is a collective, and is that of the whole batch for every part.
         counter = getattr(self._trainer, "_get_num_items_in_batch", None)
         count = counter([inputs], self._trainer.args.device) if counter else None
-        forward = functools.partial(self._loss, model, count)
+        work = Work(inputs, call, lambda batch: call(batch)[0], count, self._trainer)
         with setting(self._trainer, "_get_num_items_in_batch", lambda *_, **__: count):
-            return self._until_done(self.kit, Work(inputs, call, forward, count, self._trainer))
-
-    def _loss(self, model: Any, count: Any, batch: Any) -> Any:
-        extra = {} if count is None else {"num_items_in_batch": count}
-        return self._trainer.compute_loss(model, self._trainer._prepare_inputs(batch), **extra)
+            return self._until_done(self.kit, work)
 
     def _until_done(self, kit: Kit, work: Work) -> Any:
         kept, snapshot, batch = Kept(work.batch), kit.snapshot(work), work.batch
@@ -129,11 +126,11 @@ class _Evaluation:
         independent = alone and stock and known.rows_are_independent(kit.model)
         return Verdict("rows" if independent else None)
 
-    def _pass(self, kit: Kit, work: Any, part: Part, batch: Any) -> Any:
+    def _pass(self, kit: Kit, work: Work, part: Part, batch: Any) -> Any:
         self._part = part
         applied = kit.means.applied(part.level, batch, kit.gauge.room())
         with kit.ranks.passing(False), applied, kit.measuring(part):
-            return work.run(batch)
+            return work.run(batch, 1.0, True)
 
 
 def _joined(results: list[tuple[Any, ...]], weights: list[float]) -> tuple[Any, ...]:
@@ -162,18 +159,18 @@ def _moved(value: Any, to_host: bool) -> Any:
 
 
 def _add(original: Any, container: Any, tensors: Any) -> Any:
-    kit, pieces = _active[-1].kit if _active else None, vars(container).get("_on_host")
-    if kit is None:
+    if not _active:
         return original(container, tensors)
+    evaluation, pieces = _active[-1], vars(container).get("_on_host")
     size = nested.size_in_bytes((container.tensors, tensors))
-    if pieces is None and _CROWDING * size < kit.gauge.room():
+    if pieces is None and _CROWDING * size < evaluation.gauge.room():
         return original(container, _moved(tensors, False))
     if pieces is None:
         held = [] if container.tensors is None else _moved(container.tensors, True)
         whole = container.do_nested_concat and container.tensors is not None
         pieces = container._on_host = [held] if whole else held
         container.tensors = None
-        kit.log.used("host", text("guard.host"))
+        evaluation.log.used("host", text("guard.host"))
     return pieces.append(_moved(tensors, True))
 
 

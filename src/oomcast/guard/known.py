@@ -21,9 +21,11 @@ from oomcast.guard.state import batch_statistics, no_graph
 
 SUM = "sum"  # the loss is already divided by a count over the whole step
 _STOCK = ("torch.", "transformers.", "peft.", "bitsandbytes.", "liger_kernel.", "deepspeed.")
-_TRUSTED = ("transformers.", "peft.", "accelerate.", "oomcast.guard.")
+_TRUSTED = ("transformers.", "peft.", "accelerate.", "deepspeed.", "oomcast.guard.")
 _BETWEEN = ("torch.", "oomcast.virtual.", __name__)
-_SCALING = frozenset({"mul", "mul_", "div", "div_", "true_divide", "to", "float", "clone"})
+_SCALING = frozenset(
+    {"mul", "mul_", "div", "div_", "true_divide", "to", "float", "clone", "detach", "mean"}
+)
 _OPERATORS = {"truediv": "div", "itruediv": "div_", "imul": "mul_", "rmul": "mul"}
 _PROBE_TOKENS = 16
 
@@ -80,7 +82,8 @@ def recognise(caller: Any, rows: Rows, constant: Any, run: Callable[[Any], Any])
     with caller.register_forward_pre_hook(called, with_kwargs=True), no_graph(), tracer:
         loss = run(probe)
     untouched = versions == [internals.version(value) for value in given.values()]
-    if calls != [True] or len(tracer.targets) != 1 or not untouched:
+    called_once = calls == [True] if caller.training else calls.count(True) == 1  # or generates
+    if not called_once or len(tracer.targets) != 1 or not untouched:
         return None
     reduction, counted = tracer.state_of(loss), int(tracer.targets[0].sum())
     causal = labels.dim() == 2 and counted == labels[:, 1:].numel()

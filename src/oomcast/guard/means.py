@@ -52,10 +52,11 @@ class Means:
         compiled = any("OptimizedModule" in type(m).__name__ for m in model.modules())
         self._heads = heads if whole_weights and not compiled else []
         self._layers = [m for m in map(layers.recomputable, self._all_layers) if m is not None]
-        self._configs = attention.swappable_configs(model)
+        unfused = attention.unfused_configs(model)
+        self._configs = attention.swappable_configs(model) + unfused
         embeddings = [m for m in model.modules() if isinstance(m, torch.nn.Embedding)]
         self._hidden = max((m.embedding_dim for m in embeddings), default=0)
-        eager = attention.eager_configs(model)
+        eager = attention.eager_configs(model) + unfused
         self._scores = max((getattr(c, "num_attention_heads", 0) for c in eager), default=0)
         self._bytes = min((m.weight.element_size() for m in embeddings), default=2)
         self.ladder = self._climb()

@@ -86,6 +86,10 @@ class Log:
     def end_step(self) -> None:
         self.step += 1
         self._steps += 1
+        self.tally()
+
+    def tally(self) -> None:
+        """At the end of a step, or of an evaluation."""
         self.counts.update(self._in_step)
         if self._in_step:
             self._in_step.clear()

@@ -80,7 +80,8 @@ class Stepper:
 
     def _note_update(self) -> None:
         self._updated = True
-        self._chooser.refused |= {SPLIT, CACHED}
+        if self.kit.ranks.redoes:  # DeepSpeed's update follows the last part, as it should
+            self._chooser.refused |= {SPLIT, CACHED}
 
     def _until_done(self, last: bool) -> Any:
         again = False

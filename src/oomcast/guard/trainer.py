@@ -82,8 +82,12 @@ def _evaluate(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     found = _session_of(trainer)
     if found is None or evaluation.under_way():
         return original(trainer, *args, **kwargs)
-    with evaluation.guarding(trainer, found, _logs.setdefault(trainer, Log(found))):
-        return original(trainer, *args, **kwargs)
+    log = _logs.setdefault(trainer, Log(found))
+    try:
+        with evaluation.guarding(trainer, found, log):
+            return original(trainer, *args, **kwargs)
+    finally:
+        log.tally()
 
 
 class _Training:

@@ -19,8 +19,8 @@ MESSAGES = {
         "第 {step} 步：模型借助梯度缓存把 {rows} x {length:,} 的批次分成 {parts} 份运行，损失仍按整个批次计算。",
     ),
     "fused": (
-        "Step {step}: eager attention was swapped for the fused kernel, which gives the same result.",
-        "第 {step} 步：eager 注意力已换成结果相同的融合内核。",
+        "Step {step}: attention now runs in a fused kernel, which gives the same result and never holds all scores.",
+        "第 {step} 步：注意力改用融合内核，结果相同，且不再保存全部注意力分数。",
     ),
     "recompute": (
         "Step {step}: {count} of {of} layers were recomputed in backward.",

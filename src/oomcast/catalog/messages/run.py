@@ -49,7 +49,10 @@ MESSAGES = {
         "Peak: {allocated:size} allocated and {reserved:size} reserved, of {limit:size}.",
         "峰值：已分配 {allocated:size}，已保留 {reserved:size}，上限 {limit:size}。",
     ),
-    "means": ("Means used, in how many steps: {means}.", "所用手段及其步数：{means}。"),
+    "means": (
+        "Means used, and in how many steps or evaluations: {means}.",
+        "所用手段及其步数或评估次数：{means}。",
+    ),
     "count": ("{name} {count:,}", "{name} {count:,}"),
     "redone": ("Steps were redone {count:,} time(s).", "共重做 {count:,} 次。"),
     "skipped": (
