@@ -90,6 +90,15 @@ def test_data_parallel_gathers_every_output_on_the_first_card():
     assert peaks[1] == peaks[2] == peaks[3] and peaks[0] >= peaks[1] + 192 * MIB
 
 
+@on_gpu(gpus=2)
+def test_data_parallel_makes_zero_gradients_for_frozen_weights_on_each_card():
+    frozen = torch.nn.Embedding(2**18, 256).requires_grad_(False)
+    model = torch.nn.DataParallel(torch.nn.Sequential(frozen, torch.nn.LayerNorm(256)).cuda())
+    model(torch.ones(2, 4, dtype=torch.int64, device="cuda")).sum().backward()
+    copies = [torch.cuda.max_memory_allocated(card) // (256 * MIB) for card in range(2)]
+    assert copies[0] >= 3 and copies[1] in (1, 2)
+
+
 @on_gpu()
 def test_a_storage_is_freed_and_regained_by_resizing():
     storage = torch.empty(MIB, device="cuda").untyped_storage()

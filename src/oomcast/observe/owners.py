@@ -97,7 +97,9 @@ class Models(Listener):
                     _mark([parameter, getattr(state, "absmax", None)], "weights")
 
     def optimizer_began(self, optimizer: Any) -> None:
-        self._optimizers.add(optimizer)
+        if optimizer not in self._optimizers:  # its first update may be the one that fails
+            self._optimizers.add(optimizer)
+            self.label()
 
     def optimizer_ended(self, optimizer: Any) -> None:
         self.label()

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._utils import _flatten_dense_tensors, _take_tensors, _unflatten_dense_tensors
+from torch.nn.parallel._functions import Broadcast
 
 from oomcast import patching
 from oomcast.virtual import internals
@@ -24,8 +25,26 @@ def install() -> None:
     }
     for name, function in natives.items():
         patching.replace(internals.C, name, function, create=True)
+    patching.wrap(Broadcast, "forward")(_remember_outputs)
+    patching.wrap(Broadcast, "backward")(_fill_gradients)
     patching.replace(torch.cuda.nccl, "is_available", lambda tensors: False)
     patching.replace(sys.modules["torch.nn.parallel.data_parallel"], "parallel_apply", _in_turn)
+
+
+def _remember_outputs(original: Any, context: Any, *args: Any) -> Any:
+    outputs = original(context, *args)
+    context.set_materialize_grads(False)
+    context.outputs = [(output.shape, output.dtype, output.device) for output in outputs]
+    return outputs
+
+
+def _fill_gradients(original: Any, context: Any, *gradients: Any) -> Any:
+    """Autograd makes zeros even for frozen weights, each on the card of its replica."""
+    filled = [
+        torch.zeros(shape, dtype=dtype, device=device) if gradient is None else gradient
+        for gradient, (shape, dtype, device) in zip(gradients, context.outputs, strict=True)
+    ]
+    return original(context, *filled)
 
 
 def _broadcast_coalesced(tensors: Sequence[Any], devices: Sequence[int], size: int) -> list[Any]:

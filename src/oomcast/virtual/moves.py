@@ -12,7 +12,7 @@ from oomcast.virtual.tags import gpu_of
 from oomcast.virtual.thread import HOST, here
 
 _native_to = internals.TensorBase.to
-_PLAIN = (torch.Tensor, torch.nn.Parameter, torch.nn.UninitializedParameter)
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def as_device(device: Any) -> Any:
@@ -32,6 +32,8 @@ def parse(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def to(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    if type(tensor) is torch.nn.UninitializedParameter:  # it refuses even to give its shape
+        tensor = tensor.data
     watched = type(tensor) not in _PLAIN or internals.function_modes() > 1
     if watched and torch.overrides.has_torch_function_unary(tensor):
         return torch.overrides.handle_torch_function(to, (tensor,), tensor, *args, **kwargs)
