@@ -79,10 +79,12 @@ class Allocator:
     def record_stream(self, handle: int, stream: int) -> None:
         self.share(self._handles[handle], stream)
 
-    def synchronize(self) -> None:
-        for block in self._waiting:
+    def synchronize(self, except_last: int = 0) -> None:
+        """Waiting for an event leaves out the blocks that were freed after it."""
+        done = max(len(self._waiting) - except_last, 0)
+        for block in self._waiting[:done]:
             self._recycle(block)
-        self._waiting.clear()
+        del self._waiting[:done]
 
     def empty_cache(self) -> None:
         self.synchronize()

@@ -226,7 +226,7 @@ class Replay:
             if code == journal.EMPTY_CACHE:
                 allocator.empty_cache()
             elif code == journal.SYNCHRONIZE:
-                allocator.synchronize()
+                allocator.synchronize(detail or 0)
             elif code == journal.CONFIGURE:
                 allocator.configure(self._settings)
                 if (fraction := self._settings.per_process_memory_fraction) < 1:

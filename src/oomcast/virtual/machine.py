@@ -48,6 +48,8 @@ class Machine:
         self._freed: collections.deque[tuple[Allocator, Any]] = collections.deque()
         self._lock = threading.RLock()
         self._configured = self._shared = False
+        self._lent: set[Allocation] = set()  # in use on a second stream
+        self.lent_and_freed = 0
 
     def start(self, request: Request, writer: Writer | None) -> None:
         assert request.card is not None
@@ -99,17 +101,23 @@ class Machine:
 
     def free(self, allocation: Allocation, block: Any) -> None:
         self.journal.events.append((events.FREE, allocation))
+        if allocation in self._lent:
+            self._lent.remove(allocation)
+            self.lent_and_freed += 1
         if block is not None:
             self._freed.append((self._allocators[allocation.gpu], block))
 
     def record_stream(self, allocation: Allocation, stream: int) -> None:
         if stream != allocation.stream:
             self._shared = True
+            self._lent.add(allocation)
             self.journal.events.append((events.RECORD_STREAM, (allocation, stream)))
 
-    def synchronize(self) -> None:
+    def synchronize(self, since: int | None = None) -> None:
+        """An event waits only for what was freed before it: `since` is `lent_and_freed` then."""
         if self._shared:  # until then it changes nothing
-            self.journal.events.append((events.SYNCHRONIZE, None))
+            later = 0 if since is None else self.lent_and_freed - since
+            self.journal.events.append((events.SYNCHRONIZE, later or None))
 
     def empty_cache(self) -> None:
         if self._allocators:

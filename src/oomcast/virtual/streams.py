@@ -71,10 +71,10 @@ class Event:
     cuda_event = 0
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._time = 0.0
+        self._time, self._freed = 0.0, 0
 
     def record(self, stream: Any = None) -> None:
-        self._time = time.monotonic()
+        self._time, self._freed = time.monotonic(), machine.lent_and_freed
 
     def wait(self, stream: Any = None) -> None: ...
 
@@ -82,7 +82,7 @@ class Event:
         return True
 
     def synchronize(self) -> None:
-        machine.synchronize()
+        machine.synchronize(self._freed)
 
     def elapsed_time(self, end: Event) -> float:
         return max(1000 * (end._time - self._time), 1e-3)

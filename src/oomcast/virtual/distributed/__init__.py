@@ -10,10 +10,12 @@ from oomcast.virtual.machine import machine
 def install() -> None:
     if not torch.distributed.is_available():
         return
-    from oomcast.virtual.distributed import buckets, collectives, groups
+    from oomcast.virtual.distributed import buckets, collectives, groups, shards
     from oomcast.virtual.libraries import deepspeed
 
     groups.install(alone=not machine.compute)
     collectives.install()
     buckets.install()
     deepspeed.install()
+    if not machine.compute:
+        shards.install()

@@ -1,7 +1,8 @@
-"""DeepSpeed runs as it is. Only its compiled operators, which need nvcc, are stood in for."""
+"""DeepSpeed runs as it is. Its compiled operators, which need nvcc, are stood in for."""
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ IN_PLACE = ("cpu_adam", "cpu_adagrad", "cpu_lion", "fused_adam", "fused_lamb", "
 def install() -> None:
     patching.when_imported("deepspeed.ops.op_builder.builder")(_patch_builder)
     patching.when_imported("deepspeed.runtime.zero.partition_parameters")(_patch_init)
+    if not machine.compute:
+        patching.when_imported("deepspeed.runtime.engine")(_patch_reloading)
 
 
 def _patch_builder(builder: Any) -> None:
@@ -35,6 +38,15 @@ def _patch_init(partitioning: Any) -> None:
     def wrapper_for(original: Any, plain: Any, *args: Any, **kwargs: Any) -> Any:
         theirs = original(plain, *args, **kwargs)
         return lambda *a, **k: (theirs if internals.function_mode_is_on() else plain)(*a, **k)
+
+
+def _patch_reloading(engine: Any) -> None:
+    """A checkpoint that the dry run saved has only rank 0's file."""
+
+    @patching.wrap(engine.DeepSpeedEngine, "_get_mp_rank_zero_checkpoint_names", optional=True)
+    def names(original: Any, *args: Any, **kwargs: Any) -> list[str]:
+        files: list[str] = original(*args, **kwargs)
+        return files if any(map(os.path.exists, files[1:])) else files[:1] * len(files)
 
 
 def _cuda_version() -> tuple[int, ...]:
