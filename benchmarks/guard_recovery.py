@@ -17,10 +17,11 @@ from guard import two_ranks  # noqa: E402
 
 def report(name, trials, others=()):
     phases = [trial["phase"] for trial in trials]
+    worst = max(trial["error"] for trial in [*trials, *others])
     print(
         f"{name}: {sum(trial['redos'] == 1 for trial in trials)} of {len(trials)} recovered "
         f"({phases.count('forward')} in forward, {phases.count('backward')} in backward); "
-        f"worst error in a loss, gradient or weight {max(t['error'] for t in [*trials, *others]):.1e}",
+        f"worst error in a loss, gradient or weight {worst:.1e}",
         flush=True,
     )
 

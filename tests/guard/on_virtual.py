@@ -94,12 +94,18 @@ def deepspeed(stage):
 
     from oomcast.guard.memory import Gauge
 
+    if not torch.distributed.is_initialized():
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo")
+        torch.distributed.init_process_group(
+            "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+        )
     config = {
         "zero_optimization": {"stage": int(stage)},
         "train_micro_batch_size_per_gpu": "auto",
         "gradient_accumulation_steps": "auto",
         "zero_allow_untested_optimizer": True,
     }
+    limit_to(CARD.capacity)
     unset_hf_deepspeed_config()  # under which a model would be built in shards
     updates, models = [], [jobs.build("text") for _ in range(2)]
 

@@ -11,7 +11,6 @@ from guard import jobs
 # kind:share of memory:rows:length:layers:vocabulary:attention, and a means that it takes.
 LIMITED = {
     "limited:text:0.5:4:128:1:30000": "chunked",
-    "limited:text:0.5:8:320:3": "split",
     "limited:vision:0.5:8:320:3": "split",
     "limited:contrastive:0.5:8:320:3": "cached",
     "limited:text:0.7:1:1600:2:300:eager": "fused",
@@ -21,7 +20,7 @@ LIMITED = {
 
 @pytest.fixture(scope="module")
 def results():
-    command = [sys.executable, "-m", "guard.on_virtual", "injected:4", *LIMITED]
+    command = [sys.executable, "-m", "guard.on_virtual", "injected:4", *LIMITED, "deepspeed:2"]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     lines = done.stdout.splitlines()
@@ -36,3 +35,10 @@ def test_a_job_that_does_not_fit_gets_the_same_gradients(results, scenario):
 
 def test_any_allocation_may_fail(results):
     assert all(t["redos"] == 1 and t["error"] < jobs.TOLERANCE for t in results["injected:4"])
+
+
+def test_deepspeed_updates_once_a_step_however_many_parts_there_are(results):
+    found = results["deepspeed:2"]
+
+    assert "split" in found["kinds"] and found["error"] < 1e-6
+    assert found["updates"][0] == found["updates"][1]

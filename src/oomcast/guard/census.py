@@ -51,7 +51,8 @@ def _vocabulary() -> int:
 
 
 def breakdown(device: int, allocated: int) -> dict[str, int]:
-    """What Python cannot see was saved for backward, and counts as activations."""
+    """What Python cannot see was saved for backward, and counts as activations. A forecast
+    knows better, and gives 0 for `allocated`."""
     sizes: collections.Counter[str] = collections.Counter()
     seen = {}
     for kind, tensor in _tensors():

@@ -97,7 +97,8 @@ def offloading() -> Any:
         activation = not owner.is_leaf and type(tensor) is torch.Tensor
         if activation and tensor.numel() >= _WORTH_MOVING and 0 not in tensor.stride():
             return tensor.detach().to("cpu"), tensor.device
-        return tensor.detach(), None
+        # A weight stays itself: ZeRO 3 frees it by replacing its data, which an alias would keep.
+        return tensor if tensor.is_leaf else tensor.detach(), None
 
     def unpack(packed: tuple[Any, Any]) -> Any:
         tensor, device = packed

@@ -18,6 +18,7 @@ from oomcast.guard.session import Log
 # Bytes that a pass holds. These only rank shapes and levels against each other, and are the
 # estimate until the first measurement.
 _LAYER = 17  # values for each token and hidden unit (Korthikanti et al. 2022, arXiv:2205.05198)
+_ADAPTER = 4  # for each input of a LoRA layer: its cast, or its dropout and mask
 _LOGIT = 14  # half-precision logits, and their fp32 copy, log-softmax and gradient
 _SCORE = 8  # attention scores in fp32, and two half-precision copies
 _SMALLEST_TILE = 2**12
@@ -59,6 +60,9 @@ class Means:
         eager = attention.eager_configs(model) + unfused
         self._scores = max((getattr(c, "num_attention_heads", 0) for c in eager), default=0)
         self._bytes = min((m.weight.element_size() for m in embeddings), default=2)
+        adapters = [m for name, m in model.named_modules() if "lora_A" in name]
+        widths = sum(m.in_features for m in adapters if isinstance(m, torch.nn.Linear))
+        self._adapted = widths // max(1, len(self._all_layers))
         self.ladder = self._climb()
 
     def _climb(self) -> list[Level]:
@@ -81,7 +85,7 @@ class Means:
         rows, length = shape
         if not self._hidden:
             return max(1, rows * length) * (1 + len(self._layers) - level.recompute)
-        layer = _LAYER * self._hidden * self._bytes
+        layer = _LAYER * self._hidden * self._bytes + _ADAPTER * self._adapted
         layer += 0 if level.fused else _SCORE * self._scores * length
         count = len(self._all_layers)
         kept = len(self._layers) - level.recompute

@@ -14,7 +14,7 @@ from oomcast.guard.rows import Shape
 from oomcast.observe import peaks
 
 _PATIENCE = 25  # clean steps before a shape that failed is tried again; four times more each time
-_MOST_SCALE = 3.0  # adapters in fp32 on every linear layer hold about this many times the estimate
+_MOST_SCALE = 2.5  # times the estimate: what a model with a wide MLP and fp32 norms may hold
 _LEFT_OVER = 0.005  # of the limit
 _LIMIT_AGE = 100  # steps for which the driver's figure of free memory is trusted
 

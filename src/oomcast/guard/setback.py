@@ -84,5 +84,5 @@ def stop(
     words = f"oomcast: {message.render(locale_language())}"
     kind = RuntimeError if setback and not setback.memory else torch.cuda.OutOfMemoryError
     error = kind(f"{words}\n\n{setback.trace}" if setback else words)
-    error.oomcast_reported = True
+    vars(error)["oomcast_reported"] = True
     raise error

@@ -189,7 +189,7 @@ class Watch(Listener):
         ids = next((v for k, v in batch.shapes.items() if "input_ids" in k), [0]) if batch else [0]
         wanted = census.request(error, where.phase, math.prod(ids))
         step = 0 if where.phase == "setup" else where.steps_done + 1
-        kinds = census.breakdown(span.device, allocated)
+        kinds = census.breakdown(span.device, allocated if self._recording else 0)
         moment = Moment(step, where.phase, allocated, reserved, kinds, batch=batch)
         failure = Failure(self._gpu(span), where.steps_done, wanted.size, moment, wanted)
         return functools.partial(self._write_failure, span, failure)

@@ -101,7 +101,8 @@ def headline(capture: Capture) -> Text:
 
 def sections(capture: Capture) -> Iterator[tuple[Text, list[Text]]]:
     """The summary under its headline, and all that was said on the way."""
-    said = [record.text for record in (*capture.all(Growth), *capture.all(GuardEvent))]
+    said = [growth.text for growth in capture.all(Growth)]
+    said += [event.text for event in capture.all(GuardEvent)]
     once = list({str(message): message for message in said}.values())[:_MOST_EVENTS]
     for name, lines in (("summary", summary(capture)[1:]), ("events", once)):
         if lines:
