@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 from typing import Any
@@ -39,7 +40,31 @@ class _Archive:
             self._archive.write_record(name, b"", 0)
 
 
+class _Gapless:
+    """A stream that cannot seek, such as a pipe, goes without the holes."""
+
+    def __init__(self, stream: Any) -> None:
+        self.write, self.flush = stream.write, stream.flush
+
+    def seek(self, *_: int) -> None: ...
+
+
+def _seekable(target: Any) -> Any:
+    if isinstance(target, (str, os.PathLike, io.BytesIO)):
+        return target
+    # A temporary file wraps the real one, and so does torch.distributed.checkpoint.
+    inner = getattr(target, "file", None) or getattr(target, "raw", None)
+    for file in (target, inner):
+        if isinstance(file, (io.BufferedWriter, io.BufferedRandom, io.FileIO)) and file.seekable():
+            return file
+    return _Gapless(target)
+
+
 def _patch_torch(serialization: Any) -> None:
+    @patching.wrap(serialization, "_open_zipfile_writer")
+    def open_writer(original: Any, target: Any) -> Any:
+        return original(_seekable(target))
+
     @patching.wrap(serialization, "_save")
     def save(original: Any, value: Any, archive: Any, *args: Any, **kwargs: Any) -> None:
         original(value, _Archive(archive), *args, **kwargs)
