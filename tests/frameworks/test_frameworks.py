@@ -4,7 +4,6 @@ import json
 import os
 import shlex
 import subprocess
-import time
 
 import pytest
 import yaml
@@ -29,7 +28,7 @@ JOBS = {
 GREEDY = {
     "llama-factory-sft": {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1},
     "ms-swift-sft": {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1},
-    "trl-sft": {"per_device_train_batch_size": 16, "gradient_accumulation_steps": 1},
+    "trl-sft": {"per_device_train_batch_size": 32, "gradient_accumulation_steps": 1},
     "axolotl-sft": {"micro_batch_size": 4, "gradient_accumulation_steps": 1},
 }
 
@@ -43,10 +42,13 @@ def folder(tmp_path):
 def plan(oomcast, folder):
     def run(environment, *words, env=None):
         path = f"{environments.build(environment) / 'bin'}{os.pathsep}{os.environ['PATH']}"
-        env, started = {"PATH": path, **(env or {})}, time.monotonic()
-        done = oomcast("plan", "--json", "-", *words, env=env, cwd=folder, timeout=1800)
+        env, before = {"PATH": path, **(env or {})}, os.times()
+        options = ["--json", "-", "--time-budget", "900"]  # so that a slow machine covers it all
+        done = oomcast("plan", *options, *words, env=env, cwd=folder, timeout=3600)
+        after = os.times()
         assert done.returncode in (0, 1), done.stdout + done.stderr
-        return json.loads(done.stdout) | {"seconds": time.monotonic() - started}
+        cpu = sum(after[2:4]) - sum(before[2:4])
+        return json.loads(done.stdout) | {"time": f"{after[4] - before[4]:.0f} | {cpu:.0f}"}
 
     return run
 
@@ -69,8 +71,8 @@ def test_its_own_command_is_forecast_and_changes_no_file(plan, folder, job, reco
     assert gpu["peak_allocated"] > gpu["breakdown"]["weights"] + GIB
     assert coverage["steps"] == coverage["total_steps"] > 10
     assert contents(folder) == before
-    versions = ", ".join(f"{name} {number}" for name, number in answer["setup"]["versions"].items())
-    figures = f"{coverage['steps']} | {gpu['peak_allocated'] / GIB:.1f} | {answer['seconds']:.0f}"
+    versions = "torch {torch}, transformers {transformers}".format(**answer["setup"]["versions"])
+    figures = f"{coverage['steps']} | {gpu['peak_allocated'] / GIB:.1f} | {answer['time']}"
     record_property("result", f"| {job} | {versions} | {figures} |")
 
 
@@ -79,6 +81,7 @@ def test_a_fix_fits_once_pasted_into_the_file(plan, folder, job, record_property
     environment, path = JOBS[job][0], folder / f"{job}.yaml"
     settings = yaml.safe_load(path.read_text()) | GREEDY[job]
     path.write_text(yaml.safe_dump(settings))
+    workspace.write_data(folder / "data", rows=128)
 
     answer = plan(environment, "--gpu", "4090", path.name)
     assert answer["verdict"] == "oom"

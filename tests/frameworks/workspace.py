@@ -17,7 +17,6 @@ from small_tokenizer import TEMPLATE, WORDS, small_core
 
 from oomcast.catalog.models import find_model
 
-ROWS = 1000
 TOKENIZER = {
     "tokenizer_class": "PreTrainedTokenizerFast",
     "model_input_names": ["input_ids", "attention_mask"],
@@ -83,8 +82,8 @@ def write_models(folder):
     write(folder / "Qwen2.5-VL-7B-Instruct" / "preprocessor_config.json", PROCESSOR)
 
 
-def write_data(folder):
-    """A median answer has 150 tokens, and the longest about 1,900."""
+def write_data(folder, rows=1000):
+    """A median answer has 150 tokens, and none has over 1,900."""
     rng = random.Random(0)
 
     def words(typical):
@@ -95,11 +94,13 @@ def write_data(folder):
     def chat(question, answer):
         return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
 
-    rows = [(words(10), words(150)) for _ in range(ROWS)]
+    texts = [(words(10), words(150)) for _ in range(rows)]
     write(folder / "dataset_info.json", DATASET_INFO)
-    write(folder / "alpaca.jsonl", *({"instruction": q, "input": "", "output": a} for q, a in rows))
-    write(folder / "chats/train.jsonl", *({"messages": chat(q, a)} for q, a in rows))
-    pairs = [{"prompt": q, "chosen": f" {a}", "rejected": f" {words(150)}"} for q, a in rows[:300]]
+    write(
+        folder / "alpaca.jsonl", *({"instruction": q, "input": "", "output": a} for q, a in texts)
+    )
+    write(folder / "chats/train.jsonl", *({"messages": chat(q, a)} for q, a in texts))
+    pairs = [{"prompt": q, "chosen": f" {a}", "rejected": f" {words(150)}"} for q, a in texts[:300]]
     write(folder / "pairs/train.jsonl", *pairs)
     pictures = []
     for index, size in enumerate(
