@@ -19,7 +19,7 @@ MOST_CACHED = 4096
 class Prediction(NamedTuple):
     template: Template
     sizes: Sizes
-    exact: bool  # or else an upper bound
+    exact: bool  # or else an upper bound or, past the heaviest sample, an extrapolation
 
 
 class Library:
@@ -46,9 +46,20 @@ class Library:
 
     def use_values(self) -> None:
         if not self.by_values:
-            self.by_values, self._shelves = True, {}
-            for learned in self._learned:
-                self._shelve(*learned)
+            self.by_values = True
+            self._shelve_all()
+
+    def unlearn(self, role: Role) -> None:
+        """Forget the role's latest piece, unless it is the only one."""
+        places = [place for place, learned in enumerate(self._learned) if learned[0] == role]
+        if len(places) > 1:
+            del self._learned[places[-1]]
+            self._shelve_all()
+
+    def _shelve_all(self) -> None:
+        self._shelves = {}
+        for learned in self._learned:
+            self._shelve(*learned)
 
     def knows(self, role: Role) -> bool:
         return role in self._shelves
@@ -66,7 +77,8 @@ class Library:
     def excess(self, role: Role, point: Point) -> float:
         """How many times larger a batch is than the largest that was executed."""
         samples = self._shelves[role].programs
-        return max(1.0, *(point[i] / max(1, *(sample[i] for sample in samples)) for i in (0, 1)))
+        tokens = point.tokens / max(1, *(sample.tokens for sample in samples))
+        return max(1.0, tokens, point.elements / max(1, *(sample.elements for sample in samples)))
 
     def extent(self, role: Role, point: Point) -> list[Point]:
         """The samples that could tell of this batch, from light to heavy."""
@@ -100,11 +112,12 @@ class _Shelf:
     def __init__(self) -> None:
         self.programs: dict[Point, Program] = {}
         self._reaches: dict[int, set[Reach]] = {}
+        self._examples: dict[int, Program] = {}  # by skeleton
         self._templates: dict[tuple[object, int], Template] = {}
         self._ladders: dict[tuple[object, bool], list[Point]] = {}
 
     def add(self, point: Point, program: Program) -> None:
-        self.programs[point] = program
+        self.programs[point] = self._examples[program.skeleton] = program
         self._reaches.setdefault(program.skeleton, set()).update(program.reaches)
         self._templates.clear()
         self._ladders.clear()
@@ -122,6 +135,12 @@ class _Shelf:
             return Prediction(template, sizes, template.is_exact_between(*pair))
         sample = point if point in self.programs else self._bound(point)
         template = self._template(sample)
+        if (
+            not sample.outweighs(point)
+            and sample.family == point.family
+            and template.predicts(point)
+        ):
+            return Prediction(template, template.sizes_between(point, sample, sample), False)
         return Prediction(template, template.sizes_of(sample), sample == point)
 
     def _neighbours(self, point: Point) -> tuple[Point, Point] | None:
@@ -166,21 +185,19 @@ class _Shelf:
                 for point, program in self.programs.items()
                 if point.family == sample.family and program.skeleton == skeleton
             ]
-            reaches = self._all_reaches(skeleton, len(samples[0].program.events))
+            reaches = self._all_reaches(samples[0].program)
             self._templates[sample.family, skeleton] = Template(samples, reaches)
         return self._templates[sample.family, skeleton]
 
-    def _all_reaches(self, skeleton: int, end: int) -> list[Reach]:
+    def _all_reaches(self, program: Program) -> list[Reach]:
         """Any piece may come before this one, so it frees whatever its role was seen to free."""
-        own = self._reaches[skeleton]
-        keys = {reach.key for reach in own}
-        others = {
-            reach._replace(position=end)
-            for reaches in self._reaches.values()
-            for reach in reaches
-            if reach.code == DROP and reach.key not in keys
-        }
-        return sorted(own | others, key=lambda reach: (reach.position, -reach.code, reach))
+        reaches = set(self._reaches[program.skeleton])
+        for skeleton, others in self._reaches.items():
+            keys = {reach.key for reach in reaches}
+            if missing := [r for r in others if r.code == DROP and r.key not in keys]:
+                places = program.places_of(self._examples[skeleton])
+                reaches.update(r._replace(position=places[r.position]) for r in missing)
+        return sorted(reaches, key=lambda reach: (reach.position, -reach.code, reach))
 
 
 def _differ(one: Program, other: Program) -> bool:

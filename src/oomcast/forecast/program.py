@@ -38,6 +38,27 @@ class Program:
     def sizes(self) -> list[int]:
         return [allocation.size for allocation in self.allocations]
 
+    def places_of(self, other: Program) -> list[int]:
+        """For each position in a like piece, the one here that leads up to the same request."""
+        own, theirs = {name: at for at, name in self._landmarks()}, dict(other._landmarks())
+        places = [len(self.events)]
+        for position in reversed(range(len(other.events))):
+            if position in theirs:
+                places.append(own.get(theirs[position], places[-1]))
+            else:  # a free
+                freed = places[-1] > 0 and self.events[places[-1] - 1][0] == GIVE
+                places.append(places[-1] - freed)
+        return places[::-1]
+
+    def _landmarks(self) -> Iterable[tuple[int, tuple[Any, ...]]]:
+        seen: dict[tuple[Any, ...], int] = {}
+        for position, (code, slot, _) in enumerate(self.events):
+            if code == TAKE:
+                made = self.allocations[slot]
+                name = (made.op, made.site, made.module, made.phase)
+                seen[name] = seen.get(name, 0) + 1
+                yield position, (*name, seen[name])
+
     def beyond(self, other: Program) -> Program:
         """What this piece leaves behind or clears away, and `other` does not: one-time work."""
         kept = {key for _, key in other.survivors}

@@ -103,13 +103,14 @@ class Summary:
         fatal = self._fall.scene.stage.steps_done + 1 if self._fall and self._fall.scene else None
         rows = [row for row in self._rows if fatal is None or row.step < fatal]
         rows = rows if len(rows) > 1 else self._rows[:3]
-        if len(rows) < 2 or rows[-1].step <= rows[0].step:
+        if len(rows) < 2:
             return None
-        growth = (rows[-1].allocated - rows[0].allocated) // (rows[-1].step - rows[0].step)
+        growth = (rows[-1].allocated - rows[0].allocated) // (len(rows) - 1)
         if growth < SLIGHT_LEAK:
             return None
         if fatal is None:
-            fatal = rows[-1].step + 1 + max(self._tally.limit - self._tally.needs[0], 0) // growth
+            spare = max(self._tally.limit - self._tally.needs[0], 0)
+            fatal = rows[0].step + len(rows) + spare // growth
         return Leak(self.gpu, growth, suspect.tensor, suspect.holder, fatal)
 
     def _foreseen(self, leak: Leak | None, usage: Usage, total: int | None) -> Failure | None:
@@ -118,7 +119,9 @@ class Summary:
             return None
         if leak.fatal_step > total:
             return None
-        usage.needed_allocated += (total - self._rows[-1].step) * leak.bytes_per_step
+        usage.needed_allocated += (
+            total + 1 - self._rows[0].step - len(self._rows)
+        ) * leak.bytes_per_step
         usage.needed_reserved = max(usage.needed_reserved, usage.needed_allocated)
         moment = dataclasses.replace(usage.peak, step=leak.fatal_step)
         needs, later = usage.limit + leak.bytes_per_step, total - leak.fatal_step

@@ -74,12 +74,21 @@ class _Contents:
             reader = self._labels
         elif name.endswith("position_ids"):
             reader = self._positions
+        elif name.rpartition(".")[2].isdigit() and "float" not in str(tensor.dtype):
+            reader = self._unnamed
         else:
             return
         if len(tensor.shape) == 2 and 0 not in tensor.shape:
             values = _on_host(tensor)
             if values is not None:
                 reader(values)
+
+    def _unnamed(self, values: Any) -> None:
+        """One of a tuple, known only by what it holds."""
+        if values.min() >= 0 and values.max() == 1:
+            self._mask(values)
+        else:  # labels need not hide anything, so they cannot be told from tokens
+            self._labels(values)
 
     def _grid(self, values: Any) -> None:
         for row in values.tolist():
@@ -244,7 +253,7 @@ def collate(iterator: Any, rows: list[Any]) -> Any:
 
 def samplers_of(iterator: Any) -> list[Any]:
     """From the outermost to the one that picks the rows."""
-    found, sampler = [], getattr(iterator, "_index_sampler", None)
+    found, sampler = list[Any](), getattr(iterator, "_index_sampler", None)
     while sampler is not None and len(found) < 8:
         found.append(sampler)
         inner = getattr(sampler, "batch_sampler", None)

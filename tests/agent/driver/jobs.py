@@ -10,6 +10,7 @@ import traceback
 
 import torch
 import transformers
+from accelerate import Accelerator
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
@@ -176,6 +177,42 @@ def loop(
         json.dump(seen, file)
     if ending:
         raise {"exit": SystemExit(0), "error": ValueError("the script's own")}[ending]
+
+
+def own_loss(folder, lengths, style):
+    """Each style is a way in which people's loops differ from the plainest one."""
+    torch.manual_seed(0)
+    model, teacher = language_model().cuda(), language_model().cuda().requires_grad_(False).eval()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    batches = DataLoader(samples(lengths), 2, collate_fn=list if style == "late" else collate)
+    accelerator = Accelerator(gradient_accumulation_steps=3 if style == "accelerate" else 1)
+    if style == "accelerate":
+        model, optimizer, batches = accelerator.prepare(model, optimizer, batches)
+
+    def backward(batch):
+        batch = collate(batch) if style == "late" else batch
+        ids, labels = batch["input_ids"].cuda(), batch["labels"].cuda()
+        logits = model(ids, batch["attention_mask"].cuda()).logits
+        logits /= 2
+        if style == "selecting":
+            logits, labels = logits[labels != -100], labels[labels != -100]
+        if style == "teacher":
+            with torch.no_grad():
+                target = teacher(ids).logits
+            logits = logits - target
+        loss = nn.functional.cross_entropy(logits.float().flatten(0, -2), labels.flatten())
+        optimizer.zero_grad()
+        accelerator.backward(loss)
+        return loss
+
+    for batch in [*batches] * 2 if style == "listed" else batches:
+        with accelerator.accumulate(model):
+            if style == "closure":
+                optimizer.step(lambda batch=batch: backward(batch))
+                continue
+            backward(batch)
+            sum(weight.grad.norm() for weight in model.parameters())
+            optimizer.step()
 
 
 def generate(folder, window=None, **options):

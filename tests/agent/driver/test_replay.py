@@ -38,6 +38,11 @@ CASES = {
     "loop with a scaler": ("loop", {"scaler": True, "accumulation": 2, "epochs": 2}),
     "loop that evaluates": ("loop", {"evaluate": [25, uneven(8, 40)], "stop": 52}),
     "loop with no loader": ("loop", {"loader": "none", "epochs": 2}),
+    **{
+        style: ("own_loss", {"style": style, "lengths": uneven(7, rows, longest=120)})
+        for style, rows in (("accelerate", 198), ("teacher", 111), ("late", 200), ("listed", 80))
+    },
+    "sizes that depend on labels": ("own_loss", {"style": "selecting"}),
 }
 
 
@@ -53,3 +58,10 @@ def test_replay_equals_executing_every_step(forecast, seed, name):
     assert coverage.executed < 0.8 * coverage.steps
     for ours, theirs in zip(figures(replayed), figures(executed), strict=True):
         assert ours == theirs
+
+
+def test_a_closure_is_never_imitated(forecast):
+    options = {"lengths": uneven(1, 50), "style": "closure"}
+    executed, replayed = (forecast("own_loss", {"every_step": e}, **options) for e in (True, False))
+
+    assert figures(replayed) == figures(executed)

@@ -66,7 +66,7 @@ class Calls:
         session = self._session
         if session.piece or any(kwargs.get(key) is not None for key in STATEFUL):
             return original(owner, *args, **kwargs)
-        inputs = {**dict(enumerate(args)), **kwargs}
+        inputs: dict[Any, Any] = dict(enumerate(args)) | kwargs
         role = (name, *(item for item in inputs.items() if isinstance(item[1], PLAIN)))
         arguments, own = tensors_of(inputs), self._describe(inputs)
         index = session.script.batches.add(own.signature, own.counts, own.longest_first())

@@ -37,7 +37,7 @@ class Decoding:
             kind, layout, gpu, _, rest = self._last
             return kind(logits=tags.make(layout, gpu, "imitation"), **rest)
         if self._skipped:
-            _grow(cache, *self._sizes[-2:], self._skipped)
+            _grow(cache, self._sizes[-2], self._sizes[-1], self._skipped)
             self._skipped = 0
         output = original(model, *args, **kwargs)
         self._sizes = [*self._sizes[1 - EXECUTED :], _measure(cache)]

@@ -17,7 +17,7 @@ from oomcast.agent.driver.passes import Pilot
 from oomcast.agent.driver.peers import MOST_RANKS
 from oomcast.capture.file import Writer
 from oomcast.capture.job import Note
-from oomcast.capture.memory import Coverage, Usage
+from oomcast.capture.memory import Coverage, Leak, Usage
 from oomcast.catalog.text import text
 from oomcast.forecast.replay import NO_LIMIT, Replay, Room
 from oomcast.forecast.scenes import Source
@@ -159,6 +159,8 @@ class Ending:
             replay.advance(self._hurry_at())
         records = [record for replay in replays for record in self._records(replay)]
         self._add_range([record for record in records if isinstance(record, Usage)], replays[0])
+        if self._cut_short and not session.tracker.total_steps and not replays[0].fall:
+            records += [_endless(record) for record in records if isinstance(record, Leak)]
         if imitating and hasattr(sys, "last_value"):
             records.append(Note("guess", text("forecast.imitation_failed")))
         self._writer.write(*records, *self._notes(replays), self._coverage())
@@ -216,3 +218,8 @@ class Ending:
             self._finished,
             self._cut_short,
         )
+
+
+def _endless(leak: Leak) -> Note:
+    words = text("forecast.endless_leak", growth=leak.bytes_per_step, step=leak.fatal_step)
+    return Note("guess", words, leak.tensor.site if leak.tensor else None)

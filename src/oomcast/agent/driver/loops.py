@@ -162,4 +162,5 @@ class Loop(Listener):
 
 def _has_tensors(fetched: Fetched) -> bool:
     fields = fetched.signature.fields
-    return isinstance(fetched, Held) and bool(fields) and all(f.dtype != "text" for f in fields)
+    collated = any(len(field.shape) > 1 for field in fields)
+    return isinstance(fetched, Held) and collated and all(f.dtype != "text" for f in fields)

@@ -48,6 +48,7 @@ class Pilot(Listener):
         self._trained: list[weakref.ref[Any]] = []
         self._reviewed: tuple[int, bool] = (0, True)
         self._unsettled = 0
+        self._last: Piece | None = None
         session.after_step.append(self._next_step)
 
     @property
@@ -97,7 +98,7 @@ class Pilot(Listener):
             self.lend_gradients()
         piece = Piece(role, ran, indices[0], len(indices), kept=warm, sample=self._settled(role))
         self.ran_in_step |= ran is not None
-        self.slot += 1
+        self.slot, self._last = self.slot + 1, piece
         self.session.begin(piece)
         return piece
 
@@ -118,7 +119,9 @@ class Pilot(Listener):
 
     def _role(self, slot: int, last: bool | None = None, variant: Any = None) -> Pass:
         last = slot + 1 == self.accumulation if last is None else last
-        return Pass(self.run, slot == 0, last and self.sharded, variant)
+        # A loop written by hand may do anything in its last pass, such as clear the gradients.
+        differs = self.sharded or (slot > 0 and not self.session.tracker.in_trainer)
+        return Pass(self.run, slot == 0, last and differs, variant)
 
     def _settled(self, role: Pass) -> bool:
         if role.first or role.last:
@@ -169,6 +172,8 @@ class Pilot(Listener):
     def _next_step(self) -> None:
         if self.ran_in_step or self.leaks.suspects:
             self.leaks.look()
+        if not self.accumulation and self._last and self._last.ran and self._last.sample:
+            self.session.library.unlearn(self._last.role)  # only now is it known to be the last
         self.accumulation = max(self.accumulation, self.slot)
         self._unsettled = max(self.session.disagreements.values(), default=0)
         self.step, self.slot, self.ran_in_step = self.step + 1, 0, False

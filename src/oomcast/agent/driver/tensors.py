@@ -42,7 +42,7 @@ class _Rebuilder:
         return self._seen[id(value)]
 
     def _copy(self, value: Any) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in (list, tuple):
             return kind([self.visit(item) for item in value])
         if isinstance(value, tuple) and hasattr(kind, "_fields"):

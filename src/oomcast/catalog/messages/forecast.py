@@ -12,12 +12,16 @@ MESSAGES = {
         "有 {count:,} 个批次按已执行过的、最接近的更重批次计算，只会高估，不会低估。",
     ),
     "unbounded": (
-        "{count:,} batches are heavier than any that was executed, and were counted as the heaviest of those.",
-        "有 {count:,} 个批次比所有已执行的批次都重，只能按其中最重的一个计算。",
+        "{count:,} batches are heavier than any that was executed, so what they need is only estimated.",
+        "有 {count:,} 个批次比所有已执行的批次都重，其需求只是估计值。",
     ),
     "hurried": (
         "To save time, some ranks were replayed only at the steps that set a record for length.",
         "为节省时间，部分 rank 只重放了长度创新高的那些步。",
+    ),
+    "endless_leak": (
+        "Memory grows by {growth:size} a step and would fill the card at step {step:,}. Whether the job runs that long is not known.",
+        "显存每步增长 {growth:size}，到第 {step:,} 步就会占满显卡。任务是否会运行那么久尚不清楚。",
     ),
     "decoding": (
         "Generation was executed at its first and last tokens. Memory that the growing cache leaves in pieces on the way is not counted.",
