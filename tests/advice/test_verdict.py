@@ -109,6 +109,15 @@ def test_ram_counts_every_rank_of_a_node(ask, ram, warned):
     assert ("4 rank(s) need 56.0 GiB" in seen.screen) == warned
 
 
+def test_only_one_rank_holds_the_gathered_model(ask):
+    setup = {"world_size": 4, "ranks_per_node": 4, "parallelism": "zero3"}
+    host = HostMemory(training=2 * GIB, saving=16 * GIB)
+    seen = ask(Toy(setup=setup, records=[host]), "--ram", "20GiB")
+
+    assert seen.answer["node_ram"] == {"training": 8 * GIB, "saving": 22 * GIB}
+    assert "RAM will run out while saving" in seen.screen
+
+
 @pytest.mark.parametrize(
     ("parallelism", "words"),
     [

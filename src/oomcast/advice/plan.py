@@ -19,7 +19,7 @@ from oomcast.advice.stack import too_old
 from oomcast.advice.verdict import Result, judge
 from oomcast.capture.advice import Asked
 from oomcast.capture.file import Writer
-from oomcast.capture.job import HostMemory, Note
+from oomcast.capture.job import Note
 from oomcast.capture.request import Request
 from oomcast.catalog.cards import Card, find_card
 from oomcast.catalog.text import Text, text
@@ -148,12 +148,11 @@ def _remarks(job: Job, result: Result) -> list[Note]:
 def _host_memory(result: Result, question: Question) -> list[Note]:
     """Without --ram, this machine's RAM counts only if its cards do."""
     ram = question.ram or (local_ram() if result.card and result.card.source == "NVML" else None)
-    host = result.capture.last(HostMemory)
-    if ram is None or host is None:
+    if ram is None:
         return []
     ranks = result.setup.ranks_per_node
     return [
-        Note("finding", text(f"plan.ram_{when}", needs=size * ranks, ram=ram, ranks=ranks))
-        for when, size in (("loading", host.loading), ("training", host.training))
-        if size * ranks > ram
+        Note("finding", text(f"plan.ram_{when}", needs=size, ram=ram, ranks=ranks))
+        for when, size in result.node_ram.items()
+        if size > ram
     ]

@@ -71,6 +71,8 @@ class Shortlist:
         self._candidates = _combinations(remedies(job, result), views(result))
         roots = _AT_THE_ROOT.get(result.cause or "", set())
         self._candidates = [c for c in self._candidates if c.names & roots] or self._candidates
+        if result.fullest.needed_allocated > self._limit:  # more than fragments are in the way
+            self._candidates = [c for c in self._candidates if c.names != {"allocator"}]
         self._errors: dict[frozenset[str], float] = {}  # true need over estimate
         self._broken: list[frozenset[str]] = []
         self._working: set[str] = set()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from oomcast.capture.advice import Asked, Fix, Most
 from oomcast.capture.file import Capture
 from oomcast.capture.guard import GuardEvent
-from oomcast.capture.job import Crash, Ended, Note, Setup, Started
+from oomcast.capture.job import Crash, Ended, HostMemory, Note, Setup, Started
 from oomcast.capture.memory import Coverage, Failure, Leak, Usage
 from oomcast.catalog.cards import Card
 from oomcast.catalog.text import Text, text
@@ -92,6 +92,17 @@ class Result:
     def room(self) -> int:
         """What `needs` is measured against."""
         return self.fullest.limit + self.overhead if self.fullest else 0
+
+    @property
+    def node_ram(self) -> dict[str, int]:
+        """What a node holds at each stage that takes any. Only rank 0 gathers the model to save."""
+        host, ranks = self.capture.last(HostMemory) or HostMemory(), self.setup.ranks_per_node
+        stages = {
+            "loading": host.loading * ranks,
+            "training": host.training * ranks,
+            "saving": host.saving and host.saving + host.training * (ranks - 1),
+        }
+        return {stage: size for stage, size in stages.items() if size}
 
     @property
     def fixes(self) -> list[Fix]:

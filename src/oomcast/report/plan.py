@@ -70,6 +70,7 @@ class Printer:
             self._peak(result, result.fullest)
         if host := words.host_memory(result):
             self._section("ram", [self._say(host)])
+        self._section("guard", [self._say(means) for means in words.guard_means(result)])
         self._section("found", [self._say(finding) for finding in words.findings(result)])
         self._section("assumed", [self._say(sentence) for sentence in words.assumptions(result)])
         self._section("covered", [self._say(*words.covered(result))])

@@ -29,6 +29,7 @@ def to_json(result: Result, language: str = "en") -> dict[str, Any]:
         "gpus": [_usage(usage, result) for usage in result.usages],
         "leak": result.capture.last(Leak),
         "host_memory": host,
+        "node_ram": result.node_ram,
         "fixes": result.fixes,
         "will_not_help": [note.text for note in result.notes("futile")],
         "most": result.most,

@@ -10,7 +10,7 @@ from oomcast.advice.paste import exact_size
 from oomcast.advice.sizing import cards_that_would_do
 from oomcast.advice.verdict import Result, located
 from oomcast.capture.advice import Fix, Most
-from oomcast.capture.job import HostMemory
+from oomcast.capture.guard import GuardEvent
 from oomcast.capture.memory import Failure, Leak, Usage
 from oomcast.catalog.cards import Card, option_name
 from oomcast.catalog.text import Text, text
@@ -161,10 +161,16 @@ def covered(result: Result) -> list[Text]:
 
 
 def host_memory(result: Result) -> Text | None:
-    host, ranks = result.capture.last(HostMemory), result.setup.ranks_per_node
-    if host is None or not (ranks > 1 or result.setup.offload):
+    if not result.node_ram or not (result.setup.ranks_per_node > 1 or result.setup.offload):
         return None
-    return text("plan.host", loading=host.loading * ranks, training=host.training * ranks)
+    stages = [text(f"plan.host_{stage}", size=size) for stage, size in result.node_ram.items()]
+    return text("plan.host", stages=stages)
+
+
+def guard_means(result: Result) -> list[Text]:
+    """What `oomcast run` would have to do: the first event of each kind."""
+    first = {event.kind: event.text for event in reversed(result.capture.all(GuardEvent))}
+    return [words for words in reversed(first.values()) if words not in result.reasons]
 
 
 def fix_summary(fix: Fix) -> Text:

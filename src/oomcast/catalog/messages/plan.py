@@ -90,6 +90,7 @@ MESSAGES = {
     "label_largest": ("Largest", "最大张量"),
     "label_each": ("Each", "各卡"),
     "label_ram": ("RAM", "内存"),
+    "label_guard": ("Guard", "保护措施"),
     "label_found": ("Found", "发现"),
     "label_assumed": ("Assumed", "前提"),
     "label_covered": ("Covered", "覆盖范围"),
@@ -130,9 +131,13 @@ MESSAGES = {
     "phase_evaluation": ("evaluation", "评估"),
     "phase_generation": ("generation", "生成"),
     "phase_saving": ("saving", "保存"),
-    "host": (
-        "Each node holds {loading:size} while loading, and {training:size} while training.",
-        "每个节点在加载时占用 {loading:size}，训练时占用 {training:size}。",
+    "host": ("A node holds {stages}.", "每个节点{stages}。"),
+    "host_loading": ("{size:size} while loading", "加载时占用 {size:size}"),
+    "host_training": ("{size:size} while training", "训练时占用 {size:size}"),
+    "host_saving": ("{size:size} while saving", "保存时占用 {size:size}"),
+    "ram_saving": (
+        "RAM will run out while saving: with the gathered model it takes {needs:size}, and a node has {ram:size}.",
+        "保存模型时内存会耗尽：加上汇总后的模型共需 {needs:size}，而节点只有 {ram:size}。",
     ),
     "ram_loading": (
         "RAM will run out while loading: {ranks} rank(s) need {needs:size}, and a node has {ram:size}.",
