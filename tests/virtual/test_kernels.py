@@ -124,3 +124,15 @@ def test_with_computation_on_the_limit_raises_and_the_card_recovers():
         kept * 2
     del kept
     assert torch.ones(15 * MIB, device="cuda").sum() == 15 * MIB
+
+
+@on_gpu()
+def test_a_gradient_is_traced_to_the_line_that_ran_in_forward():
+    import inspect
+
+    from oomcast.virtual.tags import tag_of
+
+    states = hollow(MIB, grad=True)
+    output, line = states.sin(), inspect.currentframe().f_lineno
+    output.sum().backward()
+    assert tag_of(states.grad).allocation.site == (__file__, line)

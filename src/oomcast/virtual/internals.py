@@ -60,6 +60,16 @@ def owners(tensor: Any) -> tuple[int, int]:
     return count() if count else 0, C._storage_Use_Count(storage_of(tensor)._cdata)
 
 
+def last_node() -> int:
+    """The number of the autograd node that this thread made last."""
+    return int(C._autograd._get_sequence_nr()) - 1
+
+
+def running_node() -> int | None:
+    node = C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
 def is_view(tensor: Any) -> bool:
     return bool(tensor._is_view())
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from oomcast import patching
-from oomcast.virtual import dispatch, donation, generators, internals, placement
+from oomcast.virtual import dispatch, donation, generators, internals, placement, sites
 from oomcast.virtual.tags import gpu_of
 from oomcast.virtual.thread import HOST, here, setting
 
@@ -105,4 +105,7 @@ class _Engine:
             return self._engine.run_backward(roots, *args, **kwargs)
         first = next((gpu_of(root) for root in roots if isinstance(root, torch.Tensor)), HOST)
         with _calling_back(), setting(backward=True, call=None, target=None, last=first):
-            return self._engine.run_backward(roots, *args, **kwargs)
+            gradients = self._engine.run_backward(roots, *args, **kwargs)
+        if not here.backward:
+            sites.forget_graph()
+        return gradients

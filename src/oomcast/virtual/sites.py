@@ -10,7 +10,10 @@ import torch
 
 import oomcast
 from oomcast.forecast.journal import Site
+from oomcast.virtual import internals
+from oomcast.virtual.thread import here
 
+MOST_NODES = 10**6
 _OURS = os.path.dirname(oomcast.__file__) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _PLUMBING = (_TORCH, _OURS, os.path.dirname(os.__file__) + os.sep + "contextlib", "<")
@@ -24,6 +27,7 @@ class _Skipped(dict[str, bool]):
 
 
 _skipped = _Skipped()
+_forward: dict[int | None, tuple[Site | None, str]] = {}  # by autograd node
 
 
 def current() -> Site | None:
@@ -35,6 +39,21 @@ def current() -> Site | None:
             return file, frame.f_lineno
         frame = frame.f_back
     return None
+
+
+def origin(module: str) -> tuple[Site | None, str]:
+    """For what autograd itself makes in backward, the line and module of the op in forward."""
+    if here.backward and here.call is None and (found := _forward.get(internals.running_node())):
+        return found
+    found = current(), module
+    if len(_forward) >= MOST_NODES:
+        _forward.clear()
+    _forward.setdefault(internals.last_node(), found)
+    return found
+
+
+def forget_graph() -> None:
+    _forward.clear()
 
 
 def is_library(site: Site | None) -> bool:

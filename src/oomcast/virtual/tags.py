@@ -75,9 +75,10 @@ class Tag:
         gpu = self.gpu
         if gpu != HOST and (size or formula):
             journal = machine.journal
+            site, module = sites.origin(journal.module)
             allocation = Allocation(
-                gpu, size, here.streams.get(gpu, 0), op, shape, _NAMES[dtype], sites.current(),
-                journal.module, journal.phase, formula,
+                gpu, size, here.streams.get(gpu, 0), op, shape, _NAMES[dtype], site, module,
+                journal.phase, formula,
             )  # fmt: skip
             block = machine.allocate(allocation)
         elif gpu == HOST and (size >= host.SMALLEST or self.ram):
