@@ -10,16 +10,18 @@ import torch
 from oomcast import patching
 from oomcast.catalog.text import text
 from oomcast.errors import OomcastError
-from oomcast.virtual import internals
+from oomcast.virtual import internals, streams
 from oomcast.virtual.machine import machine
 
 # Python makes these optimizers' state, and their kernels only update it in place.
 IN_PLACE = ("cpu_adam", "cpu_adagrad", "cpu_lion", "fused_adam", "fused_lamb", "fused_lion")
+MOST_QUERIES = 16  # after which an event is over, so that polling for it ends
 
 
 def install() -> None:
     patching.when_imported("deepspeed.ops.op_builder.builder")(_patch_builder)
     patching.when_imported("deepspeed.runtime.zero.partition_parameters")(_patch_init)
+    patching.when_imported("deepspeed.accelerator.cuda_accelerator")(_patch_events)
     if not machine.compute:
         patching.when_imported("deepspeed.runtime.engine")(_patch_reloading)
 
@@ -38,6 +40,20 @@ def _patch_init(partitioning: Any) -> None:
     def wrapper_for(original: Any, plain: Any, *args: Any, **kwargs: Any) -> Any:
         theirs = original(plain, *args, **kwargs)
         return lambda *a, **k: (theirs if internals.function_mode_is_on() else plain)(*a, **k)
+
+
+def _patch_events(module: Any) -> None:
+    patching.replace(module.CUDA_Accelerator, "Event", property(lambda _: _Unhurried))
+
+
+class _Unhurried(streams.Event):
+    """ZeRO-3 waits only for events that are not over. Those waits limit how far streams can lag."""
+
+    _asked = 0
+
+    def query(self) -> bool:
+        self._asked += 1
+        return self._asked > MOST_QUERIES
 
 
 def _patch_reloading(engine: Any) -> None:
