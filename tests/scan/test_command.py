@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from oomcast.catalog.models import find_model
 from oomcast.catalog.text import LANGUAGES
 from oomcast.report.scan import show
 
@@ -51,3 +52,16 @@ def test_the_datas_own_words_stay_text(scan, capsys, language):
     assert "[red]" in printed
     assert "\x1b" not in printed
     assert "scan." not in printed
+
+
+def test_with_a_card_it_names_the_rows_that_will_not_fit(scan, tokenizer, tmp_path):
+    folder = tmp_path / "model"
+    tokenizer.save_pretrained(folder)
+    config = find_model("Qwen2.5-0.5B").config() | {"num_hidden_layers": 1, "model_type": "llama"}
+    (folder / "config.json").write_text(json.dumps(config | {"architectures": None}))
+    rows = [{"text": " the" * size} for size in (100, 30_000, 2000, 120)]
+
+    result = scan(rows, model=folder, gpu="T4", output=tmp_path / "fits.jsonl")
+
+    assert [row.line for row in result.fit.too_long.rows] == [2]
+    assert (result.copy.kept, result.exit_code) == (3, 1)
