@@ -32,6 +32,12 @@ def test_a_smaller_micro_batch_keeps_the_total_and_comes_in_the_jobs_own_flags(a
     assert fix["paste"] == ["--per_device_train_batch_size 2 --gradient_accumulation_steps 6"]
 
 
+def test_a_fix_that_needs_nothing_installed_comes_first(ask):
+    seen = ask(Toy(lengths=(512, 512, 900)))
+
+    assert [next(iter(fix)) for fix in changes(seen)] == ["batch_size", "guard", "fused_loss"]
+
+
 def test_accumulation_is_not_the_same_when_the_loss_counts_no_items(ask):
     seen = ask(
         Toy(lengths=LONG, setup={"counts_items": False, "checkpointing": True}),

@@ -140,6 +140,15 @@ def test_a_leak_that_this_run_survives_is_still_told(ask):
     assert "leaks 2.00 MiB a step (history (list))" in seen.screen
 
 
+def test_a_remark_made_at_many_lines_is_shown_three_times(ask):
+    notes = [Note("assumption", GUESS.text, f"train.py:{line}") for line in range(10)]
+    seen = ask(Toy(records=notes))
+
+    assert seen.screen.count("An invented value") == 3
+    assert "7 more like these" in seen.screen
+    assert len(seen.answer["assumptions"]) == 11
+
+
 def test_amd_figures_are_marked(ask):
     assert "MI250 are not measured" in ask(Toy(), gpu="mi250").screen
     assert "not measured" not in ask(Toy()).screen

@@ -55,9 +55,9 @@ class Candidate:
 
     @property
     def rank(self) -> tuple[bool, int, float]:
-        """The cards at hand first, then the same training, then speed. Each edit costs a little."""
+        """The cards at hand first, then the same training, then speed."""
         more_cards = any(remedy.more_cards for remedy in self.remedies)
-        cost = math.prod(max(remedy.slowdown, 1.0) * 1.1 for remedy in self.remedies)
+        cost = math.prod(max(remedy.slowdown, 1.0) * remedy.effort for remedy in self.remedies)
         return more_cards, sum(remedy.harm for remedy in self.remedies), cost
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import re
 from collections.abc import Iterable, Sequence
@@ -25,7 +26,7 @@ COLOURS = {
     "oom": "bold red",
     "unknown": "bold yellow",
 }
-MARGIN, BAR, TENSORS, TAIL, CARD_ROWS = 9, 24, 3, 14, 8
+MARGIN, BAR, TENSORS, TAIL, CARD_ROWS, ALIKE = 9, 24, 3, 14, 8, 3
 
 
 class Printer:
@@ -36,6 +37,9 @@ class Printer:
     def _say(self, *sentences: Text | str) -> str:
         rendered = (s.render(self._language) if isinstance(s, Text) else s for s in sentences)
         return clean(("" if self._language == "zh" else " ").join(rendered))
+
+    def _lines(self, sentences: Sequence[Text]) -> list[str]:
+        return [self._say(sentence) for sentence in _few(sentences)]
 
     def _section(self, label: str, parts: Sequence[RenderableType]) -> None:
         grid = Table.grid()
@@ -62,7 +66,7 @@ class Printer:
         self._screen.print()
         if why := words.why(result):
             apart = result.verdict == "unknown"
-            self._section("why", [self._say(s) for s in why] if apart else [self._say(*why)])
+            self._section("why", self._lines(why) if apart else [self._say(*why)])
         if result.verdict == "unknown":
             self._output(result)
             return
@@ -71,8 +75,8 @@ class Printer:
         if host := words.host_memory(result):
             self._section("ram", [self._say(host)])
         self._section("guard", [self._say(means) for means in words.guard_means(result)])
-        self._section("found", [self._say(finding) for finding in words.findings(result)])
-        self._section("assumed", [self._say(sentence) for sentence in words.assumptions(result)])
+        self._section("found", self._lines(words.findings(result)))
+        self._section("assumed", self._lines(words.assumptions(result)))
         self._section("covered", [self._say(*words.covered(result))])
         self._section("futile", [self._say(note.text) for note in result.notes("futile")])
         if result.notes("no-card"):
@@ -109,7 +113,7 @@ class Printer:
         )
         self._section("peak", [self._say(moment, *self._reserved(result, usage)), grid])
         tensors = sorted(usage.peak.tensors, key=lambda tensor: -tensor.size * tensor.count)
-        self._section("largest", [clean(_tensor(tensor)) for tensor in tensors[:TENSORS]])
+        self._section("largest", [_hanging(map(_tensor, tensors[:TENSORS]))] if tensors else [])
         if len({format_size(card.needed_allocated) for card in result.usages}) > 1:
             fullest = sorted(result.usages, key=lambda card: -card.needed_allocated)[:CARD_ROWS]
             each = (
@@ -157,8 +161,9 @@ class Printer:
             self._screen.print()
             self._section("fixes", [self._say(text("fixes.heading"))])
         self._fixes += 1
-        line = Styled(f"{self._fixes}. ") + Styled(self._say(fix.title), "bold")
-        self._section("", [line + Styled(self._say("", words.fix_summary(fix), *fix.caveats))])
+        about = self._say("", words.fix_summary(fix), *fix.caveats)
+        line = Styled.assemble((self._say(fix.title), "bold"), about)
+        self._section("", [_hanging([(f"{self._fixes}.", line)], gap=1)])
         self._verbatim(fix.paste, "green", MARGIN + 3)
 
     def finish(self, result: Result) -> None:
@@ -174,12 +179,35 @@ def _frames(crash: Crash) -> str:
     return before.rstrip(": ") if message else crash.traceback
 
 
-def _tensor(tensor: TensorInfo) -> str:
+def _hanging(rows: Iterable[tuple[str, RenderableType]], gap: int = 2) -> Table:
+    """Two columns, so that a wrapped line stays under its own start."""
+    grid = Table.grid(padding=(0, gap))
+    grid.add_column(justify="right", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for row in rows:
+        grid.add_row(*row)
+    return grid
+
+
+def _few(sentences: Sequence[Text]) -> list[Text]:
+    """A script may set off the same remark at dozens of lines."""
+    seen = collections.Counter[str]()
+    kept = []
+    for sentence in sentences:
+        kind = sentence.values["what"] if sentence.id == "plan.at" else sentence
+        seen[kind.id] += 1
+        if seen[kind.id] <= ALIKE:
+            kept.append(sentence)
+    more = len(sentences) - len(kept)
+    return [*kept, text("plan.more_alike", count=more)] if more else kept
+
+
+def _tensor(tensor: TensorInfo) -> tuple[str, str]:
     """Short enough for one line. The JSON has the whole of each name."""
     size = (f"{tensor.count} x " if tensor.count > 1 else "") + format_size(tensor.size)
     site = tensor.site and "/".join(tensor.site.split("/")[-2:])
     module = re.sub(r"^.*\.\d+\.|^(base_model\.|model\.|module\.)+", "", tensor.module)
-    return "  ".join(filter(None, (size, f"{tensor.dtype}{tensor.shape}", module, site)))
+    return size, clean("  ".join(filter(None, (f"{tensor.dtype}{tensor.shape}", module, site))))
 
 
 def print_result(result: Result, language: str) -> None:

@@ -70,7 +70,8 @@ def _details(result: Result, failure: Failure) -> list[Text]:
     later = failure.later_failures
     if later and result.cause in ("long-batch", "fragmentation"):
         found.append(text("plan.later_one" if later == 1 else "plan.later", count=later))
-    found.append(text("plan.to_finish", needs=result.needs, room=result.room))
+    if not result.started.guard:  # there the job really dies, and what came next is unknown
+        found.append(text("plan.to_finish", needs=result.needs, room=result.room))
     return found
 
 

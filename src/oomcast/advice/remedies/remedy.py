@@ -24,6 +24,11 @@ class Remedy:
     caveat: Text | None = None
     more_cards: bool = False
 
+    @property
+    def effort(self) -> float:
+        """Each edit weighs like a little slowdown, and one that takes a new package like more."""
+        return 1.25 if self.caveat and self.caveat.id == "fixes.needs" else 1.1
+
 
 Remedies = Iterator[Remedy]
 

@@ -259,4 +259,8 @@ MESSAGES = {
         "Time ran out after {steps:,} steps, and a longer batch may come later. Raise --time-budget to cover more.",
         "覆盖 {steps:,} 步后时间用尽，后面可能还有更长的批次。增大 --time-budget 可覆盖更多。",
     ),
+    "more_alike": (
+        "{count} more like these are in the JSON.",
+        "另有 {count} 条类似内容，见 JSON 输出。",
+    ),
 }
