@@ -42,7 +42,7 @@ def trials(count, rank=0, seed=0, injector=Fault, **settings):
     mine = not torch.distributed.is_initialized() or torch.distributed.get_rank() == rank
     for at in random.Random(seed).sample(range(1, counted.count + 1), count):
         guarded, fault = run(at if mine else None, guard=True)
-        redos = sum(getattr(event, "kind", "") == "redo" for event in guarded.events)
+        redos = guarded.events[-1].counts.get("redo", 0)
         error = max(
             jobs.difference(guarded, plain), jobs.worst_error(guarded.weights, plain.weights)
         )

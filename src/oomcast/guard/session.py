@@ -13,9 +13,9 @@ from typing import Any
 from oomcast.capture.guard import GuardEvent, GuardTotals
 from oomcast.capture.job import Note
 from oomcast.capture.request import Request
-from oomcast.catalog.text import Text, locale_language
+from oomcast.catalog.text import Text, locale_language, text
 
-_MOST_REPEATS = 20  # of one kind of event; the totals count the rest
+_MOST_REDONE = 20  # steps that are named; the totals count the rest
 
 
 def _print(record: Any) -> None:
@@ -62,6 +62,7 @@ class Log:
         self._rank = int(os.environ.get("RANK", 0))
         self._said: set[str] = set()
         self._in_step: set[str] = set()
+        self._redone: set[int] = set()
         self._steps = 0
 
     def used(self, means: str, message: Text) -> None:
@@ -75,8 +76,15 @@ class Log:
 
     def event(self, kind: str, message: Text, rows: Iterable[int] = ()) -> None:
         self.counts[kind] += 1
-        if kind != "redo" or self.counts[kind] <= _MOST_REPEATS:
-            self._write(GuardEvent(kind, message, self.step, self._rank, list(rows)))
+        self._write(GuardEvent(kind, message, self.step, self._rank, list(rows)))
+
+    def redo(self) -> None:
+        self.counts["redo"] += 1
+        if self.step not in self._redone and len(self._redone) < _MOST_REDONE:
+            self._redone.add(self.step)
+            self._write(
+                GuardEvent("redo", text("guard.redo", step=self.step), self.step, self._rank)
+            )
 
     def assume(self, message: Text) -> None:
         if message.id not in self._said:

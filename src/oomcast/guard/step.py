@@ -43,6 +43,7 @@ class Stepper:
         self._empty_steps = self._last_resorts = 0
         self._suspect: tuple[type, str] | None = None  # the last error blamed on a means
         self._allocated = 0  # at the step's start
+        kit.log.write_totals()  # which shows that the job is guarded, even if it is killed
 
     def micro_batch(self, work: Work, last: bool) -> Any:
         """Its loss, or None if it was skipped. The gradients are complete after the `last`."""
@@ -162,7 +163,7 @@ class Stepper:
         if vote == Vote.ABORT and not hopeless:
             setback.reason = text("guard.why_collective")
         if vote == Vote.REDO and setback.memory:
-            kit.log.event("redo", text("guard.redo", step=kit.log.step))
+            kit.log.redo()
         return vote
 
     def _strengthen(self, setback: Setback) -> bool:

@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from oomcast.guard import internals, nested
 from oomcast.guard.state import RandomState, UnsuitableError
 
-_WORTH_COPYING = 2**22  # elements; a larger input is only checked for changes in place
+_WORTH_COPYING = 2**20  # bytes; a larger input is only checked for changes in place
 _DEPTH = 3  # TRL keeps its metrics as lists in a dict of dicts
 _MOST_ENTRIES = 256  # a larger dict is data, and not a tally
 
@@ -48,7 +48,7 @@ class Kept:
 
 def _copy(batch: Any) -> Any:
     def copied(value: Any) -> Any:
-        small = torch.is_tensor(value) and value.numel() <= _WORTH_COPYING
+        small = torch.is_tensor(value) and nested.size_in_bytes(value) <= _WORTH_COPYING
         return value.clone() if small else value
 
     return nested.rebuild(batch, [copied(value) for _, value in nested.leaves(batch)])
