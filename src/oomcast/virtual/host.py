@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
 from oomcast.capture.job import HostMemory
 from oomcast.virtual.machine import machine
 
@@ -33,3 +35,8 @@ class Ram:
 
 
 ram = Ram()
+
+
+def install() -> None:
+    """Offloaded weights count during training even if nothing is added to them."""
+    register_optimizer_step_post_hook(lambda *_: ram.take(0, ""))

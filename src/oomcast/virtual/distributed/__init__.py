@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import torch.distributed
 
+from oomcast.virtual import host
 from oomcast.virtual.machine import machine
 
 
 def install() -> None:
+    host.install()
     if not torch.distributed.is_available():
         return
     from oomcast.virtual.distributed import buckets, collectives, groups, shards

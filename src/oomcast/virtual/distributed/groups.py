@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import datetime
 import os
-from collections.abc import Iterator
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
@@ -102,12 +101,12 @@ def _meet_nobody() -> None:
     patching.replace(c10d, "_store_based_barrier", lambda *_, **__: None)
 
     @patching.wrap(c10d, "rendezvous")
-    def rendezvous(original: Any, url: str, rank: int, size: int, **options: Any) -> Iterator[Any]:
+    def rendezvous(original: Any, url: str, rank: int, size: int, **options: Any) -> Any:
         given = dict(parse_qsl(urlparse(url).query))
         rank = int(rank if rank >= 0 else given.get("rank", os.environ.get("RANK", -1)))
         size = int(size if size > 0 else given.get("world_size", os.environ.get("WORLD_SIZE", -1)))
         if rank < 0 or size < 0:
-            return iter(original(url, rank, size, **options))  # says which of them is missing
+            return original(url, rank, size, **options)  # says which of them is missing
         if rank > 0:  # started by a launcher that oomcast does not know; rank 0 speaks for it
             os._exit(0)
         return iter([(_Store(), rank, size)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -15,11 +16,15 @@ def install() -> None:
 
 
 def _patch_planner(planner: Any) -> None:
-    """It would find that the shards do not add up. The answer is a list of faults, or a bool."""
-
     @patching.wrap(planner, "_validate_global_plan")
     def validate(original: Any, *args: Any) -> Any:
+        """It would find that the shards do not add up. It gives a list of faults, or a bool."""
         return [] if isinstance(original(*args), list) else True
+
+    @patching.wrap(planner, "dedup_save_plans", optional=True)
+    def share_out(_: Any, plans: list[Any], *__: Any, **___: Any) -> list[Any]:
+        """The plans are all alike, and rank 0 would leave most of its own to the others."""
+        return [plans[0], *(dataclasses.replace(plan, items=[]) for plan in plans[1:])]
 
 
 def _patch_saving(fsdp: Any) -> None:
