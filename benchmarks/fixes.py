@@ -1,11 +1,13 @@
 """Does each reference job that fails get a fix, and does each fix fit once it is written in?
 
-    python benchmarks/fixes.py [REGEX]
+    python benchmarks/fixes.py [--first] [REGEX]
 
 A fix is found by changing the job from outside. Here it is written into a copy of the case, or of
 the script, which is then forecast afresh with nothing changed from outside. Exits 0 if all hold.
+`--first` stops each search at its first fix.
 """
 
+import argparse
 import json
 import re
 import sys
@@ -57,7 +59,7 @@ def written_in(case, script, changes):
     return case, script
 
 
-def forecast(case, script, listener=None):
+def forecast(case, script, listener=None, **search):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "case.json").write_text(json.dumps(case))
         Path(folder, "job.py").write_text(script)
@@ -70,13 +72,14 @@ def forecast(case, script, listener=None):
             fixes=listener is not None,
             env=case.get("env", {}) | allocator,
             cwd=folder,
+            **search,
         )
         return plan(question, listener)
 
 
-def check(name, case):
+def check(name, case, search):
     script, clock = (REFERENCE / "job.py").read_text(), Clock()
-    result = forecast(case, script, clock)
+    result = forecast(case, script, clock, **search)
     wait = f"{clock.times[1] - clock.times[0]:.0f} s" if result.fixes else "never"
     print(f"{name}: {result.verdict}, {result.cause}; first fix {wait} after the verdict")
     held = bool(result.fixes)
@@ -89,12 +92,15 @@ def check(name, case):
 
 
 def main():
-    held = []
+    parser = argparse.ArgumentParser()
+    parser.add_argument("only", nargs="?", default="")
+    parser.add_argument("--first", action="store_true")
+    options, held = parser.parse_args(), []
     for path in sorted((REFERENCE / "cases").glob("*.json")):
         case, measured = json.loads(path.read_text()), REFERENCE / "measured" / path.name
-        wanted = case["group"] in ("failure", "run") and re.search("".join(sys.argv[1:]), path.stem)
+        wanted = case["group"] in ("failure", "run") and re.search(options.only, path.stem)
         if wanted and measured.exists() and json.loads(measured.read_text())["oom"]:
-            held.append(check(path.stem, case))
+            held.append(check(path.stem, case, {"most_fixes": 1} if options.first else {}))
     print(f"{sum(held)} of {len(held)} failing jobs got a fix, and only fixes that fit")
     sys.exit(0 if held and all(held) else 1)
 

@@ -5,7 +5,6 @@
 The commands are those in examples/README.md. Exits 0 if each job fails and then gets a fix.
 """
 
-import contextlib
 import re
 import shlex
 import sys
@@ -20,11 +19,7 @@ ROOT = Path(__file__).resolve().parents[1]
 COMMAND = re.compile(r"^oomcast plan --gpu (\S+) -- (.*founding/.*)$", re.MULTILINE)
 
 
-class FixFoundError(Exception):
-    """Ends the search."""
-
-
-class UntilFixed(Live):
+class Timed(Live):
     wait = None
 
     def verdict(self, result):
@@ -35,7 +30,6 @@ class UntilFixed(Live):
         super().found(record)
         if isinstance(record, Fix):
             self.wait = time.monotonic() - self.judged
-            raise FixFoundError
 
 
 def main():
@@ -43,8 +37,8 @@ def main():
     for gpu, command in COMMAND.findall((ROOT / "examples" / "README.md").read_text()):
         if re.search("".join(sys.argv[1:]), command):
             print(f"\n$ oomcast plan --gpu {gpu} -- {command}\n", flush=True)
-            with UntilFixed("en") as live, contextlib.suppress(FixFoundError):
-                plan(Question(shlex.split(command), gpu=gpu, cwd=str(ROOT)), live)
+            with Timed("en") as live:
+                plan(Question(shlex.split(command), gpu=gpu, cwd=str(ROOT), most_fixes=1), live)
             waits.append(live.wait)
     print("\nSeconds from verdict to first fix:", [wait and round(wait) for wait in waits])
     sys.exit(0 if waits and all(waits) else 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +14,7 @@ from oomcast.advice.futile import futile_remedies
 from oomcast.advice.job import Changes, Job, Progress
 from oomcast.advice.machine import local_cards, local_ram, parse_gpu
 from oomcast.advice.recipe import Recipe
-from oomcast.advice.search import search
+from oomcast.advice.search import WANTED, search
 from oomcast.advice.settings import no_effect, without_effect
 from oomcast.advice.stack import too_old
 from oomcast.advice.verdict import Result, judge
@@ -38,6 +39,7 @@ class Question:
     changes: Changes = field(default_factory=dict)
     guard: bool = False
     fixes: bool = True
+    most_fixes: int = WANTED
     most: Sequence[str] = ()  # of sizing.QUESTIONS
     time_budget: float = Request.time_budget
     every_step: bool = False
@@ -95,7 +97,8 @@ def _searches(question: Question, result: Result) -> list[Callable[..., Any]]:
     if result.verdict == "unknown" or result.fullest is None:
         return []
     sizes = [sizing.QUESTIONS[what] for what in dict.fromkeys(question.most)]
-    return [search, *sizes] if question.fixes and result.verdict == "oom" else sizes
+    fixes = functools.partial(search, wanted=question.most_fixes)
+    return [fixes, *sizes] if question.fixes and result.verdict == "oom" else sizes
 
 
 def _cards(question: Question) -> tuple[Card, int | None, list[Note]]:

@@ -134,9 +134,9 @@ def _after(chosen: tuple[Remedy, ...], view: View) -> float:
     return max(total(view), 1.0)
 
 
-def search(job: Job, result: Result, attempt: Attempt) -> Iterator[Fix | Searched]:
+def search(job: Job, result: Result, attempt: Attempt, wanted: int) -> Iterator[Fix | Searched]:
     shortlist, fixes, tried = Shortlist(job, result), 0, 0
-    while fixes < WANTED and tried < (MOST_TRIED if fixes else MOST_TRIED_FOR_ONE):
+    while fixes < wanted and tried < (MOST_TRIED if fixes else MOST_TRIED_FOR_ONE):
         candidate = shortlist.take(hopeful=not fixes)
         if candidate is None:
             break

@@ -9,7 +9,7 @@ from oomcast.advice.estimate import PASSING
 from oomcast.advice.paste import exact_size
 from oomcast.advice.sizing import cards_that_would_do
 from oomcast.advice.verdict import Result, located
-from oomcast.capture.advice import Fix, Most
+from oomcast.capture.advice import Fix, Most, Searched
 from oomcast.capture.guard import GuardEvent
 from oomcast.capture.memory import Failure, Leak, Usage
 from oomcast.catalog.cards import Card, option_name
@@ -204,6 +204,8 @@ def next_command(result: Result) -> tuple[Text, str]:
         if command := result.fixes[0].command:
             return text("plan.next_fixed"), shlex.join(command)
         return text("plan.next_edit"), _plan(result, changes=False)
+    if not result.fits and not result.capture.all(Searched):
+        return text("plan.next_search"), _plan(result)
     if not result.fits:
         return text("plan.next_size"), _plan(result, ["--no-fixes", "--max", "card"])
     if asked.recipe is not None and result.most:

@@ -263,4 +263,8 @@ MESSAGES = {
         "{count} more like these are in the JSON.",
         "另有 {count} 条类似内容，见 JSON 输出。",
     ),
+    "next_search": (
+        "Search for fixes:",
+        "查找解决办法：",
+    ),
 }
