@@ -94,11 +94,14 @@ def test_a_job_that_stops_early_does_not_fit_by_default(ask, toy):
 
 
 def test_an_old_stack_is_named_and_offered_the_recipe(ask):
-    seen = ask(Toy(setup={"versions": {"torch": "2.1.2+cu118"}}))
+    seen = ask(
+        Toy(setup={"versions": {"torch": "2.1.2+cu118"}}, records=[Crash("E", "", ours=True)])
+    )
 
     assert seen.code == 3
     assert "torch 2.1.2+cu118, and forecasts need 2.2" in seen.screen
     assert "oomcast plan --model" in seen.screen
+    assert "Please report" not in seen.screen
 
 
 @pytest.mark.parametrize(("ram", "warned"), [("48GiB", True), ("64GiB", False)])

@@ -16,7 +16,6 @@ from oomcast.advice.machine import local_cards, local_ram, parse_gpu
 from oomcast.advice.recipe import Recipe
 from oomcast.advice.search import WANTED, search
 from oomcast.advice.settings import no_effect, without_effect
-from oomcast.advice.stack import too_old
 from oomcast.advice.verdict import Result, judge
 from oomcast.capture.advice import Asked
 from oomcast.capture.file import Writer
@@ -138,8 +137,6 @@ def _job(question: Question, card: Card, gpus: int | None) -> Job:
 
 
 def _remarks(job: Job, result: Result) -> list[Note]:
-    if old := too_old(result):
-        return [Note("guess", old)]
     if result.verdict == "unknown" or not job.changes:
         return []
     if missed := without_effect(job, result):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from oomcast.advice.verdict import Result
+from oomcast.capture.job import Setup
 from oomcast.catalog.frameworks import OLDEST
 from oomcast.catalog.text import Text, text
 
@@ -13,9 +13,9 @@ def release(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
 
 
-def too_old(result: Result) -> Text | None:
+def too_old(setup: Setup) -> Text | None:
     for library, oldest in OLDEST.items():
-        version = result.setup.versions.get(library, "")
+        version = setup.versions.get(library, "")
         if () < release(version) < oldest:
             needed = ".".join(map(str, oldest))
             return text("plan.too_old", library=library, version=version, needed=needed)

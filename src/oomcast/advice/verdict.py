@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from oomcast.advice.stack import too_old
 from oomcast.capture.advice import Asked, Fix, Most
 from oomcast.capture.file import Capture
 from oomcast.capture.guard import GuardEvent
@@ -125,7 +126,9 @@ def judge(capture: Capture) -> Result:
     # No guess about a step can save a job that has failed before its first one.
     settled = failure is not None and failure.moment.phase == "setup"
     guesses = [located(note) for note in result.notes("guess") if not settled]
-    if failure is not None and not guesses:
+    if old := too_old(result.setup):  # whatever else went wrong may follow from that
+        result.reasons = [old]
+    elif failure is not None and not guesses:
         result.verdict, result.failure, result.causes = "oom", failure, diagnose_run(capture)
     elif _ran_out(result) and not guesses:
         result.verdict, result.reasons = "oom", _given_up(result)[:1]

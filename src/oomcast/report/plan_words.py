@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from oomcast.advice.estimate import PASSING
 from oomcast.advice.paste import exact_size
 from oomcast.advice.sizing import cards_that_would_do
+from oomcast.advice.stack import too_old
 from oomcast.advice.verdict import Result, located
 from oomcast.capture.advice import Fix, Most, Searched
 from oomcast.capture.guard import GuardEvent
@@ -194,6 +195,8 @@ def most_sentences(most: Most) -> list[Text]:
 def next_command(result: Result) -> tuple[Text, str]:
     """A label, and a command that the reader can run."""
     asked = result.asked
+    if too_old(result.setup):
+        return text("plan.next_recipe"), "oomcast plan --model Qwen3-8B --lora 16 --batch 4"
     if result.verdict == "unknown":
         if result.crash is not None and result.crash.ours:
             return text("plan.next_report"), "oomcast env"

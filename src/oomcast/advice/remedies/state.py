@@ -15,6 +15,7 @@ from oomcast.advice.verdict import Result
 from oomcast.catalog.text import text
 
 _LIGHT_OPTIMIZERS = ("8bit", "adafactor", "sgd", "paged", "cpu")
+_ADAM_BYTES = 8  # for each trained weight, in fp32
 
 
 def precision(job: Job, result: Result) -> Remedies:
@@ -70,7 +71,8 @@ def adapters(job: Job, result: Result) -> Remedies:
 def optimizer(job: Job, result: Result) -> Remedies:
     setup = result.setup
     light = any(word in setup.optimizer.lower() for word in _LIGHT_OPTIMIZERS)
-    if light or not setup.parallelism.startswith(("single", "d")):
+    slight = result.room > 100 * _ADAM_BYTES * setup.trainable
+    if light or slight or not setup.parallelism.startswith(("single", "d")):
         return
     state = 2.1 * setup.trainable
     yield Remedy(

@@ -267,4 +267,8 @@ MESSAGES = {
         "Search for fixes:",
         "查找解决办法：",
     ),
+    "next_recipe": (
+        "With your own model and settings in place of these:",
+        "把下面的模型和设置换成你自己的：",
+    ),
 }
