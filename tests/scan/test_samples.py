@@ -53,6 +53,11 @@ def test_columns_can_be_named_and_those_left_out_are_reported(scan):
     assert "Columns not counted: notes" in str(result.assumptions[-1])
 
 
+def test_a_misspelled_column_is_refused_and_not_left_out(scan):
+    with pytest.raises(InputError, match=r"'replly', which no row has.*reply"):
+        scan([{"prompt": Q, "reply": A}], columns={"output": "replly"})
+
+
 @pytest.mark.parametrize(
     "row",
     [

@@ -61,6 +61,9 @@ def scan(
         # The child is ended first, which frees the thread that waits for it.
         with ThreadPoolExecutor(1) as worker, child.start(settings, options.python) as measure:
             tally.take(batches(reader.records(), layouts), measure, worker, on_rows)
+        if layouts.missing and layouts.ignored:
+            names = {"name": next(iter(layouts.missing.values())), "others": _ignored(layouts)}
+            raise InputError(text("scan.no_such_column", **names))
         if not tally.lengths.counts:
             raise InputError(_nothing_measured(path, tally))
         result = _result(path, model, reader, encoding, layouts, tally, options)
@@ -119,6 +122,10 @@ def _nothing_measured(path: Path, tally: Tally) -> Text:
     return text("scan.all_broken", path=str(path), place=first.place, reason=first.reason)
 
 
+def _ignored(layouts: Layouts) -> list[str]:
+    return [name[:40] for name in list(layouts.ignored)[:12]]
+
+
 def _result(
     path: Path,
     model: str,
@@ -136,8 +143,7 @@ def _result(
     if "preference" in layouts.seen:
         assumptions.append(text("scan.pairs"))
     if layouts.ignored:
-        names = [name[:40] for name in list(layouts.ignored)[:12]]
-        assumptions.append(text("scan.ignored", columns=names))
+        assumptions.append(text("scan.ignored", columns=_ignored(layouts)))
     return Scan(
         str(path),
         model,

@@ -61,6 +61,7 @@ class Layouts:
         self._known: dict[tuple[str, ...], list[tuple[str, str]]] = {}
         self.seen: Counter[str] = Counter()
         self.ignored: dict[str, None] = {}
+        self.missing = dict(columns or {})  # named by the person, and in no row so far
 
     def _fields(self, columns: Iterable[str]) -> list[tuple[str, str]]:
         """Pairs of field and column, with the preferred column of each field last."""
@@ -95,6 +96,8 @@ class Layouts:
 
     def _learn(self, columns: tuple[str, ...]) -> list[tuple[str, str]]:
         fields = self._fields(columns)
+        for field, _ in fields:
+            self.missing.pop(field, None)
         if len(self._known) < 1000:
             self._known[columns] = fields
             used = {column for _, column in fields}

@@ -203,6 +203,10 @@ MESSAGES = {
         "--column has no field {field!r}. Choose from {known}.",
         "--column 不支持字段 {field!r}，可选：{known}。",
     ),
+    "no_such_column": (
+        "--column names {name!r}, which no row has. Columns not counted: {others}.",
+        "--column 指定的 {name!r} 在任何一条数据中都不存在。未计入的列：{others}。",
+    ),
     "bad_column": (
         "--column takes FIELD=NAME, as in output=reply, and not {value!r}.",
         "--column 的格式是 FIELD=NAME（如 output=reply），而不是 {value!r}。",
