@@ -59,18 +59,11 @@ class Program:
                 seen[name] = seen.get(name, 0) + 1
                 yield position, (*name, seen[name])
 
-    def beyond(self, other: Program) -> Program:
-        """What this piece leaves behind or clears away, and `other` does not: one-time work."""
-        kept = {key for _, key in other.survivors}
-        cleared = {reach.key for reach in other.reaches}
-        rest = Program()
-        rest.reaches = [r._replace(position=0) for r in self.reaches if r.key not in cleared]
-        for slot, key in self.survivors:
-            if key not in kept:
-                rest.events.append((TAKE, len(rest.allocations), None))
-                rest.survivors.append((len(rest.allocations), key))
-                rest.allocations.append(self.allocations[slot])
-        return rest
+    def sized_like(self, other: Program, sizes: list[int]) -> list[int]:
+        """Its own sizes, except that a request which `other` makes too takes that one's."""
+        theirs = {name: sizes[other.events[at][1]] for at, name in other._landmarks()}
+        own = self.sizes()
+        return [theirs.get(name, own[self.events[at][1]]) for at, name in self._landmarks()]
 
 
 class Recorder:

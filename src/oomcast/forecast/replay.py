@@ -139,36 +139,37 @@ class Replay:
         for allocator in self._allocators:
             allocator.reset_peaks()
         for act, index in stage.acts:
-            for tape, sizes, source in self._resolve(act, index):
-                player.load(tape)
-                try:
-                    player.run(sizes)
-                except OutOfMemory as error:
-                    self._fail(tape.code[player.row * WIDTH + 2], len(pieces), error.requested)
-                    player.run(sizes)
-                player.unload()
-                own = self._own(act, index)
-                pieces.append(Played(tape, player.granted, player.dropped, own, source))
+            tape, sizes, source = self._resolve(act, index)
+            player.load(tape)
+            try:
+                player.run(sizes)
+            except OutOfMemory as error:
+                self._fail(tape.code[player.row * WIDTH + 2], len(pieces), error.requested)
+                player.run(sizes)
+            player.unload()
+            own = self._own(act, index)
+            pieces.append(Played(tape, player.granted, player.dropped, own, source))
         self._count(stage, pieces, batch)
 
-    def _resolve(self, act: Act, index: int) -> list[tuple[Tape, Sizes, Source | None]]:
+    def _resolve(self, act: Act, index: int) -> tuple[Tape, Sizes, Source | None]:
         own, table, program = self._own(act, index), self.script.batches, act.program
         if program and (own == index or not self.library.knows(act.role)):
-            return [self._as_it_ran(program)]
+            return self._as_it_ran(program)
         point = NO_BATCH
         if own != NO_INDEX:
             point = self.library.point(table.signature(own), table.counts(own))
         if program and point == self.library.point(table.signature(index), table.counts(index)):
-            return [self._as_it_ran(program)]
+            return self._as_it_ran(program)
         template, sizes, exact = self.library.predict(act.role, point)
         if not exact and self.library.bounds(act.role, point):
             self.bounded += 1
         elif not exact:
             self.unbounded.append((act.role, point))
-        pieces = [(template.tape, sizes, (act.role, point))]
-        return (
-            [*pieces, self._as_it_ran(program.beyond(template.program))] if program else [*pieces]
-        )
+        if program is None or program.skeleton == template.program.skeleton:
+            return template.tape, sizes, (act.role, point)
+        # Another rank's batch, in a piece with one-time work that the template lacks.
+        resized = program.sized_like(template.program, template.expand(sizes))
+        return self._as_it_ran(program)[0], array("q", resized), None
 
     def _as_it_ran(self, program: Program) -> tuple[Tape, Sizes, None]:
         if program not in self._tapes:

@@ -2,6 +2,8 @@
 
 import atexit
 import collections
+import gc
+import importlib
 import json
 import os
 import random
@@ -15,6 +17,11 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from transformers import LlavaForConditionalGeneration, MistralForCausalLM, Trainer
+
+from oomcast.agent import wiring
+from oomcast.capture.codec import decode
+from oomcast.capture.file import Writer
+from oomcast.capture.request import Request
 
 VOCABULARY, IMAGE_TOKEN, IMAGE_TOKENS = 3000, 5, 4
 TEXT = {
@@ -229,11 +236,6 @@ def nothing(folder):
 
 
 def run(order):
-    from oomcast.agent import wiring
-    from oomcast.capture.codec import decode
-    from oomcast.capture.file import Writer
-    from oomcast.capture.request import Request
-
     os.environ.update(order["env"])
     torch.seed()
     random.seed()
@@ -252,6 +254,9 @@ def run(order):
 
 
 if __name__ == "__main__":
+    for name in ("oomcast.agent.driver", "torch._dynamo", "torch._meta_registrations"):
+        importlib.import_module(name)
+    gc.freeze()
     replies = os.fdopen(os.dup(1), "w")
     for line in sys.stdin:
         order = json.loads(line)

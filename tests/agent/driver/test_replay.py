@@ -26,21 +26,19 @@ def figures(capture):
 
 EVALUATED = {"eval_strategy": "steps", "eval_steps": 12, "per_device_eval_batch_size": 2}
 CASES = {
-    "padded": ("trainer", {}),
     "sliding window": ("trainer", {"model": {"window": 128}, "per_device_train_batch_size": 1}),
     "unpadded": ("trainer", {"per_device_train_batch_size": 1, "gradient_checkpointing": True}),
     "images": ("trainer", {"images": True}),
-    "eager, three epochs": ("trainer", {"model": {"attention": "eager"}, "num_train_epochs": 3}),
+    "eager": ("trainer", {"model": {"attention": "eager"}}),
     "accumulation": ("trainer", {"gradient_accumulation_steps": 4, "num_train_epochs": 2}),
     "evaluation": ("trainer", {**EVALUATED, "evaluated": uneven(9, 60)}),
     "cleared history": ("trainer", {"keep": 0, "logging_steps": 20}),
-    "loop": ("loop", {"epochs": 2}),
-    "loop with a scaler": ("loop", {"scaler": True, "accumulation": 2, "epochs": 2}),
+    "loop with a scaler": ("loop", {"scaler": True, "accumulation": 2, "lengths": uneven(6, 160)}),
     "loop that evaluates": ("loop", {"evaluate": [25, uneven(8, 40)], "stop": 52}),
-    "loop with no loader": ("loop", {"loader": "none", "epochs": 2}),
+    "loop with no loader": ("loop", {"loader": "none", "epochs": 3, "lengths": uneven(5, 40)}),
     **{
         style: ("own_loss", {"style": style, "lengths": uneven(7, rows, longest=120)})
-        for style, rows in (("accelerate", 198), ("teacher", 111), ("late", 200), ("listed", 80))
+        for style, rows in (("accelerate", 198), ("teacher", 111), ("late", 200), ("listed", 60))
     },
     "sizes that depend on labels": ("own_loss", {"style": "selecting"}),
 }

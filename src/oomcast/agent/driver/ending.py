@@ -30,6 +30,7 @@ FEWEST_STEPS = 3  # that are forecast whatever the time budget
 OVERTIME = 120.0  # seconds, beyond twice the budget, for what cannot be left half done
 MOST_CHECKS = 8  # of a failure, by executing its batch
 LONGEST_LAG = 256  # steps by which replay may wait for templates
+IDLE_SECONDS = 20.0  # between calls of a model, outside training
 PROGRESS_SECONDS = 0.5
 
 
@@ -42,7 +43,7 @@ class Ending:
         self._basis = (0, 0)  # the corrections and lessons that the replay started from
         self._checked: set[Source] = set()
         self._first_step = 1
-        self._told = 0.0
+        self._told, self._checked_at = 0.0, time.monotonic()
         self._cut_short = self._finished = False
         self._inherited = -1  # in a forked process, the pieces that its parent had learned
 
@@ -66,6 +67,9 @@ class Ending:
 
     def check(self) -> None:
         """Evaluation or generation that goes on and on must not hold the answer back for ever."""
+        earlier, self._checked_at = self._checked_at, time.monotonic()
+        if not self._pilot.passes and self._checked_at - earlier > IDLE_SECONDS:
+            self._session.began += self._checked_at - earlier  # such as tokenizing, or a download
         if self._session.elapsed > 2 * self._budget + OVERTIME:
             if not self._cut_short or self._session.activity != "training":
                 self._writer.write(Note("guess", text("forecast.overtime", budget=self._budget)))

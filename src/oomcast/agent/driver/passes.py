@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -84,6 +85,8 @@ class Pilot(Listener):
 
     def begin(self, own: Fetched, last: bool | None = None, variant: Any = None) -> Piece:
         """Open the pass that would train on `own`."""
+        if self._last is None:  # what came before training does not use up its time
+            self.session.began = time.monotonic()
         role = self._role(self.slot, last, variant)
         table, peers = self.session.script.batches, getattr(own, "peers", [])
         indices = [table.add(b.signature, b.counts, b.longest_first()) for b in (own, *peers)]
