@@ -86,6 +86,27 @@ def limited(kind, share, rows="4", length="256", layers="4", words="300", attent
     return {"error": error, "kinds": sorted(guarded.kinds), "limit": limit, "unguarded": peak}
 
 
+def skipped_in_fp16():
+    """The first step is left with no row at all, which a loss scaler does not expect."""
+    from guard import jobs
+
+    limit_to(CARD.capacity)
+    model, rows = jobs.build("text"), jobs.samples("text", 3, 20)
+    rows[0]["ids"] = torch.randint(2, 200, (40,))
+
+    def fail(module, args):
+        if args[0].shape[1] > 30:
+            raise jobs.out_of_memory()
+
+    model.model.norm.register_forward_pre_hook(fail)
+    settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1, "fp16": True}
+    outcome = jobs.train(
+        "text", model, skip_rows=True, rows=rows, train_sampling_strategy="sequential", **settings
+    )
+    skipped = [event.rows for event in outcome.events if getattr(event, "kind", "") == "skipped"]
+    return {"losses": outcome.losses, "skipped": skipped}
+
+
 def deepspeed(stage):
     """ZeRO on one rank, told that there is little room, so that it splits beforehand."""
     from deepspeed.utils import safe_get_full_fp32_param

@@ -20,7 +20,8 @@ LIMITED = {
 
 @pytest.fixture(scope="module")
 def results():
-    command = [sys.executable, "-m", "guard.on_virtual", "injected:4", *LIMITED, "deepspeed:2"]
+    command = [sys.executable, "-m", "guard.on_virtual", "injected:4", *LIMITED]
+    command += ["skipped_in_fp16", "deepspeed:2"]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     lines = done.stdout.splitlines()
@@ -42,3 +43,10 @@ def test_deepspeed_updates_once_a_step_however_many_parts_there_are(results):
 
     assert "split" in found["kinds"] and found["error"] < 1e-6
     assert found["updates"][0] == found["updates"][1]
+
+
+def test_a_step_whose_only_row_is_skipped_passes_the_loss_scaler(results):
+    found = results["skipped_in_fp16"]
+
+    assert found["skipped"] == [[0]]
+    assert found["losses"][0] == 0 < found["losses"][1]

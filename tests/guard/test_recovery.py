@@ -7,6 +7,8 @@ import torch
 import transformers
 from guard import faults, jobs
 
+from oomcast.guard.rows import Rows
+
 
 def test_a_failure_anywhere_in_forward_or_backward_leaves_the_same_training():
     trials = list(faults.trials(10))
@@ -135,3 +137,13 @@ def test_the_jobs_own_error_is_not_hidden_by_the_means_in_use():
 
     with pytest.raises(KeyError, match="theirs"):
         jobs.train("text", model, max_steps=4)
+
+
+def test_a_fault_of_the_guards_own_costs_a_means_and_not_the_job(monkeypatch):
+    monkeypatch.setattr(Rows, "units", lambda *_: _raise(ZeroDivisionError("ours")))
+    model = jobs.wall(jobs.build("text"), "recompute")
+
+    plain, guarded = jobs.train("text", jobs.build("text"), guard=False), jobs.train("text", model)
+
+    assert "refused" in guarded.kinds
+    assert jobs.difference(guarded, plain) < jobs.TOLERANCE

@@ -35,6 +35,8 @@ class Chooser:
         planner = kit.planner()
         if kit.ranks.lockstep:
             return self._agreed(work, rows, planner)
+        if len(skipped) >= rows.count:
+            return Choice(SPLIT, [], [])
         if not skipped and (planner.cheap(rows.shape) or rows.count == 1):
             return Choice(WHOLE, [planner.whole(rows)])
         if SPLIT not in self.refused and not kit.ranks.talks and rows.separable:

@@ -52,26 +52,34 @@ class _Evaluation:
     def __init__(self, trainer: Any, session: Session, log: Log) -> None:
         self._trainer, self._session, self.log = trainer, session, log
         self._part: Part | None = None
-        self.kit: Kit | None = None
+        self._kit: Kit | None = None
+        self._prepared = False
         self.gauge = Gauge(trainer.model, session.memory_limit)
 
     def step(self, original: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.kit is None:
-            self.kit = Kit(model, self._session, self.log, training=False)
-            self._judge = Judge(self.kit)
+        if not self._prepared:
+            self._prepare(model, inputs)
 
         def call(batch: Any, *_: Any) -> Any:
             return original(model, batch, *args, **kwargs)
 
-        parallel = self.kit.ranks.lockstep or isinstance(model, torch.nn.DataParallel)
-        if parallel or not nested.tensors(inputs):
+        if self._kit is None:
             return call(inputs)
         # The count of labels is a collective, and is that of the whole batch for every part.
         counter = getattr(self._trainer, "_get_num_items_in_batch", None)
         count = counter([inputs], self._trainer.args.device) if counter else None
         work = Work(inputs, call, lambda batch: call(batch)[0], count, self._trainer)
         with setting(self._trainer, "_get_num_items_in_batch", lambda *_, **__: count):
-            return self._until_done(self.kit, work)
+            return self._until_done(self._kit, work)
+
+    def _prepare(self, model: Any, inputs: Any) -> None:
+        """Leaves no kit where a pass cannot be repeated, or a batch cannot be taken apart."""
+        self._prepared = True
+        with contextlib.suppress(Exception):
+            kit = Kit(model, self._session, self.log, training=False)
+            parallel = kit.ranks.lockstep or isinstance(model, torch.nn.DataParallel)
+            if not parallel and nested.tensors(Rows(Kept(inputs).batch()).batch):
+                self._kit, self._judge = kit, Judge(kit)
 
     def _until_done(self, kit: Kit, work: Work) -> Any:
         kept, snapshot, batch = Kept(work.batch), kit.snapshot(work), work.batch

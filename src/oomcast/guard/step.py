@@ -126,7 +126,7 @@ class Stepper:
             return Setback.of(error, part, memory=True, report=self._examine(error))
         if isinstance(error, UnsuitableError):
             return Setback.of(error, part, means=error.means)
-        way = self._choice.way if self._choice else WHOLE
+        way = self._choice.way if self._choice else SPLIT  # it failed while we were choosing
         in_use = [*([way] if way != WHOLE else []), *(part.level.names[::-1] if part else [])]
         if "chunked" in in_use and through_lazy_logits(error):
             in_use = ["chunked"]

@@ -17,10 +17,11 @@ from oomcast.catalog.text import Text, text
 from oomcast.guard import evaluation, internals, nested, session
 from oomcast.guard.kit import Kit
 from oomcast.guard.logits import LazyLogits
+from oomcast.guard.rows import Rows
 from oomcast.guard.session import Log, Session
 from oomcast.guard.state import UnsuitableError, setting
 from oomcast.guard.step import Stepper
-from oomcast.guard.work import Work
+from oomcast.guard.work import Kept, Work
 
 _logs: weakref.WeakKeyDictionary[Any, Log] = weakref.WeakKeyDictionary()
 
@@ -116,11 +117,24 @@ class _Training:
         run, forward = functools.partial(self._run, call), functools.partial(self._forward, call)
         work = Work(inputs, run, forward, constant, trainer)
         loss = self._stepper.micro_batch(work, trainer.accelerator.sync_gradients)
-        return torch.zeros((), device=trainer.args.device) if loss is None else loss
+        return self._nothing(self._stepper.kit) if loss is None else loss
+
+    def _nothing(self, kit: Kit) -> Any:
+        """The loss of a batch that was skipped. A loss scaler refuses a step with no gradient."""
+        zero, scaler = (
+            torch.zeros((), device=self._trainer.args.device),
+            self._trainer.accelerator.scaler,
+        )
+        if scaler is not None and all(weight.grad is None for weight in kit.parameters()):
+            smallest = min(kit.parameters(), key=torch.numel)
+            smallest.grad = torch.zeros_like(smallest)
+            scaler.scale(zero)
+        return zero
 
     def _prepare(self, model: Any, inputs: Any) -> Stepper | None:
         try:
             model.train()
+            Rows(Kept(inputs).batch())  # some batches cannot be taken apart
             kit = Kit(model, self._session, self._log)
             if (why := _unguardable(self._trainer, kit, inputs)) is None:
                 kit.ranks.splits &= _accumulates_freely(self._trainer.accelerator)

@@ -18,7 +18,7 @@ from oomcast.diagnosis import diagnose_run, title
 from oomcast.report.terminal import clean
 
 MEANS = ("chunked", "split", "cached", "fused", "recompute", "offload", "evaluation", "host")
-_PER_RANK = ("redo", "skipped", "stopped", "fault")  # the rest is said once for all ranks
+_PER_RANK = ("redo", "skipped", "fault")  # the rest is said once for all ranks
 _MOST_ROWS, _MOST_EVENTS = 8, 100
 
 
@@ -37,6 +37,8 @@ class Follower:
 
     def _show(self, record: GuardEvent | Growth) -> None:
         rank = record.rank if isinstance(record, GuardEvent) else 0
+        if record.kind == "stopped":  # the job's own error says it, and then the summary
+            return
         if record.kind in _PER_RANK:
             self._say(text("run.rank", rank=rank, message=record.text) if rank else record.text)
         elif record.text.id not in self._said:
@@ -166,11 +168,16 @@ def next_step(capture: Capture) -> tuple[Text, str] | None:
     if ran_out(capture) and started:
         words = ["oomcast", "plan"]
         words += ["--gpu", option_name(started.card)] if started.card else []
-        words += ["--memory-limit", str(started.memory_limit)] if started.memory_limit else []
+        words += ["--memory-limit", _size(started.memory_limit)] if started.memory_limit else []
         return text("run.next_plan"), shlex.join([*words, "--", *started.command])
     if capture.path and capture.all(Step):
         return text("run.next_report"), shlex.join(["oomcast", "report", str(capture.path)])
     return None
+
+
+def _size(size: int) -> str:
+    units = ((2**30, "GiB"), (2**20, "MiB"), (1, ""))
+    return next(f"{size // scale}{unit}" for scale, unit in units if size % scale == 0)
 
 
 def to_json(capture: Capture) -> dict[str, Any]:
