@@ -9,6 +9,8 @@ from typing import Any
 
 from oomcast import patching
 
+_addresses: set[int] = set()  # of hollow storages being saved: older writers are given only these
+
 
 def install() -> None:
     patching.when_imported("torch.serialization")(_patch_torch)
@@ -21,18 +23,22 @@ def _is_hollow(tensor: Any) -> bool:
     return is_hollow(tensor)
 
 
+def _is_hollow_storage(value: Any) -> bool:
+    return bool(getattr(getattr(value, "tag", None), "hollow", False))
+
+
 class _Archive:
     """torch's zip writer, passing over the bytes of hollow storages."""
 
     def __init__(self, archive: Any) -> None:
         self._archive = archive
+        _addresses.clear()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._archive, name)
 
     def write_record(self, name: str, data: Any, size: int) -> None:
-        tag = getattr(data, "tag", None)  # `data` is a storage, or else text
-        if tag is None or not tag.hollow:
+        if not (data in _addresses if isinstance(data, int) else _is_hollow_storage(data)):
             self._archive.write_record(name, data, size)
         elif hasattr(self._archive, "write_record_metadata"):
             self._archive.write_record_metadata(name, size)
@@ -64,6 +70,12 @@ def _patch_torch(serialization: Any) -> None:
     @patching.wrap(serialization, "_open_zipfile_writer")
     def open_writer(original: Any, target: Any) -> Any:
         return original(_seekable(target))
+
+    @patching.wrap(serialization, "location_tag")
+    def meet(original: Any, storage: Any) -> Any:
+        if _is_hollow_storage(storage):
+            _addresses.add(storage.data_ptr())
+        return original(storage)
 
     @patching.wrap(serialization, "_save")
     def save(original: Any, value: Any, archive: Any, *args: Any, **kwargs: Any) -> None:

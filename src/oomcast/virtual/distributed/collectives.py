@@ -45,7 +45,7 @@ def _run(op: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
 
 def _reduce(args: Arguments, given: dict[str, Any]) -> None:
     """Jobs count tokens and ranks by summing."""
-    for tensor in args[0] if groups.is_sum(given["reduce_op"]) else ():
+    for tensor in args[0] if groups.is_summing() else ():
         tag = tags.peek(tensor)
         real = tag is None or not (tag.hollow or tag.trust == tags.INVENTED)
         if real and tensor.dtype != torch.bool and tensor.numel() <= contents.SMALL_INTEGERS:

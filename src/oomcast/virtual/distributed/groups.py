@@ -18,27 +18,48 @@ from oomcast import patching
 
 NCCL_VERSION = (2, 27, 5)
 
+_other_reductions: list[Any] = []
+
 
 def install(alone: bool) -> None:
     _claim_nccl()
     _stand_in_backend("fake" if alone else "gloo")
     if alone:
         _meet_nobody()
+        for name in ("allreduce", "allreduce_coalesced", "reduce"):
+            patching.wrap(dist.ProcessGroup, name)(_note_reduction)
 
 
 def finished(result: Any = None) -> Any:
     """The `Work` of a collective that is over, as an operator returns it."""
+    return _work(result).boxed()
+
+
+def _work(result: Any = None) -> Any:
     future = torch.futures.Future()
     future.set_result(result)
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    return torch._C._distributed_c10d._create_work_from_future(future)
 
 
 def size_of(boxed_group: Any) -> int:
     return int(dist.ProcessGroup.unbox(boxed_group).size())
 
 
-def is_sum(boxed_reduction: Any) -> bool:
-    return bool(boxed_reduction.op() == int(dist.ReduceOp.SUM))
+def is_summing() -> bool:
+    """Whether the reduction in progress is a sum. Older operators do not let Python see that."""
+    return not _other_reductions
+
+
+def _note_reduction(original: Any, *args: Any, **kwargs: Any) -> Any:
+    asked = (getattr(value, "reduceOp", value) for value in (*args, *kwargs.values()))
+    kinds = (dist.ReduceOp, dist.ReduceOp.RedOpType)
+    if all(value == dist.ReduceOp.SUM for value in asked if isinstance(value, kinds)):
+        return original(*args, **kwargs)
+    _other_reductions.append(original)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _other_reductions.pop()
 
 
 def waits() -> list[Any]:
@@ -81,6 +102,8 @@ def _stand_in_backend(name: str) -> None:
                 dist.Backend("nccl" if asked == "undefined" else asked),
                 store,
             )
+        if type(group).__name__ == "FakeProcessGroup":  # in torch 2.2, whose barrier gives None
+            group.barrier = lambda *_, **__: _work()
         return group, store
 
     @patching.wrap(dist.ProcessGroup, "barrier")
