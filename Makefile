@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: demo test test-frameworks lint
+.PHONY: demo test test-frameworks test-install lint
 
 demo: $(VENV)/.recipes
 	python examples/demo.py
@@ -13,6 +13,9 @@ test: lint
 # Takes about 20 GB of disk: each framework needs an environment of its own.
 test-frameworks: $(VENV)/.dev
 	pytest -q tests/frameworks/test_frameworks.py
+
+test-install: $(VENV)/.dev
+	tests/check_install.sh
 
 lint: $(VENV)/.dev
 	ruff check .
