@@ -1,6 +1,7 @@
 """What the guard costs with ample memory, and what it gains on uneven data under a limit.
 
-On a GPU, with a model of 0.5B weights:   python benchmarks/guard_speed.py
+On a GPU, with a model of 0.5B weights:
+    python benchmarks/guard_speed.py [own_time] [ample] [uneven]
 Without one, the same runs are tiny, the limit is the virtual GPU's, and times are the CPU's.
 """
 
@@ -14,6 +15,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -21,6 +23,9 @@ from oomcast import guard, virtual
 from oomcast.capture.file import Writer
 from oomcast.capture.request import Request
 from oomcast.catalog.cards import find_card
+from oomcast.guard import trainer
+from oomcast.guard.step import Stepper
+from oomcast.guard.watch import Watch
 from oomcast.observe.steps import tracker
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
@@ -51,11 +56,11 @@ def train(rows, batch, guarded):
     settings |= {"max_steps": STEPS, "train_sampling_strategy": "sequential", "bf16": REAL}
     listeners = tracker().listeners[:]
     with tempfile.TemporaryDirectory() as folder, jobs.listening(watch_only=not guarded):
-        trainer = jobs.make_trainer("text", model, folder, rows=rows, **settings)
-        trainer.add_callback(Clock())
+        job = jobs.make_trainer("text", model, folder, rows=rows, **settings)
+        job.add_callback(Clock())
         tracker().listeners[:] = listeners if guarded else []
         try:
-            trainer.train()
+            job.train()
         finally:
             tracker().listeners[:] = listeners
     return [after - before for before, after in itertools.pairwise(marks[1:])]
@@ -63,6 +68,35 @@ def train(rows, batch, guarded):
 
 def data(lengths):
     return [{"ids": torch.randint(2, 200, (length,))} for length in lengths]
+
+
+@contextlib.contextmanager
+def timing(owner, name, spent, sign=1):
+    original = getattr(owner, name)
+
+    def timed(*args, **kwargs):
+        began = time.thread_time()
+        try:
+            return original(*args, **kwargs)
+        finally:
+            spent.append(sign * (time.thread_time() - began))
+
+    with mock.patch.object(owner, name, timed):
+        yield
+
+
+def own_time():
+    """What the guard and watching add to a step on the host, which does not depend on the model."""
+    spent = []
+    with (
+        timing(Stepper, "micro_batch", spent),
+        timing(Watch, "step_ended", spent),
+        timing(trainer._Training, "_run", spent, -1),
+    ):
+        train(data([32] * ROWS * STEPS), 4, True)
+    print(
+        f"Our own work: {sum(spent) / STEPS * 1e3:.1f} ms for a step of {ROWS // 4} micro-batches"
+    )
 
 
 def ample():
@@ -96,8 +130,8 @@ def main():
 
     where = torch.cuda.get_device_name() if REAL else "CPU, under the virtual GPU"
     print(f"{where}, torch {torch.__version__}, transformers {transformers.__version__}")
-    ample()
-    uneven()
+    for name in sys.argv[1:] or ("own_time", "ample", "uneven"):
+        globals()[name]()
 
 
 if __name__ == "__main__":
