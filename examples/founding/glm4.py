@@ -17,7 +17,7 @@ args = arguments(
     gradient_checkpointing=True,
     deepspeed=zero(3),
 )
-config = GlmConfig(use_cache=False)  # its defaults are GLM-4-9B's
+config = GlmConfig(use_cache=False, dtype="bfloat16")  # its defaults are GLM-4-9B's
 model = AutoModelForCausalLM.from_pretrained(folder_of(config), dtype=torch.bfloat16)
 model = get_peft_model(model, LoraConfig(r=8, target_modules=["q_proj", "k_proj", "v_proj"]))
 Trainer(model, args, padded, train_dataset=[{"input_ids": tokens(6145)}] * 12).train()
