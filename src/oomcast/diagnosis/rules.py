@@ -34,7 +34,9 @@ def _other_process(facts: Evidence) -> Iterator[Clue]:
 
 def _weights(facts: Evidence) -> Iterator[Clue]:
     if facts.weights > facts.limit > 0:
-        words = text("causes.weights_over", weights=facts.weights, limit=facts.limit)
+        sharded = facts.parallelism in ("zero3", "fsdp1", "fsdp2") and facts.phase != "setup"
+        message = "causes.weights_gathered" if sharded else "causes.weights_over"
+        words = text(message, weights=facts.weights, limit=facts.limit)
         yield _clue(facts, "weights", words, "weights", FAIR)
     if facts.phase == "setup" and not facts.building_state:
         yield _clue(facts, "weights", text("causes.while_loading"), "phase")

@@ -49,6 +49,10 @@ MESSAGES = {
         "{size:size} of the card, or {share:.0%}, is held outside this job's PyTorch allocator, which is left with {limit:size}.",
         "这张卡有 {size:size}（{share:.0%}）被本任务的 PyTorch 分配器之外的东西占用，留给它的只有 {limit:size}。",
     ),
+    "weights_gathered": (
+        "This card's shard and the layers that stay gathered come to {weights:size}, and there is room for {limit:size}.",
+        "本卡的分片加上聚合后未释放的层共需 {weights:size}，而可用显存只有 {limit:size}。",
+    ),
     "weights_over": (
         "The weights alone take {weights:size}, and there is room for {limit:size}.",
         "仅权重就需要 {weights:size}，而可用显存只有 {limit:size}。",
