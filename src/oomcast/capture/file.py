@@ -16,7 +16,7 @@ from oomcast.catalog.text import text
 from oomcast.errors import InputError
 
 FORMAT, VERSION = "oomcast-capture", 1
-RECORDS = {
+RECORDS: dict[str, Any] = {
     name: kind
     for module in (advice, guard, job, memory)
     for name, kind in vars(module).items()
