@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
+
 from oomcast.agent import launchers, redirect, uploads
 from oomcast.agent.redirect import hollow
 from oomcast.capture.file import Writer
 from oomcast.capture.request import Request
 
+FULL_COLLECTION_EVERY = 300  # collections of the middle generation
+
 
 def install(request: Request, writer: Writer) -> None:
     redirect.install(request.scratch)
     uploads.turn_off()
+    # The journal's objects would bring on full collections that a real run does not have.
+    gc.set_threshold(*gc.get_threshold()[:2], FULL_COLLECTION_EVERY)
+    atexit.register(gc.freeze)  # and the one at exit takes a second
     if request.card and not request.compute:  # real arithmetic needs every rank
         hollow.install()
         launchers.install(request.gpus, writer)
