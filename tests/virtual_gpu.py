@@ -5,6 +5,8 @@ import multiprocessing
 import os
 import runpy
 import traceback
+from multiprocessing import forkserver
+from unittest import mock
 
 import pytest
 
@@ -12,7 +14,8 @@ from oomcast.capture.request import Request
 from oomcast.catalog.cards import find_card
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._refs", "torch._dynamo"])
+_server = forkserver.ForkServer()  # not the shared one, into which other tests load transformers
+_server.set_forkserver_preload(["torch", "torch._refs", "torch._dynamo"])
 records = []  # in that process: what the virtual GPU wrote
 
 
@@ -33,7 +36,10 @@ def on_gpu(card="h100", **request):
             ours, theirs = _context.Pipe()
             job = test.__code__.co_filename, test.__name__, arguments, card, request, theirs
             process = _context.Process(target=_inside, args=job)
-            process.start()
+            with mock.patch.object(
+                forkserver, "connect_to_new_process", _server.connect_to_new_process
+            ):
+                process.start()
             theirs.close()
             failure = ours.recv() if ours.poll(600) else "it hung"
             process.kill()
