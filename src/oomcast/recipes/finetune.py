@@ -17,7 +17,7 @@ from oomcast.catalog.frameworks import deepspeed_config
 from oomcast.catalog.models import find_model
 from oomcast.overrides.models import quantization_config
 
-STEPS = 4  # optimizer state appears in the first, and the allocator has settled by the third
+STEPS = 3  # optimizer state appears in the first, and the allocator has settled by the third
 _HALF = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 

@@ -142,7 +142,7 @@ class Trainers(Listener):
         session.close_stage()
         # Callbacks may read what has been saved, so saving goes on for real while it is cheap.
         cheap = self._saving < SAVING_SHARE * session.request.time_budget
-        if known.times >= EXECUTED_ROUTINES and not (name == SAVE and cheap):
+        if known.times >= EXECUTED_ROUTINES and not (name == SAVE and cheap and _reads(trainer)):
             session.script.repeat(known.stages, session.tracker.steps_done)
             return _fresh(known.result)
         start, self._in_routine = len(session.script), True
@@ -169,6 +169,16 @@ class Trainers(Listener):
             control.should_save = args.save_strategy != "no"
             control.should_training_stop = True
         return control
+
+
+def _reads(trainer: Any) -> bool:
+    """Whether anything but transformers' own bookkeeping may look at this checkpoint."""
+    listeners = [type(callback).on_save for callback in trainer.callback_handler.callbacks]
+    own = all(
+        f.__module__.startswith("transformers.") for f in (*listeners, type(trainer).save_model)
+    )
+    last = trainer.state.global_step >= trainer.state.max_steps
+    return bool(last or trainer.args.load_best_model_at_end or not own)
 
 
 def _fresh(result: Any) -> Any:
