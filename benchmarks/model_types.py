@@ -30,7 +30,7 @@ class Notes:
         self.guesses: list[str] = []
 
     def write(self, note: Any) -> None:
-        if note.kind == "guess":
+        if getattr(note, "kind", None) == "guess":
             self.guesses.append(os.path.basename(note.site))
 
 

@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import re
-import unicodedata
 from collections.abc import Iterator
 
 from oomcast.catalog.text import text
 from oomcast.logs.answer import Explanation
 from oomcast.report.explanation import Section, headline, sections
 from oomcast.report.redact import redact
-from oomcast.report.terminal import clean
+from oomcast.report.terminal import clean, wrap
 
 # Written by hand because importing rich would take a third of the time that an answer may.
 _BOLD, _RED, _CYAN, _PLAIN = "\x1b[1m", "\x1b[1;31m", "\x1b[36m", "\x1b[0m"
-_NO_BREAK_BEFORE = "，。；：、）？！"
 
 
 def to_terminal(explanation: Explanation, language: str, width: int, colour: bool) -> str:
     lines: list[str] = []
     for number, failure in enumerate(explanation.failures):
         title = headline(explanation, number, language)
-        lines += [_paint(line, _RED, colour) for line in _wrap(title, "", "", width)]
+        lines += [_paint(line, _RED, colour) for line in wrap(title, "", "", width)]
         for section in sections(failure, language):
             lines += ["", *_terminal_section(section, width, colour)]
         lines += ["", ""]
@@ -39,27 +37,11 @@ def _terminal_section(section: Section, width: int, colour: bool) -> Iterator[st
         listed = len(section.items) > 1 and section.name in ("notes", "futile")
         lead = f"  {number}  " if section.numbered else "  - " if listed else "  "
         indent = " " * len(lead)
-        yield from _wrap(item.words, lead, indent, width)
+        yield from wrap(item.words, lead, indent, width)
         for detail in item.details:
-            yield from _wrap(detail, f"{indent}- ", f"{indent}  ", width)
+            yield from wrap(detail, f"{indent}- ", f"{indent}  ", width)
         for line in item.code:  # never wrapped, so that it can be copied
             yield f"{indent}  {_paint(line, _CYAN, colour)}"
-
-
-def _cells(words: str) -> int:
-    return sum(1 + (unicodedata.east_asian_width(character) in "WF") for character in words)
-
-
-def _wrap(words: str, lead: str, indent: str, width: int) -> Iterator[str]:
-    """Chinese breaks between any two characters, each of which is two cells wide."""
-    line = lead
-    for piece in re.findall(r" *[!-~]+(?: [KMG]iB[!-~]*)?| *.", words):
-        full = _cells(line + piece) > width and piece not in _NO_BREAK_BEFORE
-        if full and line not in (lead, indent):
-            yield line
-            line, piece = indent, piece.lstrip()
-        line += piece
-    yield line
 
 
 def to_markdown(explanation: Explanation, language: str) -> str:

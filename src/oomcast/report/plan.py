@@ -18,7 +18,7 @@ from oomcast.capture.job import Crash, Ended
 from oomcast.capture.memory import TensorInfo, Usage
 from oomcast.catalog.text import Text, format_size, text
 from oomcast.report import plan_words as words
-from oomcast.report.terminal import clean, console
+from oomcast.report.terminal import chinese_lines, clean, console
 
 COLOURS = {
     "fits": "bold green",
@@ -46,6 +46,8 @@ class Printer:
         grid.add_column(width=MARGIN, style="bold", no_wrap=True)
         grid.add_column(overflow="fold")
         for index, part in enumerate(parts):
+            if isinstance(part, str) and self._language == "zh":
+                part = chinese_lines(part, self._screen.width - MARGIN)
             grid.add_row(
                 self._say(text(f"plan.label_{label}")) if label and not index else "", part
             )
@@ -112,7 +114,8 @@ class Printer:
             phase=text(f"plan.phase_{usage.peak.phase}"),
         )
         self._section("peak", [self._say(moment, *self._reserved(result, usage)), grid])
-        tensors = sorted(usage.peak.tensors, key=lambda tensor: -tensor.size * tensor.count)
+        passing = [tensor for tensor in usage.peak.tensors if tensor.kind != "weights"]
+        tensors = sorted(passing or usage.peak.tensors, key=lambda t: -t.size * t.count)
         self._section("largest", [_hanging(map(_tensor, tensors[:TENSORS]))] if tensors else [])
         if len({format_size(card.needed_allocated) for card in result.usages}) > 1:
             fullest = sorted(result.usages, key=lambda card: -card.needed_allocated)[:CARD_ROWS]
@@ -162,7 +165,10 @@ class Printer:
             self._section("fixes", [self._say(text("fixes.heading"))])
         self._fixes += 1
         about = self._say("", words.fix_summary(fix), *fix.caveats)
-        line = Styled.assemble((self._say(fix.title), "bold"), about)
+        title = self._say(fix.title)
+        whole, width = title + about, self._screen.width - MARGIN - 3
+        line = Styled(chinese_lines(whole, width) if self._language == "zh" else whole)
+        line.stylize("bold", 0, len(title))
         self._section("", [_hanging([(f"{self._fixes}.", line)], gap=1)])
         self._verbatim(fix.paste, "green", MARGIN + 3)
 

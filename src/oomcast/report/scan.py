@@ -11,12 +11,13 @@ from rich.table import Table
 from rich.text import Text as Styled
 
 from oomcast.catalog.text import Text, text
-from oomcast.report.terminal import clean, console
+from oomcast.report.terminal import chinese_lines, clean, console
 from oomcast.scan.result import Fit, Row, Rows, Scan, place
 
 SHOWN = 5
 BAR = 30
 Section = tuple[str, list[Text | str]]
+LABEL_WIDTH = 10  # four Chinese characters, and the gap
 
 
 def headline(result: Scan) -> Text:
@@ -105,12 +106,14 @@ def show(result: Scan, language: str) -> None:
     def say(line: Text | str) -> str:
         return clean(line if isinstance(line, str) else line.render(language)).replace("\n", " ")
 
-    table = Table.grid(padding=(0, 2))
+    screen, table = console(), Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
     for name, lines in sections(result):
-        table.add_row(say(text(f"scan.label_{name}")), Styled("\n".join(map(say, lines))))
-    screen = console()
+        body = "\n".join(map(say, lines))
+        if language == "zh":
+            body = chinese_lines(body, screen.width - LABEL_WIDTH)
+        table.add_row(say(text(f"scan.label_{name}")), Styled(body))
     screen.print(say(headline(result)), style="bold", end="\n\n", soft_wrap=True)
     screen.print(table)
     screen.print(f"\n{say(text('scan.next', command=next_step(result)))}", soft_wrap=True)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import unicodedata
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -12,6 +14,7 @@ ESCAPE_CODE = r"\x1b(?:\[[0-?]{0,64}[ -/]{0,4}[@-~]|\][^\x07\x1b\n]{0,512}(?:\x0
 _UNSAFE = re.compile(
     ESCAPE_CODE + r"|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 )
+_NO_BREAK_BEFORE = "，。；：、）？！"
 
 
 def clean(words: str) -> str:
@@ -24,3 +27,25 @@ def console(stderr: bool = False) -> Console:
     from rich.console import Console  # slow to import, and `explain` does without
 
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def _cells(words: str) -> int:
+    return sum(1 + (unicodedata.east_asian_width(character) in "WF") for character in words)
+
+
+def wrap(words: str, lead: str, indent: str, width: int) -> Iterator[str]:
+    """Chinese breaks between any two characters, each of which is two cells wide."""
+    line = lead
+    for piece in re.findall(r" *[!-~]+(?: [KMG]iB[!-~]*)?| *.", words):
+        full = _cells(line + piece) > width and piece not in _NO_BREAK_BEFORE
+        if full and line not in (lead, indent):
+            yield line
+            line, piece = indent, piece.lstrip()
+        line += piece
+    yield line
+
+
+def chinese_lines(words: str, width: int) -> str:
+    """rich breaks lines only at spaces, of which Chinese has few."""
+    width -= 2  # closing punctuation may hang past it
+    return "\n".join(line for part in words.split("\n") for line in wrap(part, "", "", width))
