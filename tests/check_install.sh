@@ -22,4 +22,4 @@ git clone -q "$root" clone
 cp -r clone/examples .
 "$root/.venv/bin/python" -m build --outdir dist clone >build.log 2>&1 # the wheel, from the sdist
 (check wheel "$(echo dist/*.whl)[recipes]" .so)
-(CC=false check git "oomcast[recipes] @ git+file://$root" .py)
+(CC=false check git "oomcast[recipes] @ git+file://localhost$root" .py)
