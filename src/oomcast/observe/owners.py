@@ -82,6 +82,7 @@ class Models(Listener):
         return [*self.roots, *loaded]
 
     def label(self) -> None:
+        """Name the owner of every weight, gradient and optimizer state that is alive now."""
         for optimizer in self._optimizers:
             held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             _mark([*held, *optimizer.state.values()], "optimizer")  # master copies stay so
@@ -90,7 +91,7 @@ class Models(Listener):
             for module in model.modules():
                 packed = hasattr(module, "qweight")
                 _mark(module._buffers.values(), "weights" if packed else "buffers")
-                for parameter in filter(_is_given, module._parameters.values()):
+                for parameter in (p for p in module._parameters.values() if p is not None):
                     state = getattr(parameter, "quant_state", None)
                     if parameter.is_leaf:  # first: in an imitated step, it is the weight itself
                         _mark([parameter.grad], "gradients")
@@ -105,10 +106,6 @@ class Models(Listener):
         self.label()
 
 
-def _is_given(value: Any) -> bool:
-    return value is not None
-
-
 def _mark(values: Iterable[Any], kind: str) -> None:
     for value in values:
         if isinstance(value, Mapping):
@@ -120,11 +117,6 @@ def _mark(values: Iterable[Any], kind: str) -> None:
 
 
 models = Models()
-
-
-def label(journal: Journal | None = None) -> None:
-    """Name the owner of every weight, gradient and optimizer state that is alive now."""
-    models.label()
 
 
 def kind_of(allocation: Allocation) -> str:

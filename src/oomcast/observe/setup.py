@@ -105,7 +105,7 @@ class Describer(Listener):
             from oomcast.observe.owners import models
 
             candidates += models.known()
-        return max(filter(_is_module, candidates), key=_importance, default=None)
+        return max((m for m in candidates if m is not None), key=_importance, default=None)
 
     def _describe(self, model: Any) -> Setup:
         setup = Setup(versions(), allocator=settings_text(os.environ), optimizer=self._optimizer)
@@ -120,10 +120,6 @@ class Describer(Listener):
         if self._virtual:
             _describe_virtual(setup, self._steps > 0)
         return setup
-
-
-def _is_module(value: Any) -> bool:
-    return value is not None
 
 
 def _importance(model: Any) -> tuple[bool, int, int]:

@@ -15,7 +15,8 @@ import torch
 from oomcast import patching
 from oomcast.virtual import internals
 from oomcast.virtual.machine import machine
-from oomcast.virtual.thread import HOST, here, unseen
+from oomcast.virtual.streams import card_index
+from oomcast.virtual.thread import HOST, unseen
 
 MOST_DEBT = 2**32  # draws; paying more would take longer than the rest of a forecast
 _CHUNK = 2**20
@@ -74,11 +75,6 @@ def _state(gpu: int) -> Any:
     return _states[gpu]
 
 
-def _index(device: Any = None) -> int:
-    index = device if device is None or isinstance(device, int) else torch.device(device).index
-    return here.device if index is None else int(index)
-
-
 def _seed_all(seed: int) -> None:
     """`torch.manual_seed` calls this too."""
     global _seed
@@ -99,7 +95,7 @@ def _paid(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _set_state(state: Any, device: Any = None) -> None:
     if state.numel() == _state(0).numel():  # a real card's, from a checkpoint, has another form
-        _states[_index(device)] = state.clone()
+        _states[card_index(device)] = state.clone()
 
 
 class _AnyGenerator(type(_Generator)):  # type: ignore[misc]
@@ -119,7 +115,7 @@ def install() -> None:
         "seed": lambda: None,
         "seed_all": lambda: None,
         "initial_seed": lambda: _seed,
-        "get_rng_state": lambda device=None: _state(_index(device)).clone(),
+        "get_rng_state": lambda device=None: _state(card_index(device)).clone(),
         "set_rng_state": _set_state,
     }
     for owner in (torch.cuda, torch.cuda.random):
