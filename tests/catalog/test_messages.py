@@ -1,7 +1,6 @@
 """Every message exists in both languages, and the tables match the code that names them."""
 
 import ast
-import importlib
 import re
 import string
 from pathlib import Path
@@ -9,17 +8,11 @@ from pathlib import Path
 import pytest
 
 import oomcast
+from oomcast.catalog.messages import MESSAGES
 from oomcast.catalog.text import LANGUAGES
 
 PACKAGE = Path(oomcast.__file__).parent
 TABLES = PACKAGE / "catalog" / "messages"
-MESSAGES = {
-    f"{path.stem}.{name}": row
-    for path in TABLES.glob("[a-z]*.py")
-    for name, row in importlib.import_module(
-        f"oomcast.catalog.messages.{path.stem}"
-    ).MESSAGES.items()
-}
 
 
 @pytest.fixture(scope="module")
@@ -61,12 +54,13 @@ def test_no_sentence_was_left_in_english():
     assert [id for id, row in prose.items() if max(row[1]) < "\u4e00"] == []
 
 
-def test_no_table_repeats_a_name():
+def test_every_table_is_registered_and_repeats_no_id():
     for path in TABLES.glob("[a-z]*.py"):
         table = next(n for n in ast.walk(ast.parse(path.read_bytes())) if isinstance(n, ast.Dict))
         names = [key.value for key in table.keys if key]
 
         assert len(names) == len(set(names)), path.name
+        assert all(name.startswith(f"{path.stem}.") and name in MESSAGES for name in names)
 
 
 def test_every_message_that_is_named_exists_and_is_given_its_fields(nodes):

@@ -1,4 +1,3 @@
-import importlib
 import json
 import re
 from pathlib import Path
@@ -8,6 +7,7 @@ from report import recorded
 
 from oomcast.advice.verdict import judge
 from oomcast.capture.file import Capture
+from oomcast.catalog.messages import MESSAGES
 from oomcast.report.html import plan, run
 
 # Written by a real forecast in format version 1. Every later release must open it.
@@ -22,8 +22,7 @@ def test_a_version_1_capture_opens_whole(oomcast):
     assert sum(map(len, capture._by_kind.values())) == len(lines) - 1
     assert (answer["verdict"], answer["cause"]) == ("oom", "long-batch")
     assert answer["fixes"]
-    for area, name in re.findall(r'"id":"(\w+)\.([\w-]+)"', VERSION_1.read_text()):
-        assert name in importlib.import_module(f"oomcast.catalog.messages.{area}").MESSAGES
+    assert set(re.findall(r'"id":"(\w+\.[\w-]+)"', VERSION_1.read_text())) <= MESSAGES.keys()
 
 
 def test_a_newer_capture_is_refused_with_the_remedy(oomcast, tmp_path):

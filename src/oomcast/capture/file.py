@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import os
 from collections.abc import Iterable
@@ -16,12 +15,30 @@ from oomcast.catalog.text import text
 from oomcast.errors import InputError
 
 FORMAT, VERSION = "oomcast-capture", 1
-RECORDS: dict[str, Any] = {
-    name: kind
-    for module in (advice, guard, job, memory)
-    for name, kind in vars(module).items()
-    if dataclasses.is_dataclass(kind) and kind.__module__ == module.__name__
+# The name under which each record is stored. A class may be renamed, but never its name here.
+RECORDS: dict[str, type] = {
+    "Started": job.Started,
+    "Setup": job.Setup,
+    "Note": job.Note,
+    "Crash": job.Crash,
+    "HostMemory": job.HostMemory,
+    "Ended": job.Ended,
+    "Step": memory.Step,
+    "Failure": memory.Failure,
+    "Usage": memory.Usage,
+    "Leak": memory.Leak,
+    "Timeline": memory.Timeline,
+    "Coverage": memory.Coverage,
+    "Asked": advice.Asked,
+    "Applied": advice.Applied,
+    "Fix": advice.Fix,
+    "Searched": advice.Searched,
+    "Most": advice.Most,
+    "GuardEvent": guard.GuardEvent,
+    "GuardTotals": guard.GuardTotals,
+    "Growth": guard.Growth,
 }
+_NAMES = {kind: name for name, kind in RECORDS.items()}
 T = TypeVar("T")
 
 
@@ -34,7 +51,7 @@ class Writer:
             self._append([{"format": FORMAT, "version": VERSION, "oomcast": __version__}])
 
     def write(self, *records: Any) -> None:
-        self._append({"record": type(record).__name__, **vars(record)} for record in records)
+        self._append({"record": _NAMES[type(record)], **vars(record)} for record in records)
 
     def _append(self, values: Iterable[dict[str, Any]]) -> None:
         os.write(self._descriptor, "".join(dumps(value) + "\n" for value in values).encode())

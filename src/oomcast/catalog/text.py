@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import string
 from dataclasses import dataclass, field
@@ -13,16 +12,15 @@ LANGUAGES = ("en", "zh")
 
 @dataclass
 class Text:
-    """A message and its values. The id `plan.fits` is the row `fits` of `messages/plan.py`."""
+    """A message and its values. The id is a key of `messages.MESSAGES`."""
 
     id: str
     values: dict[str, Any] = field(default_factory=dict)
 
     def render(self, language: str = "en") -> str:
-        area, _, name = self.id.partition(".")
-        try:
-            row = importlib.import_module(f"oomcast.catalog.messages.{area}").MESSAGES[name]
-        except (ImportError, KeyError):  # a capture from a later release may know more messages
+        from oomcast.catalog.messages import MESSAGES  # most of a job's processes never need them
+
+        if (row := MESSAGES.get(self.id)) is None:  # a capture from a later release may know more
             return " ".join([self.id, *(f"{key}={value}" for key, value in self.values.items())])
         return _Formatter(language).format(row[LANGUAGES.index(language)], **self.values)
 

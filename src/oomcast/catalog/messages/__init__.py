@@ -1,1 +1,61 @@
-"""One table for each area: a message's name, then its English and its Chinese."""
+"""Every sentence that a person reads, by its id, in English and in Chinese.
+
+A capture stores a sentence as its id and its values. So an id that can reach a capture is never
+renamed or removed, and never gains a value. Its wording is free to change.
+"""
+
+from oomcast.catalog.messages import (
+    allocator,
+    capture,
+    causes,
+    cli,
+    clues,
+    env,
+    explain,
+    findings,
+    fixes,
+    forecast,
+    futile,
+    gpus,
+    guard,
+    html,
+    launch,
+    notes,
+    plan,
+    question,
+    ranks,
+    remedies,
+    report,
+    run,
+    scan,
+    shapes,
+    virtual,
+)
+
+MESSAGES: dict[str, tuple[str, str]] = {
+    **allocator.MESSAGES,
+    **capture.MESSAGES,
+    **causes.MESSAGES,
+    **cli.MESSAGES,
+    **clues.MESSAGES,
+    **env.MESSAGES,
+    **explain.MESSAGES,
+    **findings.MESSAGES,
+    **fixes.MESSAGES,
+    **forecast.MESSAGES,
+    **futile.MESSAGES,
+    **gpus.MESSAGES,
+    **guard.MESSAGES,
+    **html.MESSAGES,
+    **launch.MESSAGES,
+    **notes.MESSAGES,
+    **plan.MESSAGES,
+    **question.MESSAGES,
+    **ranks.MESSAGES,
+    **remedies.MESSAGES,
+    **report.MESSAGES,
+    **run.MESSAGES,
+    **scan.MESSAGES,
+    **shapes.MESSAGES,
+    **virtual.MESSAGES,
+}

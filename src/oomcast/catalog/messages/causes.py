@@ -1,124 +1,130 @@
 MESSAGES = {
-    "weights": ("The model's weights do not fit", "模型权重本身就放不下"),
-    "optimizer": (
+    "causes.weights": ("The model's weights do not fit", "模型权重本身就放不下"),
+    "causes.optimizer": (
         "Gradients and optimizer state do not fit beside the weights",
         "权重放得下，但加上梯度和优化器状态就放不下了",
     ),
-    "activations": (
+    "causes.activations": (
         "The activations saved for backward do not fit",
         "为反向传播保存的激活值放不下",
     ),
-    "attention": (
+    "causes.attention": (
         "Attention scores, which grow with the square of the length",
         "注意力分数矩阵过大（随长度的平方增长）",
     ),
-    "logits": (
+    "causes.logits": (
         "The logits: batch x length x vocabulary",
         "logits 过大（批大小 x 长度 x 词表大小）",
     ),
-    "long-batch": ("A long batch, not a leak", "遇到了特别长的批次，不是显存泄漏"),
-    "leak": (
+    "causes.long-batch": ("A long batch, not a leak", "遇到了特别长的批次，不是显存泄漏"),
+    "causes.leak": (
         "A leak: what survives each step keeps growing",
         "显存泄漏：每一步结束后留下的张量越来越多",
     ),
-    "fragmentation": (
+    "causes.fragmentation": (
         "Fragmentation: there is room, but in pieces",
         "显存碎片：总量够用，但不连续",
     ),
-    "evaluation": ("Evaluation or generation does not fit", "评估或生成阶段显存不足"),
-    "checkpoint": ("Saving or resuming a checkpoint does not fit", "保存或恢复检查点时显存不足"),
-    "data-parallel": (
+    "causes.evaluation": ("Evaluation or generation does not fit", "评估或生成阶段显存不足"),
+    "causes.checkpoint": (
+        "Saving or resuming a checkpoint does not fit",
+        "保存或恢复检查点时显存不足",
+    ),
+    "causes.data-parallel": (
         "nn.DataParallel piles everything up on one card",
         "nn.DataParallel 把负担都压在一张卡上",
     ),
-    "placement": (
+    "causes.placement": (
         "Placement: ranks share a card, or the model is spread unevenly",
         "设备分配不当：多个进程挤在同一张卡上，或模型切分不均",
     ),
-    "other-process": ("Something else holds the card's memory", "显存被其他进程占用"),
-    "host-memory": (
+    "causes.other-process": ("Something else holds the card's memory", "显存被其他进程占用"),
+    "causes.host-memory": (
         "The machine's RAM ran out, not the GPU's memory",
         "耗尽的是主机内存，不是显存",
     ),
-    "not-oom": (
+    "causes.not-oom": (
         "It looks like running out of memory, but it is another fault",
         "看起来像显存不足，其实是别的错误",
     ),
-    "sourced": ("{finding} ({source})", "{finding}（{source}）"),
-    "elsewhere": (
+    "causes.sourced": ("{finding} ({source})", "{finding}（{source}）"),
+    "causes.elsewhere": (
         "{size:size} of the card, or {share:.0%}, is held outside this job's PyTorch allocator, which is left with {limit:size}.",
         "这张卡有 {size:size}（{share:.0%}）被本任务的 PyTorch 分配器之外的东西占用，留给它的只有 {limit:size}。",
     ),
-    "weights_gathered": (
+    "causes.weights_gathered": (
         "This card's shard and the layers that stay gathered come to {weights:size}, and there is room for {limit:size}.",
         "本卡的分片加上聚合后未释放的层共需 {weights:size}，而可用显存只有 {limit:size}。",
     ),
-    "weights_over": (
+    "causes.weights_over": (
         "The weights alone take {weights:size}, and there is room for {limit:size}.",
         "仅权重就需要 {weights:size}，而可用显存只有 {limit:size}。",
     ),
-    "while_loading": (
+    "causes.while_loading": (
         "It fails while the model is loaded, moved or cast, before any batch.",
         "在加载、搬运模型或转换精度时就失败了，还没有处理任何批次。",
     ),
-    "state_over": (
+    "causes.state_over": (
         "Weights take {weights:size}, gradients and optimizer state {state:size} more, and there is room for {limit:size}.",
         "权重占 {weights:size}，梯度和优化器状态还需要 {state:size}，而可用显存只有 {limit:size}。",
     ),
-    "while_building_state": (
+    "causes.while_building_state": (
         "The model loads; it fails while optimizer state or gradient buffers are made, before any batch.",
         "模型已加载成功；在创建优化器状态或梯度缓冲区时失败，还没有处理任何批次。",
     ),
-    "in_optimizer": (
+    "causes.in_optimizer": (
         "It fails in the optimizer's update, when the batch's activations are already freed.",
         "在优化器更新参数时失败，此时该批次的激活值已经释放。",
     ),
-    "growth": (
+    "causes.growth": (
         "Each step leaves {growth:size} behind: {total:size} by step {step:,}.",
         "每一步都会多留下 {growth:size}，到第 {step:,} 步已累计 {total:size}。",
     ),
-    "growing": ("What is kept comes from {where}.", "这些未释放的张量来自 {where}。"),
-    "in_evaluation": (
+    "causes.growing": ("What is kept comes from {where}.", "这些未释放的张量来自 {where}。"),
+    "causes.in_evaluation": (
         "It fails while evaluating or generating, not in a training step.",
         "失败发生在评估或生成阶段，而不是训练步中。",
     ),
-    "in_checkpoint": (
+    "causes.in_checkpoint": (
         "It fails while a checkpoint is saved or loaded, not in a training step.",
         "失败发生在保存或加载检查点时，而不是训练步中。",
     ),
-    "longer": (
+    "causes.longer": (
         "This batch is {length:,} tokens long; a typical one, which fits, has {typical:,}.",
         "这个批次长 {length:,} 个 token；一般的批次只有 {typical:,} 个，是放得下的。",
     ),
-    "larger": (
+    "causes.larger": (
         "This step needs {needs:size}; a typical one needs {typical:size}, and fits.",
         "这一步需要 {needs:size}；一般的训练步只需 {typical:size}，是放得下的。",
     ),
-    "would_fit": (
+    "causes.would_fit": (
         "The step's tensors need {needs:size} of {limit:size}, but {idle:size} is reserved in pieces too small to use.",
         "这一步的张量只需 {needs:size}，可用 {limit:size}，但有 {idle:size} 已预留的显存过于零碎，无法使用。",
     ),
-    "in_pieces": (
+    "causes.in_pieces": (
         "{idle:size} ({share:.0%} of the room) is reserved but unused, and no piece of it holds {requested:size}.",
         "有 {idle:size}（可用显存的 {share:.0%}）已预留但未使用，其中没有任何一块能容纳 {requested:size}。",
     ),
-    "part": ("{part} take {size:size}.", "{part}占 {size:size}。"),
-    "largest": (
+    "causes.part": ("{part} take {size:size}.", "{part}占 {size:size}。"),
+    "causes.largest": (
         "{finding} That is the largest passing part of the step.",
         "{finding}这是该步临时显存中最大的一项。",
     ),
-    "part_activations": ("Saved activations", "保存的激活值"),
-    "part_attention": ("Attention scores and masks", "注意力分数和掩码"),
-    "part_logits": ("The logits and the loss's copies of them", "logits 及损失函数产生的副本"),
-    "piled_up": (
+    "causes.part_activations": ("Saved activations", "保存的激活值"),
+    "causes.part_attention": ("Attention scores and masks", "注意力分数和掩码"),
+    "causes.part_logits": (
+        "The logits and the loss's copies of them",
+        "logits 及损失函数产生的副本",
+    ),
+    "causes.piled_up": (
         "nn.DataParallel gathers outputs and gradients on this card: it needs {needs:size}, and the others at most {others:size}.",
         "nn.DataParallel 把输出和梯度都汇总到这张卡上：它需要 {needs:size}，其他卡最多只需 {others:size}。",
     ),
-    "uneven": (
+    "causes.uneven": (
         "The device map is uneven: this card needs {needs:size}, and another only {others:size}.",
         "device map 切分不均：这张卡需要 {needs:size}，另一张卡只需 {others:size}。",
     ),
-    "no_breakdown": (
+    "causes.no_breakdown": (
         "The capture does not say what was alive at the failure.",
         "记录文件中没有失败时各类张量的占用情况。",
     ),

@@ -1,139 +1,148 @@
 MESSAGES = {
     # Input that cannot be explained
-    "empty": (
+    "explain.empty": (
         "The input is empty. Give a log, a pasted thread or a memory snapshot: `oomcast explain train.log`.",
         "输入为空。请提供日志、粘贴的讨论帖或显存快照，例如 `oomcast explain train.log`。",
     ),
-    "paste": (
+    "explain.paste": (
         "Paste the log, then press Ctrl-D on a new line (on Windows, Ctrl-Z and Enter).",
         "请粘贴日志，然后另起一行按 Ctrl-D（Windows 上按 Ctrl-Z 再回车）。",
     ),
-    "binary": (
+    "explain.binary": (
         "{name} is a binary file, and neither a log nor a PyTorch memory snapshot.",
         "{name} 是二进制文件，既不是日志，也不是 PyTorch 显存快照。",
     ),
-    "no_failure": (
+    "explain.no_failure": (
         "No failure was found: no out-of-memory message, kill or exception. Include the end of the job's standard error (`2>&1`). To check a job before it runs, use `oomcast plan`.",
         "没有找到任何失败：既没有显存不足的报错，也没有进程被杀或异常。请附上任务标准错误输出的末尾部分（`2>&1`）。想在运行前检查任务，请使用 `oomcast plan`。",
     ),
-    "capture": (
+    "explain.capture": (
         "{name} is an oomcast capture. Read it with `oomcast report`.",
         "{name} 是 oomcast 的记录文件，请用 `oomcast report` 查看。",
     ),
-    "pickle_code": (
+    "explain.pickle_code": (
         "{name} names the class or function {what}, so it is no memory snapshot. It was refused, and nothing in it was run.",
         "{name} 引用了类或函数 {what}，不是显存快照。已拒绝读取，其中的内容没有被执行。",
     ),
-    "pickle_large": (
+    "explain.pickle_large": (
         "{name} is larger than {limit:size}, the most that is read. Record fewer events: `_record_memory_history(max_entries=100_000)`.",
         "{name} 超过了 {limit:size} 的读取上限。请少记录一些事件：`_record_memory_history(max_entries=100_000)`。",
     ),
-    "not_snapshot": (
+    "explain.not_snapshot": (
         "{name} is not a PyTorch memory snapshot, or is cut off ({reason}). `torch.cuda.memory._dump_snapshot()` writes one.",
         "{name} 不是 PyTorch 显存快照，或者文件不完整（{reason}）。快照可用 `torch.cuda.memory._dump_snapshot()` 生成。",
     ),
-    "bad_config": (
+    "explain.bad_config": (
         "Cannot read a model's config.json from {name}: {reason}.",
         "无法从 {name} 读取模型的 config.json：{reason}。",
     ),
-    "unknown_model": (
+    "explain.unknown_model": (
         "The dimensions of {name!r} are not bundled. Give its folder or config.json, or a name such as {nearest}.",
         "没有内置 {name!r} 的尺寸信息。请提供模型目录或 config.json，或者使用 {nearest} 这样的名称。",
     ),
-    "overflowed": (
+    "explain.overflowed": (
         "{name} has failures in very many places. The first ones and the end were read.",
         "{name} 中出错的位置非常多，只读取了最前面的几处和文件末尾。",
     ),
-    "more_failures": ("{count} further failure(s) are left out.", "另有 {count} 个失败未列出。"),
+    "explain.more_failures": (
+        "{count} further failure(s) are left out.",
+        "另有 {count} 个失败未列出。",
+    ),
     # Places
-    "line": ("line {number}", "第 {number} 行"),
-    "file_line": ("{file}, line {number}", "{file} 第 {number} 行"),
-    "quote": ("{place}: `{words}`", "{place}：`{words}`"),
+    "explain.line": ("line {number}", "第 {number} 行"),
+    "explain.file_line": ("{file}, line {number}", "{file} 第 {number} 行"),
+    "explain.quote": ("{place}: `{words}`", "{place}：`{words}`"),
     # Headlines
-    "headline": ("OUT OF MEMORY on {card}", "{card} 显存不足"),
-    "gpu": ("GPU {device}", "GPU {device}"),
-    "a_gpu": ("a GPU", "GPU"),
-    "joined": ("{first}, {second}", "{first}，{second}"),
-    "after_steps_of": ("after {done:,} of {total:,} steps", "已完成 {done:,}/{total:,} 步"),
-    "at_step": ("at step {step:,}", "第 {step:,} 步"),
-    "in_setup": ("while setting up", "初始化阶段"),
-    "in_forward": ("in forward", "前向传播时"),
-    "in_backward": ("in backward", "反向传播时"),
-    "in_optimizer": ("in the optimizer's update", "优化器更新时"),
-    "in_evaluation": ("while evaluating", "评估时"),
-    "in_checkpoint": ("while saving or resuming", "保存或恢复时"),
-    "headline_not-oom": ("NOT a lack of GPU memory", "这不是显存不足"),
-    "headline_host-memory": ("OUT OF RAM, not of GPU memory", "主机内存不足，不是显存不足"),
-    "headline_unclear": (
+    "explain.headline": ("OUT OF MEMORY on {card}", "{card} 显存不足"),
+    "explain.gpu": ("GPU {device}", "GPU {device}"),
+    "explain.a_gpu": ("a GPU", "GPU"),
+    "explain.joined": ("{first}, {second}", "{first}，{second}"),
+    "explain.after_steps_of": ("after {done:,} of {total:,} steps", "已完成 {done:,}/{total:,} 步"),
+    "explain.at_step": ("at step {step:,}", "第 {step:,} 步"),
+    "explain.in_setup": ("while setting up", "初始化阶段"),
+    "explain.in_forward": ("in forward", "前向传播时"),
+    "explain.in_backward": ("in backward", "反向传播时"),
+    "explain.in_optimizer": ("in the optimizer's update", "优化器更新时"),
+    "explain.in_evaluation": ("while evaluating", "评估时"),
+    "explain.in_checkpoint": ("while saving or resuming", "保存或恢复时"),
+    "explain.headline_not-oom": ("NOT a lack of GPU memory", "这不是显存不足"),
+    "explain.headline_host-memory": ("OUT OF RAM, not of GPU memory", "主机内存不足，不是显存不足"),
+    "explain.headline_unclear": (
         "A failure that may be a lack of GPU memory",
         "这个失败可能是显存不足引起的",
     ),
-    "headline_snapshot": (
+    "explain.headline_snapshot": (
         "OUT OF MEMORY on GPU {device}, from a snapshot",
         "GPU {device} 显存不足（来自快照）",
     ),
-    "headline_healthy": (
+    "explain.headline_healthy": (
         "The snapshot of GPU {device} records no failure",
         "GPU {device} 的快照中没有失败记录",
     ),
-    "placed": ("{headline} ({place})", "{headline}（{place}）"),
-    "placed_often": (
+    "explain.placed": ("{headline} ({place})", "{headline}（{place}）"),
+    "explain.placed_often": (
         "{headline} ({place}; printed {count} times)",
         "{headline}（{place}，共出现 {count} 次）",
     ),
-    "numbered": ("Failure {number} of {count}: {headline}", "失败 {number}/{count}：{headline}"),
+    "explain.numbered": (
+        "Failure {number} of {count}: {headline}",
+        "失败 {number}/{count}：{headline}",
+    ),
     # Sections
-    "heading_why": ("Why", "原因"),
-    "heading_request": ("The request", "失败的那次申请"),
-    "heading_memory": ("Where the card's memory was", "显存去向"),
-    "heading_alive": ("What was alive, by the line that made it", "存活的张量（按创建位置）"),
-    "heading_notes": ("Worth knowing", "值得注意"),
-    "heading_fixes": ("What to try", "可以尝试"),
-    "heading_futile": ("What will not help", "没有用的办法"),
-    "heading_next": ("Next", "下一步"),
-    "cause_high": ("{title} (high confidence)", "{title}［把握大］"),
-    "cause_medium": ("{title} (medium confidence)", "{title}［把握中等］"),
-    "cause_low": ("{title} (low confidence)", "{title}［把握小］"),
-    "changes": ("{fix} This changes the training.", "{fix}这会改变训练。"),
-    "request": ("{size:size}.", "{size:size}。"),
-    "request_one": ("{size:size}, probably {shape}.", "{size:size}，很可能是 {shape}。"),
-    "request_several": (
+    "explain.heading_why": ("Why", "原因"),
+    "explain.heading_request": ("The request", "失败的那次申请"),
+    "explain.heading_memory": ("Where the card's memory was", "显存去向"),
+    "explain.heading_alive": (
+        "What was alive, by the line that made it",
+        "存活的张量（按创建位置）",
+    ),
+    "explain.heading_notes": ("Worth knowing", "值得注意"),
+    "explain.heading_fixes": ("What to try", "可以尝试"),
+    "explain.heading_futile": ("What will not help", "没有用的办法"),
+    "explain.heading_next": ("Next", "下一步"),
+    "explain.cause_high": ("{title} (high confidence)", "{title}［把握大］"),
+    "explain.cause_medium": ("{title} (medium confidence)", "{title}［把握中等］"),
+    "explain.cause_low": ("{title} (low confidence)", "{title}［把握小］"),
+    "explain.changes": ("{fix} This changes the training.", "{fix}这会改变训练。"),
+    "explain.request": ("{size:size}.", "{size:size}。"),
+    "explain.request_one": ("{size:size}, probably {shape}.", "{size:size}，很可能是 {shape}。"),
+    "explain.request_several": (
         "{size:size}. Several tensors have that size:",
         "{size:size}。有几种张量都是这个大小：",
     ),
-    "memory": ("{parts}.", "{parts}。"),
-    "memory_of": ("Of {size:size}: {parts}.", "共 {size:size}：{parts}。"),
-    "memory_part": ("{part} {size:size}", "{part} {size:size}"),
-    "memory_tensors": ("tensors", "张量"),
-    "memory_cache": ("PyTorch's unused cache", "PyTorch 的空闲缓存"),
-    "memory_overhead": ("this process's overhead", "本进程的额外开销"),
-    "memory_others": ("other processes", "其他进程"),
-    "memory_outside": ("overhead and other processes", "额外开销及其他进程"),
-    "memory_free": ("free", "空闲"),
-    "holding": (
+    "explain.memory": ("{parts}.", "{parts}。"),
+    "explain.memory_of": ("Of {size:size}: {parts}.", "共 {size:size}：{parts}。"),
+    "explain.memory_part": ("{part} {size:size}", "{part} {size:size}"),
+    "explain.memory_tensors": ("tensors", "张量"),
+    "explain.memory_cache": ("PyTorch's unused cache", "PyTorch 的空闲缓存"),
+    "explain.memory_overhead": ("this process's overhead", "本进程的额外开销"),
+    "explain.memory_others": ("other processes", "其他进程"),
+    "explain.memory_outside": ("overhead and other processes", "额外开销及其他进程"),
+    "explain.memory_free": ("free", "空闲"),
+    "explain.holding": (
         "{size:size} in {count:,} tensor(s): {site}",
         "{size:size}，{count:,} 个张量：{site}",
     ),
-    "no_frames": (
+    "explain.no_frames": (
         "no Python frames (backward, or made before recording began)",
         "没有 Python 调用栈（反向传播，或开始记录之前创建的）",
     ),
-    "next_look": (
+    "explain.next_look": (
         "See what holds the card, while the job starts:",
         "在任务启动时查看是谁占用了显卡：",
     ),
-    "next_plan": (
+    "explain.next_plan": (
         "Check a fix against the whole run before you start again. It needs no GPU:",
         "重新训练之前，先对整个训练过程验证修改是否有效（不需要 GPU）：",
     ),
-    "next_undecided": (
+    "explain.next_undecided": (
         "This log cannot decide. This command can: it runs your job on a virtual GPU, and names the step, the tensors and a fix that fits:",
         "仅凭这份日志无法确定原因。下面的命令可以：它在虚拟 GPU 上运行你的任务，指出失败的步数、张量和放得下的改法：",
     ),
-    "credit": (
+    "explain.credit": (
         "Read from the log by `oomcast explain`. Nothing was run.",
         "由 `oomcast explain` 根据日志推断，没有运行任何代码。",
     ),
-    "leak_unproven": ("A leak cannot be ruled out", "不能完全排除显存泄漏"),
-    "long_unproven": ("A batch that is longer than usual", "遇到了比平时更长的批次"),
+    "explain.leak_unproven": ("A leak cannot be ruled out", "不能完全排除显存泄漏"),
+    "explain.long_unproven": ("A batch that is longer than usual", "遇到了比平时更长的批次"),
 }

@@ -1,273 +1,285 @@
 MESSAGES = {
     # The verdict
-    "fits": (
+    "plan.fits": (
         "FITS on {cards}: needs {needs:size}, with {spare:size} to spare",
         "放得下：{cards}，需要 {needs:size}，余量 {spare:size}",
     ),
-    "tight": (
+    "plan.tight": (
         "TIGHT on {cards}: needs {needs:size}, with {spare:size} to spare",
         "勉强放得下：{cards}，需要 {needs:size}，余量 {spare:size}",
     ),
-    "oom": ("OUT OF MEMORY {when} on {where}", "显存不足：{where}，{when}"),
-    "oom_guarded": (
+    "plan.oom": ("OUT OF MEMORY {when} on {where}", "显存不足：{where}，{when}"),
+    "plan.oom_guarded": (
         "OUT OF MEMORY on {cards}, even under `oomcast run`",
         "显存不足：{cards}，即使使用 `oomcast run` 也放不下",
     ),
-    "unknown": ("UNKNOWN whether it fits on {cards}", "无法判断是否放得下：{cards}"),
-    "card": ("{name} ({size:size})", "{name}（{size:size}）"),
-    "cards": ("{count} x {name} ({size:size} each)", "{count} x {name}（每张 {size:size}）"),
-    "limited": ("{cards}, limited to {limit:size}", "{cards}，上限 {limit:size}"),
-    "gpu_of": ("GPU {gpu} of {cards}", "{cards}中的 GPU {gpu}"),
-    "step": ("at step {step:,}", "发生在第 {step:,} 步"),
-    "step_of": ("at step {step:,} of {total:,}", "发生在第 {step:,} 步（共 {total:,} 步）"),
-    "in_setup": ("before the first step", "发生在训练开始之前"),
-    "in_evaluation": ("in evaluation after step {step:,}", "发生在第 {step:,} 步之后的评估中"),
-    "in_checkpoint": (
+    "plan.unknown": ("UNKNOWN whether it fits on {cards}", "无法判断是否放得下：{cards}"),
+    "plan.card": ("{name} ({size:size})", "{name}（{size:size}）"),
+    "plan.cards": ("{count} x {name} ({size:size} each)", "{count} x {name}（每张 {size:size}）"),
+    "plan.limited": ("{cards}, limited to {limit:size}", "{cards}，上限 {limit:size}"),
+    "plan.gpu_of": ("GPU {gpu} of {cards}", "{cards}中的 GPU {gpu}"),
+    "plan.step": ("at step {step:,}", "发生在第 {step:,} 步"),
+    "plan.step_of": ("at step {step:,} of {total:,}", "发生在第 {step:,} 步（共 {total:,} 步）"),
+    "plan.in_setup": ("before the first step", "发生在训练开始之前"),
+    "plan.in_evaluation": ("in evaluation after step {step:,}", "发生在第 {step:,} 步之后的评估中"),
+    "plan.in_checkpoint": (
         "at the checkpoint after step {step:,}",
         "发生在第 {step:,} 步之后读写检查点时",
     ),
     # Why
-    "sentence": ("{words}.", "{words}。"),
-    "at": ("{what} ({site})", "{what}（{site}）"),
-    "large_parts": ("Also large: {parts}.", "占用较多的还有：{parts}。"),
-    "also": ("Also: {cause}.", "其他因素：{cause}。"),
-    "batch": ("The batch is {shape}.", "该批次的形状为 {shape}。"),
-    "batch_row": (
+    "plan.sentence": ("{words}.", "{words}。"),
+    "plan.at": ("{what} ({site})", "{what}（{site}）"),
+    "plan.large_parts": ("Also large: {parts}.", "占用较多的还有：{parts}。"),
+    "plan.also": ("Also: {cause}.", "其他因素：{cause}。"),
+    "plan.batch": ("The batch is {shape}.", "该批次的形状为 {shape}。"),
+    "plan.batch_row": (
         "The batch is {shape}; its longest is dataset row {row:,} (counting from 0).",
         "该批次的形状为 {shape}，其中最长的是数据集的第 {row:,} 条（从 0 开始计）。",
     ),
-    "leak_site": ("It is allocated at {site}.", "它们是在 {site} 分配的。"),
-    "later_one": ("One later step would fail too.", "之后还有 1 步也会失败。"),
-    "later": ("{count:,} later steps would fail too.", "之后还有 {count:,} 步也会失败。"),
-    "to_finish": (
+    "plan.leak_site": ("It is allocated at {site}.", "它们是在 {site} 分配的。"),
+    "plan.later_one": ("One later step would fail too.", "之后还有 1 步也会失败。"),
+    "plan.later": ("{count:,} later steps would fail too.", "之后还有 {count:,} 步也会失败。"),
+    "plan.to_finish": (
         "To finish, it needs at least {needs:size} of the {room:size} there is.",
         "跑完全程至少需要 {needs:size}，现有 {room:size}。",
     ),
-    "little_spare": (
+    "plan.little_spare": (
         "Only {spare:size} is left at the peak, which is within a forecast's error.",
         "峰值时只剩 {spare:size}，已在预测的误差范围之内。",
     ),
-    "cache_full": (
+    "plan.cache_full": (
         "PyTorch's cache fills the card, so a little more fragmentation would make it fail.",
         "PyTorch 的缓存已占满整张卡，碎片再多一点就会失败。",
     ),
-    "streams": (
+    "plan.streams": (
         "Depending on the timing of streams, PyTorch may want up to {most:size}, and would stall to release it.",
         "取决于各 CUDA 流的时序，PyTorch 最多可能预留 {most:size}，届时需要停下来释放缓存。",
     ),
-    "partly": (
+    "plan.partly": (
         "Only {steps:,} of {total:,} steps were covered, and a longer batch may come later. Raise --time-budget to cover more.",
         "只覆盖了 {total:,} 步中的 {steps:,} 步，后面可能还有更长的批次。增大 --time-budget 可覆盖更多。",
     ),
-    "crash_theirs": ("Your script raised {type}: {message}", "你的脚本抛出了 {type}：{message}"),
-    "crash_ours": (
+    "plan.crash_theirs": (
+        "Your script raised {type}: {message}",
+        "你的脚本抛出了 {type}：{message}",
+    ),
+    "plan.crash_ours": (
         "oomcast's virtual GPU failed; this is not a fault in your script. {type}: {message}",
         "oomcast 的虚拟 GPU 出错了，这不是你的脚本的问题。{type}：{message}",
     ),
-    "exit_code": (
+    "plan.exit_code": (
         "The command ended with exit code {code} before the forecast was complete.",
         "预测尚未完成，命令就以退出码 {code} 结束了。",
     ),
-    "cut_off": (
+    "plan.cut_off": (
         "The capture ends before the forecast does.",
         "记录文件不完整，预测还没有结束它就中断了。",
     ),
-    "unfinished": (
+    "plan.unfinished": (
         "The job ended before the forecast was complete.",
         "预测尚未完成，任务就结束了。",
     ),
-    "no_gpu_used": (
+    "plan.no_gpu_used": (
         "The job never put a tensor on the GPU, so there is nothing to judge. Check that the command trains, and is not set to use the CPU.",
         "该任务没有把任何张量放到 GPU 上，因此无从判断。请确认这条命令确实会训练，并且没有被设置为使用 CPU。",
     ),
-    "too_old": (
+    "plan.too_old": (
         "This job uses {library} {version}, and forecasts need {needed} or later. `oomcast plan --model NAME`, from a newer environment, estimates the same settings; `oomcast explain` works with any version.",
         "该任务使用 {library} {version}，而预测需要 {needed} 或更高版本。可在较新的环境中用 `oomcast plan --model NAME` 估算同样的配置；`oomcast explain` 不受版本限制。",
     ),
     # Sections
-    "label_why": ("Why", "原因"),
-    "label_peak": ("Peak", "峰值"),
-    "label_largest": ("Largest", "最大张量"),
-    "label_each": ("Each", "各卡"),
-    "label_ram": ("RAM", "内存"),
-    "label_guard": ("Guard", "保护措施"),
-    "label_found": ("Found", "发现"),
-    "label_assumed": ("Assumed", "前提"),
-    "label_covered": ("Covered", "覆盖范围"),
-    "label_futile": ("No help", "无效做法"),
-    "label_cards": ("Cards", "可用显卡"),
-    "label_fixes": ("Fixes", "解决办法"),
-    "label_most": ("Limit", "上限"),
-    "label_output": ("Output", "输出"),
-    "last_lines": ("The last lines:", "最后几行："),
-    "peak_at": (
+    "plan.label_why": ("Why", "原因"),
+    "plan.label_peak": ("Peak", "峰值"),
+    "plan.label_largest": ("Largest", "最大张量"),
+    "plan.label_each": ("Each", "各卡"),
+    "plan.label_ram": ("RAM", "内存"),
+    "plan.label_guard": ("Guard", "保护措施"),
+    "plan.label_found": ("Found", "发现"),
+    "plan.label_assumed": ("Assumed", "前提"),
+    "plan.label_covered": ("Covered", "覆盖范围"),
+    "plan.label_futile": ("No help", "无效做法"),
+    "plan.label_cards": ("Cards", "可用显卡"),
+    "plan.label_fixes": ("Fixes", "解决办法"),
+    "plan.label_most": ("Limit", "上限"),
+    "plan.label_output": ("Output", "输出"),
+    "plan.last_lines": ("The last lines:", "最后几行："),
+    "plan.peak_at": (
         "{size:size} of tensors, in step {step:,} ({phase}).",
         "张量共 {size:size}，出现在第 {step:,} 步（{phase}）。",
     ),
-    "peak_setup": (
+    "plan.peak_setup": (
         "{size:size} of tensors, before the first step.",
         "张量共 {size:size}，出现在训练开始之前。",
     ),
-    "reserved": ("PyTorch reserves up to {most:size}.", "PyTorch 最多预留 {most:size}。"),
-    "reserved_range": (
+    "plan.reserved": ("PyTorch reserves up to {most:size}.", "PyTorch 最多预留 {most:size}。"),
+    "plan.reserved_range": (
         "PyTorch reserves {least:size} to {most:size}.",
         "PyTorch 会预留 {least:size} 至 {most:size}。",
     ),
-    "kind_weights": ("weights", "权重"),
-    "kind_gradients": ("gradients", "梯度"),
-    "kind_optimizer": ("optimizer state", "优化器状态"),
-    "kind_activations": ("activations", "激活值"),
-    "kind_attention": ("attention", "注意力"),
-    "kind_logits": ("logits", "logits"),
-    "kind_buffers": ("buffers", "缓冲区"),
-    "kind_cached": ("cached, unused", "已缓存未使用"),
-    "kind_overhead": ("CUDA overhead", "CUDA 开销"),
-    "phase_setup": ("set-up", "准备阶段"),
-    "phase_forward": ("forward", "前向传播"),
-    "phase_backward": ("backward", "反向传播"),
-    "phase_optimizer": ("optimizer", "参数更新"),
-    "phase_checkpoint": ("checkpoint", "读写检查点"),
-    "phase_training": ("training", "训练"),
-    "phase_evaluation": ("evaluation", "评估"),
-    "phase_generation": ("generation", "生成"),
-    "phase_saving": ("saving", "保存"),
-    "host": ("A node holds {stages}.", "每个节点{stages}。"),
-    "host_loading": ("{size:size} while loading", "加载时占用 {size:size}"),
-    "host_training": ("{size:size} while training", "训练时占用 {size:size}"),
-    "host_saving": ("{size:size} while saving", "保存时占用 {size:size}"),
-    "ram_saving": (
+    "plan.kind_weights": ("weights", "权重"),
+    "plan.kind_gradients": ("gradients", "梯度"),
+    "plan.kind_optimizer": ("optimizer state", "优化器状态"),
+    "plan.kind_activations": ("activations", "激活值"),
+    "plan.kind_attention": ("attention", "注意力"),
+    "plan.kind_logits": ("logits", "logits"),
+    "plan.kind_buffers": ("buffers", "缓冲区"),
+    "plan.kind_cached": ("cached, unused", "已缓存未使用"),
+    "plan.kind_overhead": ("CUDA overhead", "CUDA 开销"),
+    "plan.phase_setup": ("set-up", "准备阶段"),
+    "plan.phase_forward": ("forward", "前向传播"),
+    "plan.phase_backward": ("backward", "反向传播"),
+    "plan.phase_optimizer": ("optimizer", "参数更新"),
+    "plan.phase_checkpoint": ("checkpoint", "读写检查点"),
+    "plan.phase_training": ("training", "训练"),
+    "plan.phase_evaluation": ("evaluation", "评估"),
+    "plan.phase_generation": ("generation", "生成"),
+    "plan.phase_saving": ("saving", "保存"),
+    "plan.host": ("A node holds {stages}.", "每个节点{stages}。"),
+    "plan.host_loading": ("{size:size} while loading", "加载时占用 {size:size}"),
+    "plan.host_training": ("{size:size} while training", "训练时占用 {size:size}"),
+    "plan.host_saving": ("{size:size} while saving", "保存时占用 {size:size}"),
+    "plan.ram_saving": (
         "RAM will run out while saving: with the gathered model it takes {needs:size}, and a node has {ram:size}.",
         "保存模型时内存会耗尽：加上汇总后的模型共需 {needs:size}，而节点只有 {ram:size}。",
     ),
-    "ram_loading": (
+    "plan.ram_loading": (
         "RAM will run out while loading: {ranks} rank(s) need {needs:size}, and a node has {ram:size}.",
         "加载模型时内存会耗尽：{ranks} 个进程共需 {needs:size}，而节点只有 {ram:size}。",
     ),
-    "ram_training": (
+    "plan.ram_training": (
         "RAM will run out while training: {ranks} rank(s) keep {needs:size} there, and a node has {ram:size}.",
         "训练时内存会耗尽：{ranks} 个进程共需 {needs:size}，而节点只有 {ram:size}。",
     ),
     # Assumed and covered
-    "ran_as": ("{parts}.", "{parts}。"),
-    "as_weights": ("{dtype} weights", "{dtype} 权重"),
-    "as_batch": ("batch {rows} x {times}", "批大小 {rows} x {times}"),
-    "as_attention": ("{kernel} attention", "{kernel} 注意力"),
-    "as_checkpointing": ("checkpointing", "开启梯度检查点"),
-    "as_saving_all": ("no checkpointing", "未开启梯度检查点"),
-    "as_offload": ("offloading {what}", "卸载 {what}"),
-    "as_default_allocator": ("default allocator", "默认分配器"),
-    "card_local": (
+    "plan.ran_as": ("{parts}.", "{parts}。"),
+    "plan.as_weights": ("{dtype} weights", "{dtype} 权重"),
+    "plan.as_batch": ("batch {rows} x {times}", "批大小 {rows} x {times}"),
+    "plan.as_attention": ("{kernel} attention", "{kernel} 注意力"),
+    "plan.as_checkpointing": ("checkpointing", "开启梯度检查点"),
+    "plan.as_saving_all": ("no checkpointing", "未开启梯度检查点"),
+    "plan.as_offload": ("offloading {what}", "卸载 {what}"),
+    "plan.as_default_allocator": ("default allocator", "默认分配器"),
+    "plan.card_local": (
         "This machine's cards, {count} x {card}, with nothing else running on them.",
         "使用本机的显卡（{count} x {card}），并假定上面没有其他任务。",
     ),
-    "card_assumed": (
+    "plan.card_assumed": (
         "No --gpu was given and this machine has no card, so {card} stands in.",
         "未指定 --gpu，本机也没有显卡，因此按 {card} 预测。",
     ),
-    "card_not_measured": ("The figures for {card} are not measured.", "{card} 的参数未经实测。"),
-    "set_applied": ("Changed by --set: {changes}.", "通过 --set 修改了：{changes}。"),
-    "covered_steps_of": (
+    "plan.card_not_measured": (
+        "The figures for {card} are not measured.",
+        "{card} 的参数未经实测。",
+    ),
+    "plan.set_applied": ("Changed by --set: {changes}.", "通过 --set 修改了：{changes}。"),
+    "plan.covered_steps_of": (
         "{steps:,} of {total:,} steps{how}:",
         "{total:,} 步中的 {steps:,} 步{how}：",
     ),
-    "covered_steps": (
+    "plan.covered_steps": (
         "{steps:,} steps{how}:",
         "{steps:,} 步{how}：",
     ),
-    "replayed": (" ({ran:,} executed, the rest replayed)", "（实际执行 {ran:,} 步，其余为重放）"),
-    "covered_no_steps": ("The job took no optimizer step.", "该任务没有执行任何参数更新。"),
-    "resumed": ("It resumes at step {step:,}.", "从第 {step:,} 步恢复训练。"),
-    "order_unknown": (
+    "plan.replayed": (
+        " ({ran:,} executed, the rest replayed)",
+        "（实际执行 {ran:,} 步，其余为重放）",
+    ),
+    "plan.covered_no_steps": ("The job took no optimizer step.", "该任务没有执行任何参数更新。"),
+    "plan.resumed": ("It resumes at step {step:,}.", "从第 {step:,} 步恢复训练。"),
+    "plan.order_unknown": (
         "The order of the batches is not seeded, so a real run meets them at other steps.",
         "批次顺序没有固定随机种子，真实运行时各批次出现在哪一步会有所不同。",
     ),
-    "would_do": ("should fit", "应该可以"),
-    "might_do": ("might fit", "也许可以"),
-    "no_card_would_do": (
+    "plan.would_do": ("should fit", "应该可以"),
+    "plan.might_do": ("might fit", "也许可以"),
+    "plan.no_card_would_do": (
         "No single card in the table is large enough.",
         "列表中没有哪张卡足够大。",
     ),
     # The most that can be done
-    "most_batch": (
+    "plan.most_batch": (
         "The largest batch found to fit is {value} (needs {needs:size}).",
         "经验证放得下的最大批大小是 {value}（需要 {needs:size}）。",
     ),
-    "most_length": (
+    "plan.most_length": (
         "The longest length found to fit is {value:,} tokens (needs {needs:size}).",
         "经验证放得下的最大长度是 {value:,} 个 token（需要 {needs:size}）。",
     ),
-    "most_card": (
+    "plan.most_card": (
         "The smallest card that fits is {value} (needs {needs:size}).",
         "放得下的最小显卡是 {value}（需要 {needs:size}）。",
     ),
-    "most_batch_none": ("No batch size that was tried fits.", "尝试过的批大小都放不下。"),
-    "most_length_none": ("No length that was tried fits.", "尝试过的长度都放不下。"),
-    "most_card_none": ("No card in the table is large enough.", "列表中没有哪张卡足够大。"),
-    "most_fails": ("{value} does not fit.", "{value} 放不下。"),
-    "most_all_rows": (
+    "plan.most_batch_none": ("No batch size that was tried fits.", "尝试过的批大小都放不下。"),
+    "plan.most_length_none": ("No length that was tried fits.", "尝试过的长度都放不下。"),
+    "plan.most_card_none": ("No card in the table is large enough.", "列表中没有哪张卡足够大。"),
+    "plan.most_fails": ("{value} does not fit.", "{value} 放不下。"),
+    "plan.most_all_rows": (
         "That is the job's longest batch: nothing needs cutting.",
         "这已是该任务最长的批次，无需截断。",
     ),
-    "most_unreachable": (
+    "plan.most_unreachable": (
         "The search stopped: the job could not be forecast with this setting changed.",
         "搜索已停止：无法在修改该设置后预测此任务。",
     ),
     # Progress, and what to do next
-    "forecasting": ("Running the job on a virtual GPU", "正在虚拟 GPU 上运行任务"),
-    "screening": ("Screening {change}", "正在初筛：{change}"),
-    "trying": ("Trying {change}", "正在验证：{change}"),
-    "next_report": (
+    "plan.forecasting": ("Running the job on a virtual GPU", "正在虚拟 GPU 上运行任务"),
+    "plan.screening": ("Screening {change}", "正在初筛：{change}"),
+    "plan.trying": ("Trying {change}", "正在验证：{change}"),
+    "plan.next_report": (
         "Please report this, with the output of:",
         "请反馈这个问题，并附上以下命令的输出：",
     ),
-    "next_mend": (
+    "plan.next_mend": (
         "Mend that, or see all of the job's output with:",
         "请先解决上述问题，或用以下命令查看任务的完整输出：",
     ),
-    "next_keep": (
+    "plan.next_keep": (
         "Make the same change in the job itself, then check it:",
         "在任务本身中做同样的修改后再次确认：",
     ),
-    "next_script": ("Once you have a script, forecast that:", "写好脚本之后，可直接对它做预测："),
-    "next_card": ("Check it on a card:", "指定显卡来确认："),
-    "next_fixed": ("With fix 1:", "采用办法 1："),
-    "next_edit": ("Paste a fix in, then check it:", "采用其中一个办法后再次确认："),
-    "next_size": ("Find a card that fits:", "查找放得下的显卡："),
-    "next_most": ("Find the largest batch:", "查找最大的批大小："),
-    "next_run": ("Start it, guarded against surprises:", "开始训练，并防止意外的显存不足："),
-    "data_parallel": (
+    "plan.next_script": (
+        "Once you have a script, forecast that:",
+        "写好脚本之后，可直接对它做预测：",
+    ),
+    "plan.next_card": ("Check it on a card:", "指定显卡来确认："),
+    "plan.next_fixed": ("With fix 1:", "采用办法 1："),
+    "plan.next_edit": ("Paste a fix in, then check it:", "采用其中一个办法后再次确认："),
+    "plan.next_size": ("Find a card that fits:", "查找放得下的显卡："),
+    "plan.next_most": ("Find the largest batch:", "查找最大的批大小："),
+    "plan.next_run": ("Start it, guarded against surprises:", "开始训练，并防止意外的显存不足："),
+    "plan.data_parallel": (
         "One process sees {count} cards, so the model runs in nn.DataParallel, not DDP: it is copied to every card at each step, and GPU 0 also collects the outputs and gradients.",
         "单个进程看到了 {count} 张卡，因此模型运行在 nn.DataParallel 而不是 DDP 下：每一步都要把模型复制到各张卡上，GPU 0 还要汇总所有输出和梯度。",
     ),
-    "device_map": (
+    "plan.device_map": (
         "One process sees {count} cards, and a device map spreads the layers over them: the cards work one at a time, and each must hold its own layers' part of the whole batch.",
         "单个进程看到了 {count} 张卡，device map 把各层分散到了这些卡上：各卡轮流工作，每张卡都要为自己的那些层保存整个批次的数据。",
     ),
-    "one_card_used": (
+    "plan.one_card_used": (
         "The job uses only one of the {count} cards. It takes a launcher, such as torchrun, to use the others.",
         "该任务只用到了 {count} 张卡中的一张。要用上其余的卡，需要 torchrun 之类的启动器。",
     ),
-    "slow_leak": (
+    "plan.slow_leak": (
         "It leaks {size:size} a step ({where}), though not enough to fail in this run.",
         "每一步泄漏 {size:size}（{where}），不过在本次运行中还不至于失败。",
     ),
-    "slow_leak_fatal": (
+    "plan.slow_leak_fatal": (
         "A longer run would fail at about step {step:,}.",
         "如果训练更久，大约会在第 {step:,} 步失败。",
     ),
-    "cut_short": (
+    "plan.cut_short": (
         "Time ran out after {steps:,} steps, and a longer batch may come later. Raise --time-budget to cover more.",
         "覆盖 {steps:,} 步后时间用尽，后面可能还有更长的批次。增大 --time-budget 可覆盖更多。",
     ),
-    "more_alike": (
+    "plan.more_alike": (
         "{count} more like these are in the JSON.",
         "另有 {count} 条类似内容，见 JSON 输出。",
     ),
-    "next_search": (
+    "plan.next_search": (
         "Search for fixes:",
         "查找解决办法：",
     ),
-    "next_recipe": (
+    "plan.next_recipe": (
         "With your own model and settings in place of these:",
         "把下面的模型和设置换成你自己的：",
     ),

@@ -1,84 +1,84 @@
 MESSAGES = {
-    "nothing": (
+    "question.nothing": (
         "Give a command after --, a framework's YAML file, or --model NAME. For example: oomcast plan --gpu 4090 -- python train.py",
         "请在 -- 之后给出命令，或给出框架的 YAML 文件，或使用 --model NAME。例如：oomcast plan --gpu 4090 -- python train.py",
     ),
-    "both": ("Give either a command or --model, not both.", "命令和 --model 只能二选一。"),
-    "needs_model": (
+    "question.both": ("Give either a command or --model, not both.", "命令和 --model 只能二选一。"),
+    "question.needs_model": (
         "{option} goes with --model. To change a setting of your own command, use --set, as in --set batch_size=2.",
         "{option} 只能与 --model 一起使用。要修改你自己命令的设置，请用 --set，例如 --set batch_size=2。",
     ),
-    "card_nearest": (
+    "question.card_nearest": (
         "No card is called {name!r}. Did you mean {nearest}? `oomcast gpus` lists them all.",
         "没有名为 {name!r} 的显卡。你是不是想写 {nearest}？可用 `oomcast gpus` 查看全部。",
     ),
-    "card_unknown": (
+    "question.card_unknown": (
         "No card is called {name!r}. `oomcast gpus` lists them, and a size such as 24GB works too.",
         "没有名为 {name!r} 的显卡。可用 `oomcast gpus` 查看全部，也可以直接写容量，如 24GB。",
     ),
-    "limit_over": (
+    "question.limit_over": (
         "--memory-limit is {limit:size}, but {card} has only {capacity:size}.",
         "--memory-limit 为 {limit:size}，但 {card} 只有 {capacity:size}。",
     ),
-    "set_form": (
+    "question.set_form": (
         "--set takes KEY=VALUE, such as batch_size=2, not {pair!r}.",
         "--set 的格式是 KEY=VALUE，例如 batch_size=2，而不是 {pair!r}。",
     ),
-    "set_choice": (
+    "question.set_choice": (
         "{key} cannot be {value!r}. Choose from {known}.",
         "{key} 不能是 {value!r}。可选值：{known}。",
     ),
-    "set_number": (
+    "question.set_number": (
         "{key} takes a whole number from 1 to {most:,}, not {value!r}.",
         "{key} 应是 1 到 {most:,} 之间的整数，而不是 {value!r}。",
     ),
-    "set_no_effect": (
+    "question.set_no_effect": (
         "--set {key}={value} did not take effect: the job has no such setting within oomcast's reach, or undid it. Make the change in the script itself.",
         "--set {key}={value} 没有生效：oomcast 无法从外部修改该任务的这项设置，或者任务又把它改了回去。请直接修改脚本。",
     ),
-    "set_unknown": (
+    "question.set_unknown": (
         "--set {key} did not take effect: this job's TrainingArguments has no such field. Did you mean {nearest}?",
         "--set {key} 没有生效：该任务的 TrainingArguments 没有这个字段。你是不是想写 {nearest}？",
     ),
-    "config_large": (
+    "question.config_large": (
         "{path} is larger than {limit:size}, which is too large for a training config.",
         "{path} 超过了 {limit:size}，不像是训练配置文件。",
     ),
-    "config_broken": (
+    "question.config_broken": (
         "{path} is not valid YAML in UTF-8 or UTF-16: {reason}",
         "{path} 不是有效的 YAML（需为 UTF-8 或 UTF-16 编码）：{reason}",
     ),
-    "config_accelerate": (
+    "question.config_accelerate": (
         "{path} configures accelerate, and names no job. Give the whole command: oomcast plan -- accelerate launch --config_file {path} train.py",
         "{path} 是 accelerate 的配置，其中没有训练任务。请给出完整命令：oomcast plan -- accelerate launch --config_file {path} train.py",
     ),
-    "config_foreign": (
+    "question.config_foreign": (
         "{path} is not a training config of {known}. Give the command that you train with: oomcast plan -- python train.py {path}",
         "{path} 不是 {known} 的训练配置。请给出你训练时使用的命令：oomcast plan -- python train.py {path}",
     ),
-    "config_handbook": (
+    "question.config_handbook": (
         "{path} is a recipe of the alignment handbook, which runs through its own scripts. Give that command: oomcast plan -- accelerate launch scripts/sft.py --config {path}",
         "{path} 是 alignment-handbook 的配方，需要通过它自己的脚本运行。请给出那条命令：oomcast plan -- accelerate launch scripts/sft.py --config {path}",
     ),
-    "not_installed": (
+    "question.not_installed": (
         "{path} is a config for {framework}, whose command is not on PATH. Activate its environment, or install it: {install}",
         "{path} 是 {framework} 的配置，但在 PATH 中找不到它的命令。请激活它所在的环境，或安装它：{install}",
     ),
-    "quantize_alone": (
+    "question.quantize_alone": (
         "Quantized weights cannot be trained. Add --lora RANK.",
         "量化后的权重无法直接训练。请加上 --lora RANK。",
     ),
-    "offload_alone": (
+    "question.offload_alone": (
         "--offload is DeepSpeed's: use it with --parallel zero1, zero2 or zero3.",
         "--offload 是 DeepSpeed 的功能，请与 --parallel zero1、zero2 或 zero3 一起使用。",
     ),
-    "no_config": ("{path} has no config.json.", "{path} 中没有 config.json。"),
-    "no_folder": ("There is no folder {path}.", "目录 {path} 不存在。"),
-    "model_nearest": (
+    "question.no_config": ("{path} has no config.json.", "{path} 中没有 config.json。"),
+    "question.no_folder": ("There is no folder {path}.", "目录 {path} 不存在。"),
+    "question.model_nearest": (
         "No bundled model is called {name!r}. Did you mean {nearest}? Any other needs its full Hub name, or a folder.",
         "没有名为 {name!r} 的内置模型。你是不是想写 {nearest}？其他模型请给出完整的 Hub 名称或目录。",
     ),
-    "no_recipes": (
+    "question.no_recipes": (
         "--model needs torch, transformers and peft: pip install 'oomcast[recipes]'",
         "--model 需要 torch、transformers 和 peft：pip install 'oomcast[recipes]'",
     ),

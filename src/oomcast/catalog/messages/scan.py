@@ -1,255 +1,264 @@
 MESSAGES = {
     # The report
-    "headline": (
+    "scan.headline": (
         "{rows:,} rows in {path}: median {median:,} tokens, 99% within {p99:,}, longest {longest:,}",
         "{path} 共 {rows:,} 条：长度中位数 {median:,} token，99% 不超过 {p99:,}，最长 {longest:,}",
     ),
-    "headline_one": ("One row in {path}: {longest:,} tokens", "{path} 共 1 条：{longest:,} token"),
-    "label_broken": ("Broken", "损坏"),
-    "label_lengths": ("Lengths", "长度"),
-    "label_outliers": ("Outliers", "超长"),
-    "label_padding": ("Padding", "填充"),
-    "label_cutoff": ("Cut-off", "截断"),
-    "label_gpu": ("GPU", "显卡"),
-    "label_copy": ("Copy", "副本"),
-    "label_assumed": ("Assumed", "前提"),
-    "progress": ("Measured {rows:,} rows", "已统计 {rows:,} 条"),
-    "line": ("line {line:,} (row {index:,})", "第 {line:,} 行（索引 {index:,}）"),
-    "row": ("row {index:,}", "索引 {index:,}"),
-    "at": ("{place}: {what}", "{place}：{what}"),
-    "tokens": ("{length:,} tokens", "{length:,} token"),
-    "tokens_media": (
+    "scan.headline_one": (
+        "One row in {path}: {longest:,} tokens",
+        "{path} 共 1 条：{longest:,} token",
+    ),
+    "scan.label_broken": ("Broken", "损坏"),
+    "scan.label_lengths": ("Lengths", "长度"),
+    "scan.label_outliers": ("Outliers", "超长"),
+    "scan.label_padding": ("Padding", "填充"),
+    "scan.label_cutoff": ("Cut-off", "截断"),
+    "scan.label_gpu": ("GPU", "显卡"),
+    "scan.label_copy": ("Copy", "副本"),
+    "scan.label_assumed": ("Assumed", "前提"),
+    "scan.progress": ("Measured {rows:,} rows", "已统计 {rows:,} 条"),
+    "scan.line": ("line {line:,} (row {index:,})", "第 {line:,} 行（索引 {index:,}）"),
+    "scan.row": ("row {index:,}", "索引 {index:,}"),
+    "scan.at": ("{place}: {what}", "{place}：{what}"),
+    "scan.tokens": ("{length:,} tokens", "{length:,} token"),
+    "scan.tokens_media": (
         "{length:,} tokens, {media:,} of them from images or video",
         "{length:,} token，其中图像或视频占 {media:,}",
     ),
-    "more": (
+    "scan.more": (
         "and {count:,} more; --json lists the first 1,000",
         "另有 {count:,} 条；--json 可列出前 1,000 条",
     ),
-    "broken": (
+    "scan.broken": (
         "Rows that could not be measured, and are in none of the figures: {count:,}",
         "有 {count:,} 条无法统计，未计入任何数字：",
     ),
-    "media_share": (
+    "scan.media_share": (
         "Images and video are {share:.0%} of all tokens.",
         "图像和视频占全部 token 的 {share:.0%}。",
     ),
-    "outliers": (
+    "scan.outliers": (
         "Rows far longer than the rest (over {above:,} tokens): {count:,}",
         "有 {count:,} 条远长于其余样本（超过 {above:,} token）：",
     ),
-    "no_outliers": ("None. The longest is {longest}", "没有。最长的是{longest}"),
-    "waste": ("{waste:.0%} at {batch}", "batch {batch} 为 {waste:.0%}"),
-    "padding": (
+    "scan.no_outliers": ("None. The longest is {longest}", "没有。最长的是{longest}"),
+    "scan.waste": ("{waste:.0%} at {batch}", "batch {batch} 为 {waste:.0%}"),
+    "scan.padding": (
         "Share of a shuffled batch that is padding, by batch size: {shares}",
         "随机打乱后，填充在一个 batch 中的占比：{shares}",
     ),
-    "cut": ("Rows over {above:,} tokens: {count:,}", "有 {count:,} 条超过 {above:,} token。"),
-    "regrown": (
+    "scan.cut": ("Rows over {above:,} tokens: {count:,}", "有 {count:,} 条超过 {above:,} token。"),
+    "scan.regrown": (
         "Rows that are over it again once cut, decoded and tokenized anew: {count:,}. If your code does that, truncate the second time too.",
         "有 {count:,} 条在截断、解码并重新分词后再次超长。如果你的代码这样处理，第二次分词时也要截断：",
     ),
-    "none_regrown": (
+    "scan.none_regrown": (
         "None is over it again once cut, decoded and tokenized anew.",
         "截断、解码并重新分词后，没有样本再次超长。",
     ),
-    "fit_all": ("Every row fits on {gpu}.", "所有样本在 {gpu} 上都放得下。"),
-    "fit_some": (
+    "scan.fit_all": ("Every row fits on {gpu}.", "所有样本在 {gpu} 上都放得下。"),
+    "scan.fit_some": (
         "Up to {above:,} tokens fit on {gpu}. Rows that are longer: {count:,}",
         "{gpu} 最多可容纳 {above:,} token，有 {count:,} 条放不下：",
     ),
-    "fit_none": (
+    "scan.fit_none": (
         "Even short rows do not fit on {gpu}. Try --lora, --quantize or --checkpointing.",
         "即使很短的样本在 {gpu} 上也放不下。可尝试 --lora、--quantize 或 --checkpointing。",
     ),
-    "fit_unknown": (
+    "scan.fit_unknown": (
         "It is unknown which rows fit on {gpu}.",
         "无法确定哪些样本在 {gpu} 上放得下。",
     ),
-    "fit_stopped": (
+    "scan.fit_stopped": (
         "The search stopped after {length:,} tokens were seen to fit.",
         "搜索中止前，已确认 {length:,} token 放得下。",
     ),
-    "fit_job": ("Forecast as `{command}`.", "按 `{command}` 预测。"),
-    "fit_pairs": (
+    "scan.fit_job": ("Forecast as `{command}`.", "按 `{command}` 预测。"),
+    "scan.fit_pairs": (
         "The forecast counts a pair as two rows of supervised tuning. A reference model and DPO's own logits need more: run `oomcast plan` on your command.",
         "预测时把每个偏好对当作两条 SFT 样本。参考模型和 DPO 自身的 logits 还需要更多显存：请用 `oomcast plan` 预测你的实际命令。",
     ),
-    "fit_media": (
+    "scan.fit_media": (
         "The forecast counts images and video as text of the same length. The vision tower needs more: run `oomcast plan` on your command.",
         "预测时把图像和视频当作等长的文本。视觉编码器还需要更多显存：请用 `oomcast plan` 预测你的实际命令。",
     ),
-    "copied": (
+    "scan.copied": (
         "{path} has the rows of up to {limit:,} tokens: {kept:,} kept, {dropped:,} left out.",
         "已将不超过 {limit:,} token 的样本写入 {path}：保留 {kept:,} 条，去掉 {dropped:,} 条。",
     ),
-    "no_copy": (
+    "scan.no_copy": (
         "No copy was written, since no row is known to be short enough.",
         "没有确定足够短的样本，因此未写出副本。",
     ),
-    "read_as": (
+    "scan.read_as": (
         "Read as {how}, with the tokenizer of {model}. Rows count from 0.",
         "按 {how} 读取，使用 {model} 的分词器。索引从 0 开始。",
     ),
-    "pairs": (
+    "scan.pairs": (
         "A preference pair counts as its longer half. A batch holds both halves.",
         "偏好对的长度按较长的一侧计算；一个 batch 中两侧都会出现。",
     ),
-    "ignored": (
+    "scan.ignored": (
         "Columns not counted: {columns}. `--column FIELD=NAME` counts one.",
         "未计入的列：{columns}。可用 `--column FIELD=NAME` 指定。",
     ),
-    "no_template": (
+    "scan.no_template": (
         "The model has no chat template, so turns were joined by line breaks. Yours will add a few tokens to each.",
         "该模型没有对话模板，各轮对话按换行拼接。实际使用的模板会给每轮多加几个 token。",
     ),
-    "template_lacks": (
+    "scan.template_lacks": (
         "The chat template has no place for `{feature}`, which was counted as ordinary text.",
         "对话模板不支持 `{feature}`，已按普通文本计入。",
     ),
-    "sampled": (
+    "scan.sampled": (
         "Video was sampled at {fps:g} frames a second; --fps changes that.",
         "视频按每秒 {fps:g} 帧采样，可用 --fps 修改。",
     ),
-    "next": ("Next: {command}", "下一步：{command}"),
+    "scan.next": ("Next: {command}", "下一步：{command}"),
     # Why a row is broken
-    "invalid_json": ("not valid JSON ({reason})", "不是有效的 JSON（{reason}）"),
-    "invalid_csv": (
+    "scan.invalid_json": ("not valid JSON ({reason})", "不是有效的 JSON（{reason}）"),
+    "scan.invalid_csv": (
         "not valid CSV, up to line {last:,} ({reason})",
         "到第 {last:,} 行为止不是有效的 CSV（{reason}）",
     ),
-    "cell_count": (
+    "scan.cell_count": (
         "the header has {columns} cells, and this row {cells}",
         "有 {cells} 个单元格，而表头有 {columns} 列",
     ),
-    "truncated": ("the file ends before its closing ]", "文件在结尾的 ] 之前就结束了"),
-    "too_large": (
+    "scan.truncated": ("the file ends before its closing ]", "文件在结尾的 ] 之前就结束了"),
+    "scan.too_large": (
         "longer than the limit of {limit:,} characters",
         "超过了 {limit:,} 个字符的上限",
     ),
-    "undecodable": (
+    "scan.undecodable": (
         "bytes that are not in the file's encoding; see --encoding",
         "含有不符合文件编码的字节，参见 --encoding",
     ),
-    "not_a_row": ("neither an object, a conversation nor text", "既不是对象，也不是对话或文本"),
-    "empty_row": ("no text", "没有文本"),
-    "no_layout": (
+    "scan.not_a_row": (
+        "neither an object, a conversation nor text",
+        "既不是对象，也不是对话或文本",
+    ),
+    "scan.empty_row": ("no text", "没有文本"),
+    "scan.no_layout": (
         "no known layout has the columns [{columns}]; name yours with --column, as in `--column instruction=NAME --column output=NAME` or `--column text=NAME`",
         "无法根据列 [{columns}] 判断数据格式；请用 --column 指定，例如 `--column instruction=列名 --column output=列名` 或 `--column text=列名`",
     ),
-    "half_pair": ("one half of the preference pair is missing", "偏好对缺少其中一侧"),
-    "not_messages": (
+    "scan.half_pair": ("one half of the preference pair is missing", "偏好对缺少其中一侧"),
+    "scan.not_messages": (
         "the conversation is not a list of turns, each with a role and content",
         "对话应是一个列表，且每轮都有角色和内容",
     ),
-    "bad_tools": ("`tools` is not a JSON list of objects", "`tools` 不是由对象组成的 JSON 列表"),
-    "audio": ("audio cannot be measured", "不支持统计音频"),
-    "unknown_part": (
+    "scan.bad_tools": (
+        "`tools` is not a JSON list of objects",
+        "`tools` 不是由对象组成的 JSON 列表",
+    ),
+    "scan.audio": ("audio cannot be measured", "不支持统计音频"),
+    "scan.unknown_part": (
         "content of type `{kind}` cannot be measured",
         "不支持统计 `{kind}` 类型的内容",
     ),
-    "media_count": (
+    "scan.media_count": (
         "more {placeholder} placeholders than files",
         "{placeholder} 占位符的数量多于文件数",
     ),
-    "no_media": ("{name} was not found; see --media-dir", "找不到 {name}，参见 --media-dir"),
-    "remote_media": (
+    "scan.no_media": ("{name} was not found; see --media-dir", "找不到 {name}，参见 --media-dir"),
+    "scan.remote_media": (
         "{name} is not a local file, and nothing is downloaded",
         "{name} 不是本地文件，不会下载",
     ),
-    "bad_media": ("{name} cannot be read ({reason})", "无法读取 {name}（{reason}）"),
-    "no_video": ("the model's processor takes no video", "该模型的 processor 不支持视频"),
-    "processor_refused": (
+    "scan.bad_media": ("{name} cannot be read ({reason})", "无法读取 {name}（{reason}）"),
+    "scan.no_video": ("the model's processor takes no video", "该模型的 processor 不支持视频"),
+    "scan.processor_refused": (
         "the processor refuses a size of {size} ({reason})",
         "processor 无法处理 {size} 的尺寸（{reason}）",
     ),
-    "template_refused": (
+    "scan.template_refused": (
         "the chat template refuses it ({reason})",
         "对话模板拒绝了该样本（{reason}）",
     ),
-    "untokenizable": (
+    "scan.untokenizable": (
         "the tokenizer refuses it; look for half of a \\ud83d pair ({reason})",
         "分词器无法处理；请检查是否有残缺的 \\ud83d 代理对（{reason}）",
     ),
     # Why there is no report
-    "unreadable": ("Cannot read {path}: {reason}.", "无法读取 {path}：{reason}。"),
-    "not_a_file": (
+    "scan.unreadable": ("Cannot read {path}: {reason}.", "无法读取 {path}：{reason}。"),
+    "scan.not_a_file": (
         "{path} is not an ordinary file. Give one data file.",
         "{path} 不是普通文件。请指定一个数据文件。",
     ),
-    "binary": (
+    "scan.binary": (
         "{path} is an archive or a spreadsheet. Unpack it, or save it as CSV.",
         "{path} 是压缩包或电子表格。请先解压，或另存为 CSV。",
     ),
-    "empty": ("{path} has no rows.", "{path} 中没有数据。"),
-    "all_broken": (
+    "scan.empty": ("{path} has no rows.", "{path} 中没有数据。"),
+    "scan.all_broken": (
         "No row of {path} could be measured. At {place}: {reason}.",
         "{path} 中没有一条能够统计。{place}：{reason}。",
     ),
-    "cannot_go_on": (
+    "scan.cannot_go_on": (
         "{path}, line {line:,}: {why}. Nothing shows where the next row starts, so mend this one first.",
         "{path} 第 {line:,} 行：{why}。无法确定下一条从哪里开始，请先修正这一条。",
     ),
-    "trailing": (
+    "scan.trailing": (
         "{path}, line {line:,}: there is more after the array's closing ].",
         "{path} 第 {line:,} 行：数组结尾的 ] 之后还有多余内容。",
     ),
-    "unknown_encoding": (
+    "scan.unknown_encoding": (
         "{path} is not text in any usual encoding. If it is text, name the encoding with --encoding.",
         "无法识别 {path} 的编码。如果它是文本文件，请用 --encoding 指定。",
     ),
-    "no_such_encoding": ("Unknown encoding {encoding!r}.", "未知的编码 {encoding!r}。"),
-    "no_such_field": (
+    "scan.no_such_encoding": ("Unknown encoding {encoding!r}.", "未知的编码 {encoding!r}。"),
+    "scan.no_such_field": (
         "--column has no field {field!r}. Choose from {known}.",
         "--column 不支持字段 {field!r}，可选：{known}。",
     ),
-    "no_such_column": (
+    "scan.no_such_column": (
         "--column names {name!r}, which no row has. Columns not counted: {others}.",
         "--column 指定的 {name!r} 在任何一条数据中都不存在。未计入的列：{others}。",
     ),
-    "bad_column": (
+    "scan.bad_column": (
         "--column takes FIELD=NAME, as in output=reply, and not {value!r}.",
         "--column 的格式是 FIELD=NAME（如 output=reply），而不是 {value!r}。",
     ),
-    "not_positive": (
+    "scan.not_positive": (
         "{option} must be above 0 and under 2,147,483,648, and not {value}.",
         "{option} 必须大于 0 且小于 2,147,483,648，而不是 {value}。",
     ),
-    "no_folder": ("There is no folder {path!r}.", "目录 {path!r} 不存在。"),
-    "needs_gpu": (
+    "scan.no_folder": ("There is no folder {path!r}.", "目录 {path!r} 不存在。"),
+    "scan.needs_gpu": (
         "{option} has an effect only with --gpu.",
         "{option} 只有和 --gpu 一起使用才有效。",
     ),
-    "output_exists": (
+    "scan.output_exists": (
         "{path} exists, and a filtered copy never replaces a file. Choose a new name.",
         "{path} 已存在，过滤后的副本不会覆盖任何文件。请换一个文件名。",
     ),
-    "no_tokenizer": (
+    "scan.no_tokenizer": (
         "Cannot load the tokenizer of {model}: {reason}",
         "无法加载 {model} 的分词器：{reason}",
     ),
-    "no_vocabulary": (
+    "scan.no_vocabulary": (
         "it has no vocabulary. A folder needs its tokenizer files, and not only config.json.",
         "没有词表。模型目录中除了 config.json，还需要分词器文件。",
     ),
-    "no_processor": (
+    "scan.no_processor": (
         "The data has images or video, and the processor of {model} cannot be loaded: {reason}",
         "数据中含有图像或视频，但无法加载 {model} 的 processor：{reason}",
     ),
-    "text_model": (
+    "scan.text_model": (
         "The data has images or video, and {model} has no processor for them. Name a vision model.",
         "数据中含有图像或视频，但 {model} 没有相应的 processor。请指定一个视觉模型。",
     ),
-    "needs": (
+    "scan.needs": (
         "This needs {package}, which {python} lacks. Run `pip install {package}` there, or name another interpreter with --python.",
         "需要 {package}，但 {python} 中没有安装。请在该环境中运行 `pip install {package}`，或用 --python 指定其他解释器。",
     ),
-    "needs_pyarrow": (
+    "scan.needs_pyarrow": (
         "Parquet needs pyarrow beside oomcast. Run `pip install pyarrow`.",
         "读取 Parquet 需要在 oomcast 所在环境中安装 pyarrow。请运行 `pip install pyarrow`。",
     ),
-    "no_python": ("There is no program {python!r}.", "找不到程序 {python!r}。"),
-    "child_died": (
+    "scan.no_python": ("There is no program {python!r}.", "找不到程序 {python!r}。"),
+    "scan.child_died": (
         "The tokenizer's process ended early. It printed:\n{output}",
         "分词进程意外退出，其输出如下：\n{output}",
     ),

@@ -1,59 +1,59 @@
 """What the virtual GPU had to assume or guess."""
 
 MESSAGES = {
-    "branch": (
+    "virtual.branch": (
         "The model reads a computed value here and may choose what to run by it. A dry run has no such values.",
         "模型在此读取了一个计算出的数值，并可能据此决定执行什么。预演中没有这类数值。",
     ),
-    "read": (
+    "virtual.read": (
         "The script reads a computed value here, and was given a placeholder.",
         "脚本在此读取了一个计算出的数值，得到的是占位值。",
     ),
-    "largest": (
+    "virtual.largest": (
         "A tensor's size depends on computed values here; the largest possible size was taken.",
         "此处张量的大小取决于计算出的数值；已按最大可能的大小计算。",
     ),
-    "routing": (
+    "virtual.routing": (
         "Tokens are routed evenly among {experts} experts. Uneven routing saves the same activations in all, but one expert's passing tensors can be up to {most} times as large.",
         "假定词元均匀分配给 {experts} 个专家。分配不均时保存的激活总量不变，但单个专家的临时张量最多可达 {most} 倍。",
     ),
-    "compile": (
+    "virtual.compile": (
         "torch.compile was forecast as eager code. Compiled code usually needs less; CUDA graphs need more.",
         "torch.compile 按即时执行预测。编译后的代码通常占用更少；CUDA 图则占用更多。",
     ),
-    "hub_kernels": (
+    "virtual.hub_kernels": (
         "Kernels from the Hub were forecast as the plain PyTorch layers that they replace, which usually need more.",
         "来自 Hub 的算子按其替代的普通 PyTorch 层预测，后者通常占用更多显存。",
     ),
-    "no_triton": (
+    "virtual.no_triton": (
         "Triton is not installed here, so TRL took its plain PyTorch loss. A GPU machine takes the Triton one: `pip install triton` to forecast that.",
         "此环境未安装 Triton，TRL 因此改用普通的 PyTorch 损失。GPU 机器上会使用 Triton 版本：运行 `pip install triton` 后即可按其预测。",
     ),
-    "bundled": (
+    "virtual.bundled": (
         "The config of {model} could not be fetched, so its bundled dimensions were used.",
         "无法获取 {model} 的配置，已改用内置的模型尺寸。",
     ),
-    "paged": (
+    "virtual.paged": (
         "A paged optimizer's state is not counted: it lives outside PyTorch's allocator, and moves to the host when the card is full.",
         "未计入分页优化器的状态：它位于 PyTorch 分配器之外，显存不足时会移到内存。",
     ),
-    "outliers": (
+    "virtual.outliers": (
         "8-bit layers were taken to meet no outlier columns. Each real one keeps two more bytes a token.",
         "假定 8 位层没有离群列。实际每出现一列，每个词元多占两个字节。",
     ),
-    "packed": (
+    "virtual.packed": (
         "{method} layers keep packed weights and unpack one at a time. This was not checked on a real GPU.",
         "{method} 层保存打包的权重，每次只解包一层。此模型未在真实 GPU 上核对。",
     ),
-    "quantized": (
+    "virtual.quantized": (
         "The checkpoint is quantized with {method}, which the virtual GPU does not model.",
         "检查点使用 {method} 量化，虚拟 GPU 尚未模拟这种方法。",
     ),
-    "flash": (
+    "virtual.flash": (
         "flash-attn was stood in for: the machine that trains needs it installed.",
         "已用替身代替 flash-attn：实际训练的机器需要安装它。",
     ),
-    "convolution": (
+    "virtual.convolution": (
         "cuDNN's workspace for convolutions is not counted. cuDNN takes a smaller one when memory is short.",
         "未计入 cuDNN 卷积的工作区。显存紧张时 cuDNN 会改用更小的工作区。",
     ),
