@@ -16,7 +16,7 @@ from pathlib import Path
 from oomcast.capture.file import Capture
 from oomcast.capture.guard import GuardEvent
 
-REFERENCE = Path(__file__).resolve().parents[2] / "shared" / "reference"
+REFERENCE = Path(__file__).resolve().parents[1] / "accuracy" / "reference"
 
 
 def failing():
