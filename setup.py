@@ -6,7 +6,11 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-MODULES = ("oomcast.allocator.blocks", "oomcast.allocator.core", "oomcast.forecast.player")
+MODULES = (
+    "oomcast.common.allocator.blocks",
+    "oomcast.common.allocator.core",
+    "oomcast.agent.forecast.replay.executor",
+)
 DIRECTIVES = {
     "language_level": 3,
     "annotation_typing": False,  # the C types are in the .pxd files

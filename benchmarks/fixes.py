@@ -15,10 +15,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from oomcast.advice.plan import Listener, Question, plan
-from oomcast.capture.advice import Fix
-from oomcast.catalog.frameworks import own_keys
-from oomcast.catalog.text import format_size
+from oomcast.common.capture.advice import Fix
+from oomcast.common.catalog.frameworks import own_keys
+from oomcast.common.messages.text import format_size
+from oomcast.frontend.plan.answer import Listener, Question, plan
 
 REFERENCE = Path(__file__).resolve().parents[2] / "shared" / "reference"
 FOUR_BITS = {

@@ -29,17 +29,17 @@ def step_seconds() -> float:
     """Forward, backward and update, with adapters on every linear layer."""
     import torch
 
-    from oomcast import virtual
-    from oomcast.capture.request import Request
-    from oomcast.catalog.cards import find_card
-    from oomcast.catalog.models import find_model
+    from oomcast.agent import virtual_gpu
+    from oomcast.common.capture.request import Request
+    from oomcast.common.catalog.gpus import find_card
+    from oomcast.common.catalog.models import find_model
 
-    virtual.install(Request(card=find_card("h100")))
+    virtual_gpu.install(Request(card=find_card("h100")))
     import peft
     import transformers
 
-    from oomcast.observe import owners
-    from oomcast.virtual.machine import machine
+    from oomcast.agent.forecast.record import owners
+    from oomcast.agent.virtual_gpu.machine import machine
 
     owners.models.install(machine.journal)
     config = transformers.AutoConfig.for_model(**find_model("Llama-2-7B").config())

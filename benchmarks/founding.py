@@ -11,9 +11,9 @@ import sys
 import time
 from pathlib import Path
 
-from oomcast.advice.plan import Question, plan
-from oomcast.capture.advice import Fix
-from oomcast.report.plan_live import Live
+from oomcast.common.capture.advice import Fix
+from oomcast.frontend.plan.answer import Question, plan
+from oomcast.frontend.report.plan_live import Live
 
 ROOT = Path(__file__).resolve().parents[1]
 COMMAND = re.compile(r"^oomcast plan --gpu (\S+) -- (.*founding/.*)$", re.MULTILINE)

@@ -13,9 +13,9 @@ import time
 import torch
 from torch.nn import functional
 
-from oomcast import virtual
-from oomcast.capture.request import Request
-from oomcast.catalog.cards import find_card
+from oomcast.agent import virtual_gpu
+from oomcast.common.capture.request import Request
+from oomcast.common.catalog.gpus import find_card
 
 
 def stock(head, hidden, labels):
@@ -23,10 +23,10 @@ def stock(head, hidden, labels):
 
 
 def chunked(head, hidden, labels, tile=None):
-    from oomcast.guard import loss
-    from oomcast.guard.head import lazy_heads
+    from oomcast.agent.guard.techniques import chunked_loss
+    from oomcast.agent.guard.techniques.head import lazy_heads
 
-    with lazy_heads([head], tile or loss.TILE):
+    with lazy_heads([head], tile or chunked_loss.TILE):
         return stock(head, hidden, labels)
 
 
@@ -68,7 +68,7 @@ def main():
     options = parser.parse_args()
     real = torch.cuda.is_available() and not options.virtual
     if options.virtual:
-        virtual.install(Request(card=find_card("h100")), None)
+        virtual_gpu.install(Request(card=find_card("h100")), None)
     device, dtype = ("cuda", torch.bfloat16) if real or options.virtual else ("cpu", torch.float32)
     head = torch.nn.Linear(options.hidden, 128_256, False, device, dtype).requires_grad_(False)
     hidden = torch.randn(options.tokens, options.hidden, device=device, dtype=dtype)

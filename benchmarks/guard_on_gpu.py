@@ -13,9 +13,9 @@ from pathlib import Path
 
 import torch
 
-from oomcast import guard
-from oomcast.capture.file import Writer
-from oomcast.capture.request import Request
+from oomcast.agent import guard
+from oomcast.common.capture.file import Writer
+from oomcast.common.capture.request import Request
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 

@@ -13,8 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from oomcast.capture.file import Capture
-from oomcast.capture.guard import GuardEvent
+from oomcast.common.capture.file import Capture
+from oomcast.common.capture.guard import GuardEvent
 
 REFERENCE = Path(__file__).resolve().parents[1] / "accuracy" / "reference"
 

@@ -19,14 +19,14 @@ from unittest import mock
 
 import torch
 
-from oomcast import guard, virtual
-from oomcast.capture.file import Writer
-from oomcast.capture.request import Request
-from oomcast.catalog.cards import find_card
-from oomcast.guard import trainer
-from oomcast.guard.step import Stepper
-from oomcast.guard.watch import Watch
-from oomcast.observe.steps import tracker
+from oomcast.agent import guard, virtual_gpu
+from oomcast.agent.guard import trainer
+from oomcast.agent.guard.step import Stepper
+from oomcast.agent.monitor.watch import Watch
+from oomcast.agent.observe.steps import tracker
+from oomcast.common.capture.file import Writer
+from oomcast.common.capture.request import Request
+from oomcast.common.catalog.gpus import find_card
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 REAL = torch.cuda.is_available()
@@ -124,7 +124,7 @@ def uneven():
 def main():
     request = Request(mode="run", card=None if REAL else find_card("h100"), compute=not REAL)
     if not REAL:
-        virtual.install(request, None)
+        virtual_gpu.install(request, None)
     guard.install(request, Writer(os.devnull))
     import transformers
 

@@ -11,7 +11,7 @@ import transformers
 from guard import jobs
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from oomcast.guard.callback import GuardCallback
+from oomcast.agent.guard.callback import GuardCallback
 
 
 def tokenizer():

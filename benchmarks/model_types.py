@@ -15,9 +15,9 @@ from typing import Any
 
 import torch
 
-from oomcast import virtual
-from oomcast.capture.request import Request
-from oomcast.catalog.cards import find_card
+from oomcast.agent import virtual_gpu
+from oomcast.common.capture.request import Request
+from oomcast.common.catalog.gpus import find_card
 
 LAYERS, MARK, SECONDS = 2, 150, 120
 DEPTHS = "num_hidden_layers num_layers n_layer n_layers decoder_layers encoder_layers depth"
@@ -69,12 +69,12 @@ def step(transformers: Any, model_type: str) -> int:
 
 def main(only: str = "") -> int:
     notes: Any = Notes()
-    virtual.install(Request(card=find_card("h100")), notes)
+    virtual_gpu.install(Request(card=find_card("h100")), notes)
     import transformers
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    from oomcast.observe import owners
-    from oomcast.virtual.machine import machine
+    from oomcast.agent.forecast.record import owners
+    from oomcast.agent.virtual_gpu.machine import machine
 
     owners.models.install(machine.journal)
     transformers.logging.set_verbosity_error()

@@ -11,7 +11,7 @@ check() { # NAME REQUIREMENT SUFFIX: the allocator's file must end in SUFFIX
     "$1/bin/pip" install -q "$(grep '^torch==' "$root/constraints.txt")"
     "$1/bin/pip" install -q --no-cache-dir -c "$root/constraints.txt" "$2"
     export PATH="$work/$1/bin:$PATH"
-    python -c "import oomcast.allocator.core as core; assert core.__file__.endswith('$3')"
+    python -c "import oomcast.common.allocator.core as core; assert core.__file__.endswith('$3')"
     oomcast plan --gpu 4090 --model SmolLM2-135M --lora 16 --html plan.html | grep FITS
     oomcast explain examples/crash.log --json - | grep -m1 '"id"'
     oomcast scan examples/chat.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct | sed -n 1,2p

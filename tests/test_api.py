@@ -1,11 +1,11 @@
-import importlib
+import inspect
 import json
 import pickle
 import subprocess
 import sys
 
 import pytest
-from logs.made import WHOLE
+from explain.made import WHOLE
 from small_tokenizer import small_tokenizer
 
 import oomcast
@@ -49,15 +49,15 @@ def test_bad_input_raises_with_the_reason(call, message):
         call()
 
 
-def test_scan_still_works_once_its_package_is_imported(tmp_path):
+def test_scan_is_a_function_that_finds_the_long_row(tmp_path):
     small_tokenizer().save_pretrained(tmp_path / "model")
     rows = [json.dumps({"text": " the" * count}) for count in (5, 6, 900)]
     (tmp_path / "rows.jsonl").write_text("\n".join(rows))
-    importlib.import_module("oomcast.scan")
 
     answer = oomcast.scan(tmp_path / "rows.jsonl", model=str(tmp_path / "model"), cutoff=100)
 
     assert [row["index"] for row in answer["over_cutoff"]["rows"]] == [2]
+    assert inspect.isfunction(oomcast.scan)  # no package of that name hides it after use
     assert 'class="area over"' in answer.html()
 
 

@@ -3,7 +3,7 @@ import types
 
 import pytest
 
-from oomcast import patching
+from oomcast.agent import patching
 
 
 def test_a_missing_target_names_the_library():

@@ -7,10 +7,10 @@ __version__ = "0.1.0"
 # Imported on first use: the guard needs torch, and a job's process must not need typer or rich.
 _HOMES = {
     "Answer": "api",
-    "Guard": "guard.loop",
-    "GuardCallback": "guard.callback",
-    "InputError": "errors",
-    "OomcastError": "errors",
+    "Guard": "agent.guard.loop",
+    "GuardCallback": "agent.guard.callback",
+    "InputError": "common.errors",
+    "OomcastError": "common.errors",
     "explain": "api",
     "plan": "api",
     "scan": "api",

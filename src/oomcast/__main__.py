@@ -1,3 +1,3 @@
-from oomcast.cli.main import main
+from oomcast.frontend.cli.main import main
 
 main()

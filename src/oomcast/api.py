@@ -10,20 +10,20 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from oomcast.advice import plan as planning
-from oomcast.advice.recipe import Recipe
-from oomcast.advice.settings import parse_changes
-from oomcast.catalog.text import LANGUAGES, locale_language, text
-from oomcast.errors import InputError
-from oomcast.logs import explain as explaining
-from oomcast.report import explanation as explanation_report
-from oomcast.report import plan_json
-from oomcast.report import scan as scan_report
-from oomcast.report.html import explanation as explanation_page
-from oomcast.report.html import plan as plan_page
-from oomcast.report.html import scan as scan_page
-from oomcast.report.sizes import parse_size
-from oomcast.scan import dataset
+from oomcast.common.errors import InputError
+from oomcast.common.messages.text import LANGUAGES, locale_language, text
+from oomcast.frontend.explain import inputs as explaining
+from oomcast.frontend.plan import answer as planning
+from oomcast.frontend.plan.recipe import Recipe
+from oomcast.frontend.plan.settings import parse_changes
+from oomcast.frontend.report import explanation as explanation_report
+from oomcast.frontend.report import plan_json
+from oomcast.frontend.report import scan as scan_report
+from oomcast.frontend.report.html import explanation as explanation_page
+from oomcast.frontend.report.html import plan as plan_page
+from oomcast.frontend.report.html import scan as scan_page
+from oomcast.frontend.report.sizes import parse_size
+from oomcast.frontend.scan import dataset
 
 File = str | os.PathLike[str]
 

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from oomcast.allocator import Allocator, OutOfMemory, Settings, settings_text
-from oomcast.errors import InputError
+from oomcast.common.allocator import Allocator, OutOfMemory, Settings, settings_text
+from oomcast.common.errors import InputError
 
 MIB = 2**20
 

@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from oomcast.allocator import Allocator, Settings
+from oomcast.common.allocator import Allocator, Settings
 
 
 class RecordedAddresses:

@@ -10,8 +10,8 @@ import oomcast
 
 TRIAL = """
 import random
-from oomcast.allocator import Allocator, Settings
-from oomcast.forecast import player
+from oomcast.common.allocator import Allocator, Settings
+from oomcast.agent.forecast import player
 for options in ("", "expandable_segments:True", "max_split_size_mb:64,roundup_power2_divisions:4"):
     allocator, draw, held = Allocator(Settings.parse(options), 2**40), random.Random(0), []
     for turn in range(3000):

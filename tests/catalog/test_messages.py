@@ -8,16 +8,17 @@ from pathlib import Path
 import pytest
 
 import oomcast
-from oomcast.catalog.messages import MESSAGES
-from oomcast.catalog.text import LANGUAGES
+from oomcast.common.messages import MESSAGES
+from oomcast.common.messages.text import LANGUAGES
 
 PACKAGE = Path(oomcast.__file__).parent
-TABLES = PACKAGE / "catalog" / "messages"
+TABLES = PACKAGE / "common" / "messages"
 
 
 @pytest.fixture(scope="module")
 def nodes():
     paths = [path for path in PACKAGE.rglob("*.py") if TABLES not in path.parents]
+    paths.append(TABLES / "text.py")
     return [node for path in paths for node in ast.walk(ast.parse(path.read_bytes()))]
 
 
@@ -55,12 +56,12 @@ def test_no_sentence_was_left_in_english():
 
 
 def test_every_table_is_registered_and_repeats_no_id():
-    for path in TABLES.glob("[a-z]*.py"):
+    names = []
+    for path in set(TABLES.glob("[a-z]*.py")) - {TABLES / "text.py"}:
         table = next(n for n in ast.walk(ast.parse(path.read_bytes())) if isinstance(n, ast.Dict))
-        names = [key.value for key in table.keys if key]
+        names += [key.value for key in table.keys]
 
-        assert len(names) == len(set(names)), path.name
-        assert all(name.startswith(f"{path.stem}.") and name in MESSAGES for name in names)
+    assert sorted(names) == sorted(MESSAGES)
 
 
 def test_every_message_that_is_named_exists_and_is_given_its_fields(nodes):

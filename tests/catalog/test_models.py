@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from oomcast.catalog.models import find_model, nearest_models
+from oomcast.common.catalog.models import find_model, nearest_models
 
 SIZES = (
     "vocab_size", "hidden_size", "intermediate_size", "ffn_dim", "num_hidden_layers",

@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from logs.made import WHOLE
+from explain.made import WHOLE
 
 SECRETS = WHOLE.replace(
     "train.py --model_name_or_path Qwen/",

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from oomcast.catalog.models import find_model
+from oomcast.common.catalog.models import find_model
 
 
 @pytest.fixture

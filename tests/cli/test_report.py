@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 from report import recorded
 
-from oomcast.advice.verdict import judge
-from oomcast.capture.file import Capture
-from oomcast.catalog.messages import MESSAGES
-from oomcast.report.html import plan, run
+from oomcast.common.capture.file import Capture
+from oomcast.common.messages import MESSAGES
+from oomcast.frontend.plan.verdict import judge
+from oomcast.frontend.report.html import plan, run
 
 # Written by a real forecast in format version 1. Every later release must open it.
 VERSION_1 = Path(__file__).parents[2] / "examples" / "capture.jsonl"

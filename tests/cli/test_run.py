@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from oomcast.capture.file import Capture
-from oomcast.capture.memory import Step
+from oomcast.common.capture.file import Capture
+from oomcast.common.capture.memory import Step
 
 JOB = Path(__file__).parents[1] / "guard" / "plain_job.py"
 

@@ -1,9 +1,9 @@
 import pytest
 
-from oomcast.capture.file import Capture
-from oomcast.capture.job import Setup
-from oomcast.capture.memory import Batch, Failure, Leak, Moment, TensorInfo, Usage
-from oomcast.diagnosis import diagnose_run
+from oomcast.common.capture.file import Capture
+from oomcast.common.capture.job import Setup
+from oomcast.common.capture.memory import Batch, Failure, Leak, Moment, TensorInfo, Usage
+from oomcast.frontend.diagnosis import diagnose_run
 
 GIB = 2**30
 

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oomcast.forecast.fitting import Fitter
+from oomcast.agent.forecast.model.fitting import Fitter
 
 coefficients = st.integers(0, 10**6)
 lengths = st.lists(st.integers(2, 10**5), min_size=5, max_size=5, unique=True)

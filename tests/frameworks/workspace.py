@@ -15,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from small_tokenizer import TEMPLATE, WORDS, small_core
 
-from oomcast.catalog.models import find_model
+from oomcast.common.catalog.models import find_model
 
 TOKENIZER = {
     "tokenizer_class": "PreTrainedTokenizerFast",

@@ -10,8 +10,8 @@ import transformers
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from oomcast.guard import session
-from oomcast.guard.callback import GuardCallback
+from oomcast.agent.guard import session
+from oomcast.agent.guard.callback import GuardCallback
 
 transformers.logging.set_verbosity_error()
 VOCABULARY, IMAGE = 300, 299

@@ -12,18 +12,18 @@ from unittest import mock
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from oomcast import guard, virtual
-from oomcast.capture.file import Writer
-from oomcast.capture.request import Request
-from oomcast.catalog.cards import find_card
-from oomcast.virtual.machine import machine
+from oomcast.agent import guard, virtual_gpu
+from oomcast.agent.virtual_gpu.machine import machine
+from oomcast.common.capture.file import Writer
+from oomcast.common.capture.request import Request
+from oomcast.common.catalog.gpus import find_card
 
 CARD = find_card("h100")
 
 
 def start():
     request = Request(mode="run", card=CARD, compute=True, guard=True)
-    virtual.install(request, Writer(os.devnull))
+    virtual_gpu.install(request, Writer(os.devnull))
     guard.install(request, Writer(os.devnull))
 
 
@@ -31,7 +31,7 @@ class Allocations:
     """Fails one allocation of a step's forward or backward pass, by its number."""
 
     def __init__(self, model, at=None):
-        from oomcast.observe.steps import tracker
+        from oomcast.agent.observe.steps import tracker
 
         self.at, self.count, self.phase = at, 0, None
         self._tracker = tracker()
@@ -113,7 +113,7 @@ def deepspeed(stage):
     from guard import jobs
     from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-    from oomcast.guard.memory import Gauge
+    from oomcast.agent.guard.planning.memory import Gauge
 
     if not torch.distributed.is_initialized():
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo")

@@ -35,7 +35,7 @@ lengths = [60] * 120
 if "long" in HABITS:
     lengths[22], lengths[49] = 400, 3000
 if "guard" in HABITS:
-    from oomcast.guard.loop import Guard
+    from oomcast.agent.guard.loop import Guard
 
     guard = Guard(model)
 if "sabotage" in HABITS:

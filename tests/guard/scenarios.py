@@ -11,8 +11,8 @@ from guard import faults, jobs
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from oomcast.guard.loop import Guard
-from oomcast.guard.memory import Gauge
+from oomcast.agent.guard.loop import Guard
+from oomcast.agent.guard.planning.memory import Gauge
 
 RANK = int(os.environ["RANK"])
 DDP = {"ddp_backend": "gloo", "ddp_bucket_cap_mb": 0}  # many buckets, so some are left unreduced

@@ -3,8 +3,8 @@ import pytest
 import transformers
 from guard import jobs
 
-from oomcast.guard.callback import GuardCallback
-from oomcast.guard.memory import Gauge
+from oomcast.agent.guard.callback import GuardCallback
+from oomcast.agent.guard.planning.memory import Gauge
 
 
 def evaluate(tmp_path, kind, model, guard, extra=None, **settings):

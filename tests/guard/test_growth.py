@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from oomcast.capture.memory import Batch, Step
-from oomcast.guard.growth import Trend
+from oomcast.agent.monitor.growth import Trend
+from oomcast.common.capture.memory import Batch, Step
 
 MIB, LIMIT = 2**20, 24_000 * 2**20
 

@@ -8,8 +8,8 @@ from guard import jobs
 from torch import nn
 from torch.nn import functional
 
-from oomcast.errors import InputError
-from oomcast.guard.loop import Guard
+from oomcast.agent.guard.loop import Guard
+from oomcast.common.errors import InputError
 
 
 class Net(nn.Module):

@@ -5,8 +5,8 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from oomcast.errors import OomcastError
-from oomcast.guard.head import lazy_heads
+from oomcast.agent.guard.techniques.head import lazy_heads
+from oomcast.common.errors import OomcastError
 
 VOCABULARY = 500
 

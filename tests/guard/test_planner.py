@@ -6,10 +6,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oomcast.guard import check
-from oomcast.guard.means import Level
-from oomcast.guard.planner import Planner, stretch
-from oomcast.guard.rows import SIDES, Rows
+from oomcast.agent.guard.planning.planner import Planner, stretch
+from oomcast.agent.guard.splitting import comparison
+from oomcast.agent.guard.splitting.rows import SIDES, Rows
+from oomcast.agent.guard.techniques.levels import Level
 
 
 def padded(lengths):
@@ -29,7 +29,9 @@ def test_parts_fit_and_cover_the_batch(lengths, room, paired):
 
     assert sorted(row for part in parts for row in part.rows) == list(range(rows.count))
     assert all(part.smallest or fits(None, part.shape) for part in parts)
-    assert abs(sum(check.weights(rows, [part.rows for part in parts], "labels[1:]")) - 1) < 1e-9
+    assert (
+        abs(sum(comparison.weights(rows, [part.rows for part in parts], "labels[1:]")) - 1) < 1e-9
+    )
     for part in parts:
         taken, half = rows.take(part.rows, SIDES), len(part.rows) // 2
         assert taken["attention_mask"].sum() == rows.batch["attention_mask"][part.rows].sum()

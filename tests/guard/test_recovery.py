@@ -7,7 +7,7 @@ import torch
 import transformers
 from guard import faults, jobs
 
-from oomcast.guard.rows import Rows
+from oomcast.agent.guard.splitting.rows import Rows
 
 
 def test_a_failure_anywhere_in_forward_or_backward_leaves_the_same_training():

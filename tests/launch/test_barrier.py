@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from oomcast.capture.job import Ended, Note
-from oomcast.capture.request import Request
-from oomcast.launch import barrier, barrier_warning, launch, restrict
+from oomcast.common.capture.job import Ended, Note
+from oomcast.common.capture.request import Request
+from oomcast.frontend.launch import barrier_warning, launch
+from oomcast.frontend.launch.sandbox import barrier, restrict
 
 WRAPPER = """
 set -eu

@@ -6,9 +6,9 @@ import threading
 
 import pytest
 
-from oomcast.capture.job import Ended
-from oomcast.capture.request import Request
-from oomcast.launch import launch
+from oomcast.common.capture.job import Ended
+from oomcast.common.capture.request import Request
+from oomcast.frontend.launch import launch
 
 JOB = """
 import os, shutil, datasets, huggingface_hub

@@ -8,24 +8,24 @@ from pathlib import Path
 
 import pytest
 
-from oomcast.capture.file import Capture
-from oomcast.capture.job import Ended, Note, Started
-from oomcast.capture.request import Request
-from oomcast.errors import InputError
-from oomcast.launch import launch
+from oomcast.common.capture.file import Capture
+from oomcast.common.capture.job import Ended, Note, Started
+from oomcast.common.capture.request import Request
+from oomcast.common.errors import InputError
+from oomcast.frontend.launch import launch
 
 DRIVER = """
 import sys
-from oomcast.capture.job import Ended
-from oomcast.capture.request import Request
-from oomcast.launch import launch
+from oomcast.common.capture.job import Ended
+from oomcast.common.capture.request import Request
+from oomcast.frontend.launch import launch
 sys.exit(launch(sys.argv[2:], Request(sys.argv[1]), show_output=True).last(Ended).exit_code)
 """
 FINISH = """
 import time
-from oomcast.capture.file import Writer
-from oomcast.capture.memory import Coverage
-from oomcast.capture.request import Request
+from oomcast.common.capture.file import Writer
+from oomcast.common.capture.memory import Coverage
+from oomcast.common.capture.request import Request
 Writer(Request.from_environment().capture).write(Coverage(steps=7, finished=True))
 time.sleep(600)
 """

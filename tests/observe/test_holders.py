@@ -1,6 +1,6 @@
 import collections
 
-from oomcast.observe.holders import Holder, holder_of
+from oomcast.agent.observe.holders import Holder, holder_of
 
 
 class Thing:

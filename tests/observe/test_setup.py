@@ -102,4 +102,4 @@ def test_a_crash_is_laid_at_the_right_door(oomcast, tmp_path, line, ours):
 
     assert (code, answer["verdict"], answer["crash"]["ours"]) == (3, "unknown", ours)
     assert "train.py" in answer["crash"]["traceback"]
-    assert ours or "oomcast/virtual" not in answer["crash"]["traceback"]
+    assert ours or "oomcast/agent" not in answer["crash"]["traceback"]

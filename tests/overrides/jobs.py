@@ -5,9 +5,9 @@ import torch
 import transformers
 from torch.optim import AdamW
 
-from oomcast import overrides
-from oomcast.capture.advice import Applied
-from oomcast.capture.file import Capture, Writer
+from oomcast.agent import overrides
+from oomcast.common.capture.advice import Applied
+from oomcast.common.capture.file import Capture, Writer
 
 LENGTH = 24
 

@@ -5,7 +5,7 @@ import multiprocessing
 import pytest
 from overrides import jobs
 
-from oomcast.overrides.loops import Cut
+from oomcast.agent.overrides.loops import Cut
 
 UNCHANGED = {"shape": (4, jobs.LENGTH), "recomputed": False, "optimizer": "AdamW", "ranks": set()}
 LOADING = {"dtype": "bfloat16", "attention": "eager", "checkpointing": True}

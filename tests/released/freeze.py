@@ -17,7 +17,7 @@ from pathlib import Path
 
 from released import interface
 
-from oomcast.catalog.messages import MESSAGES
+from oomcast.common.messages import MESSAGES
 
 PLAN = "plan --gpu 4090 --memory-limit 200MiB"
 RUN = "run --virtual-gpu 4090 --memory-limit 200MiB"

@@ -7,7 +7,7 @@ import string
 import subprocess
 from pathlib import Path
 
-from logs.made import WHOLE
+from explain.made import WHOLE
 from small_tokenizer import small_tokenizer
 
 import oomcast

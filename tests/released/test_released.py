@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 from released import interface
 
-from oomcast.capture.file import RECORDS, Capture
-from oomcast.catalog.messages import MESSAGES
+from oomcast.common.capture.file import RECORDS, Capture
+from oomcast.common.messages import MESSAGES
 
 HERE = Path(__file__).parent
 CAPTURES = sorted(HERE.glob("*/*.jsonl"))

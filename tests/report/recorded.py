@@ -2,10 +2,10 @@
 
 import random
 
-from oomcast.capture.advice import Fix
-from oomcast.capture.file import Writer
-from oomcast.capture.job import Ended, Setup, Started
-from oomcast.capture.memory import (
+from oomcast.common.capture.advice import Fix
+from oomcast.common.capture.file import Writer
+from oomcast.common.capture.job import Ended, Setup, Started
+from oomcast.common.capture.memory import (
     Batch,
     Coverage,
     Failure,
@@ -15,8 +15,8 @@ from oomcast.capture.memory import (
     Timeline,
     Usage,
 )
-from oomcast.catalog.cards import find_card
-from oomcast.catalog.text import text
+from oomcast.common.catalog.gpus import find_card
+from oomcast.common.messages.text import text
 
 GIB, MIB = 2**30, 2**20
 LIMIT, WEIGHTS, LONG = 23 * GIB, 14 * GIB, 4000

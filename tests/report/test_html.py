@@ -4,7 +4,7 @@ import os
 import shutil
 
 import pytest
-from logs.made import WHOLE
+from explain.made import WHOLE
 from report import recorded
 
 from oomcast import explain

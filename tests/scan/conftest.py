@@ -4,8 +4,8 @@ import json
 import pytest
 from small_tokenizer import small_tokenizer
 
+from oomcast.frontend.scan import child, dataset
 from oomcast.recipes.scan.tokens import Meter
-from oomcast.scan import child, dataset
 
 
 @pytest.fixture(scope="session")

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from oomcast.catalog.models import find_model
-from oomcast.catalog.text import LANGUAGES
-from oomcast.report.scan import show
+from oomcast.common.catalog.models import find_model
+from oomcast.common.messages.text import LANGUAGES
+from oomcast.frontend.report.scan import show
 
 ROWS = [{"text": " the" * size} for size in [20] * 30 + [4000]]
 

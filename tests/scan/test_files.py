@@ -11,11 +11,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oomcast.errors import InputError
-from oomcast.scan import json_files
-from oomcast.scan.files import open_data
-from oomcast.scan.records import ROW_LIMIT
-from oomcast.scan.samples import Layouts
+from oomcast.common.errors import InputError
+from oomcast.frontend.scan import json_files
+from oomcast.frontend.scan.files import open_data
+from oomcast.frontend.scan.records import ROW_LIMIT
+from oomcast.frontend.scan.samples import Layouts
 
 ROWS = [
     {"instruction": "Name a colour, please.", "input": "", "output": 'Blue; or "green".'},

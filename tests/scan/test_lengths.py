@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oomcast.scan import lengths, tally
+from oomcast.frontend.scan import lengths, tally
 
 
 @settings(max_examples=80, derandomize=True, deadline=None)

@@ -4,7 +4,7 @@ import pytest
 import transformers
 from PIL import Image
 
-from oomcast.errors import InputError
+from oomcast.common.errors import InputError
 from oomcast.recipes.scan.headers import Shape, read_shape
 
 SIZES = [(64, 48), (900, 300), (333, 1500)]

@@ -3,8 +3,8 @@ import json
 import pytest
 from small_tokenizer import TEMPLATE, small_tokenizer
 
-from oomcast.errors import InputError
-from oomcast.scan.dataset import hub_name
+from oomcast.common.errors import InputError
+from oomcast.frontend.scan.dataset import hub_name
 
 SYSTEM = {"role": "system", "content": "You are helpful"}
 QUESTION = {"role": "user", "content": "explain the gradient"}

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from oomcast.capture.file import Writer
-from oomcast.capture.request import Request
+from oomcast.common.capture.file import Writer
+from oomcast.common.capture.request import Request
 
 
 def start() -> None:
-    from oomcast.agent import crashes, dry, wiring
+    from oomcast.agent import crashes, sandbox, startup
 
     request = Request.from_environment()
     if request is None:
         return
     writer = Writer(request.capture)
     if request.mode == "plan":
-        dry.install(request, writer)
+        sandbox.install(request, writer)
     crashes.install(writer, hide_frames=request.card is not None)
-    wiring.install(request, writer)
+    startup.install(request, writer)

@@ -12,9 +12,9 @@ from types import TracebackType
 from typing import Any
 
 import oomcast
-from oomcast.capture.file import Writer
-from oomcast.capture.job import Crash
-from oomcast.patching import MissingTargetError
+from oomcast.agent.patching import MissingTargetError
+from oomcast.common.capture.file import Writer
+from oomcast.common.capture.job import Crash
 
 _PACKAGE = os.path.dirname(oomcast.__file__) + os.sep
 # What only a machine with no card would say.

@@ -12,10 +12,10 @@ import peft
 import torch
 import transformers
 
-from oomcast.capture.codec import dumps
-from oomcast.catalog.frameworks import deepspeed_config
-from oomcast.catalog.models import find_model
-from oomcast.overrides.models import quantization_config
+from oomcast.agent.overrides.models import quantization_config
+from oomcast.common.capture.codec import dumps
+from oomcast.common.catalog.frameworks import deepspeed_config
+from oomcast.common.catalog.models import find_model
 
 STEPS = 3  # optimizer state appears in the first, and the allocator has settled by the third
 _HALF = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}

@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from oomcast.catalog.text import Text, text
+from oomcast.common.messages.text import Text, text
 from oomcast.recipes.scan.protocol import Message, RowError
 
 _MARK = "oomcastmark"

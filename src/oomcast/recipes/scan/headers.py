@@ -7,7 +7,7 @@ import io
 import os
 from typing import Any, NamedTuple
 
-from oomcast.catalog.text import text
+from oomcast.common.messages.text import text
 from oomcast.recipes.scan.protocol import RowError
 
 _ORIENTATION = 0x0112

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from oomcast.catalog.text import Text, text
+from oomcast.common.messages.text import Text, text
 from oomcast.recipes.scan.chat import Template
 from oomcast.recipes.scan.headers import Shape, read_shape
 from oomcast.recipes.scan.protocol import Media, RowError, Settings

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from oomcast.catalog.text import Text
+from oomcast.common.messages.text import Text
 
 Message = dict[str, Any]
 Media = tuple[str, Any]  # "image" or "video", and the file as the row gives it

@@ -7,8 +7,8 @@ import pickle
 import sys
 from typing import Any, BinaryIO
 
-from oomcast.catalog.text import text
-from oomcast.errors import InputError
+from oomcast.common.errors import InputError
+from oomcast.common.messages.text import text
 from oomcast.recipes.scan.tokens import Meter
 
 PACKAGES = {"PIL": "pillow"}

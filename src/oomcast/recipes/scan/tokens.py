@@ -6,8 +6,8 @@ import functools
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from oomcast.catalog.text import Text, text
-from oomcast.errors import InputError
+from oomcast.common.errors import InputError
+from oomcast.common.messages.text import Text, text
 from oomcast.recipes.scan.chat import Template
 from oomcast.recipes.scan.media import Expansion
 from oomcast.recipes.scan.protocol import Measure, Reply, RowError, Sample, Settings

@@ -1,0 +1,36 @@
+"""Whether the real run will meet its batches in the order that the dry run did."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from oomcast.agent.forecast.record.prefetch import Window
+from oomcast.agent.forecast.record.scheduler import Pilot
+
+# These shuffle by a seed of their own, or not at all.
+SELF_CONTAINED = ("SequentialSampler", "DistributedSampler", "SeedableRandomSampler")
+SHUFFLERS = ("RandomSampler", "GroupedSampler")
+
+
+class Order:
+    def __init__(self, pilot: Pilot) -> None:
+        self.known = True
+        self.shuffles = False  # by the host's own generator
+        self._session = pilot.session
+        self._chance_seed = torch.initial_seed()
+        pilot.on_window = self._epoch_began
+
+    def _epoch_began(self, window: Window) -> None:
+        if any(map(_draws_from_torch, window.samplers)):
+            self.shuffles = True
+            seeded = torch.initial_seed() != self._chance_seed
+            self.known &= seeded and not self._session.skipped_randomness
+
+
+def _draws_from_torch(sampler: Any) -> bool:
+    names = [kind.__name__ for kind in type(sampler).__mro__]
+    if any(name in SELF_CONTAINED for name in names) or getattr(sampler, "generator", None):
+        return False
+    return any(name.endswith(SHUFFLERS) for name in names)

@@ -1,0 +1,61 @@
+"""What really ran, where that differs from what was asked for or is likely to surprise."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from oomcast.common.capture.job import Note, Setup
+from oomcast.common.messages.text import Text, text
+
+VISION = re.compile(r"(?:^|\.)(?:vision_\w+|visual|vpm|(?:image|video)_(?:tower|encoder))\.")
+WORTH_SAYING = 2**28  # bytes
+
+
+def find(setup: Setup, model: Any, trainer: Any) -> list[Note]:
+    rules = _dtype(setup, model), _checkpointing(setup, model, trainer), _attention(setup)
+    return [Note("finding", found) for rule in (*rules, _vision(model)) for found in rule]
+
+
+def _dtype(setup: Setup, model: Any) -> Iterator[Text]:
+    from oomcast.agent.virtual_gpu.stubs.transformers import loaded
+
+    stored = next((loaded[module] for module in model.modules() if module in loaded), None)
+    wide = [p for p in model.parameters() if p.dtype is torch.float32]
+    size = sum(4 * getattr(p, "ds_numel", p.numel()) for p in wide)
+    frozen = sum(4 * p.numel() for p in wide if not p.requires_grad)
+    if setup.quantization and frozen > WORTH_SAYING:
+        yield text("findings.upcast", size=frozen)
+    elif setup.dtype == "float32" and stored in (torch.float16, torch.bfloat16):
+        yield text("findings.widened", size=size, stored=str(stored).removeprefix("torch."))
+    elif setup.dtype == "float32" and setup.autocast and frozen > WORTH_SAYING:
+        yield text("findings.autocast_only", size=frozen, dtype=setup.autocast)
+    mixed = setup.autocast or setup.parallelism.startswith("fsdp")  # which casts as it gathers
+    if setup.dtype == "float32" and not mixed and size > WORTH_SAYING:
+        yield text("findings.float32")
+
+
+def _checkpointing(setup: Setup, model: Any, trainer: Any) -> Iterator[Text]:
+    asked = trainer is not None and trainer.args.gradient_checkpointing
+    flagged = [m for m in model.modules() if vars(m).get("gradient_checkpointing") is True]
+    if (asked or flagged) and not setup.checkpointing:
+        evaluating = flagged and not any(module.training for module in flagged)
+        yield text("findings.checkpointing_eval" if evaluating else "findings.checkpointing")
+
+
+def _attention(setup: Setup) -> Iterator[Text]:
+    if setup.attention == "eager":
+        yield text("findings.eager")
+    if "math" in setup.attention_kernels:
+        yield text("findings.math")
+
+
+def _vision(model: Any) -> Iterator[Text]:
+    trained = (name for name, parameter in model.named_parameters() if parameter.requires_grad)
+    adapters = [name for name in trained if "lora_A" in name and VISION.search(name)]
+    if adapters:
+        tower = adapters[0][: VISION.search(adapters[0]).end() - 1]  # type: ignore[union-attr]
+        yield text("findings.vision", count=len(adapters), tower=tower.rpartition(".")[2])

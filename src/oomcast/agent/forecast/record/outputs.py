@@ -1,0 +1,140 @@
+"""What a call returned, well enough to return the like without making the call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from oomcast.agent.forecast.model.fitting import Fitter, Vector
+from oomcast.agent.forecast.model.template import FEWEST_SAMPLES
+from oomcast.agent.forecast.model.trace import Program
+from oomcast.agent.forecast.record.spans import Piece
+from oomcast.agent.forecast.record.tensors import OpaqueError, rebuild
+from oomcast.agent.virtual_gpu.tensor import storage_info
+from oomcast.agent.virtual_gpu.thread_state import HOST
+
+MOST_SAMPLES = 64
+
+
+@dataclass
+class _Blank:
+    """Where a tensor was."""
+
+    dtype: Any
+    dimensions: slice  # into those of all the outputs
+    gpu: int
+    trust: int
+    requires_grad: bool
+    argument: int | None  # it is this argument, handed back
+    key: int | None = None  # as a survivor of its piece
+
+
+class Outputs:
+    def __init__(self) -> None:
+        self._outline: Any = None
+        self._form: Any = None
+        self._samples: dict[Vector, Vector] = {}
+        self._fitter: Fitter | None = None
+
+    def learn(self, arguments: list[Any], result: Any, piece: Piece) -> None:
+        dimensions: list[int] = []
+        blanks: list[tuple[_Blank, Any]] = []
+        try:
+            outline = rebuild(
+                result, lambda t: _blank(t, arguments, dimensions, blanks), strict=True
+            )
+        except OpaqueError:
+            self._samples.clear()
+            return
+        form = ([len(a.shape) for a in arguments], [blank.dimensions for blank, _ in blanks])
+        if form != self._form:
+            self._samples.clear()
+        self._outline, self._form = outline, form
+        if len(self._samples) < MOST_SAMPLES:
+            self._samples[_dimensions(arguments)], self._fitter = tuple(dimensions), None
+
+        def note_keys(program: Program) -> None:
+            keys = {program.allocations[slot]: key for slot, key in program.survivors}
+            for blank, allocation in blanks:
+                blank.key = keys.pop(allocation, None)
+
+        piece.on_recorded.append(note_keys)
+
+    def imitation(self, arguments: list[Any]) -> Callable[[Piece], Any] | None:
+        """None unless the shapes that these arguments would give are known."""
+        dimensions = self._predict(arguments)
+        if dimensions is None:
+            return None
+        return lambda piece: rebuild(
+            self._outline, lambda blank: _fill(blank, arguments, dimensions, piece), _Blank
+        )
+
+    def _predict(self, arguments: list[Any]) -> Vector | None:
+        if not self._samples or [len(a.shape) for a in arguments] != self._form[0]:
+            return None
+        values, results = _dimensions(arguments), self._samples.values()
+        if values in self._samples or not any(results):
+            return self._samples.get(values, ())
+        self._fitter = fitter = self._fitter or Fitter(list(self._samples))
+        if len(self._samples) < FEWEST_SAMPLES or not fitter.spans(values):
+            return None
+        fits = [fitter.fit(column) for column in zip(*results, strict=True)]
+        return tuple(fit.at((*values, 1)) for fit in fits if fit) if all(fits) else None
+
+
+def _dimensions(tensors: list[Any]) -> Vector:
+    return tuple(size for tensor in tensors for size in tensor.shape)
+
+
+def _blank(
+    tensor: Any, arguments: list[Any], dimensions: list[int], blanks: list[tuple[_Blank, Any]]
+) -> _Blank:
+    if type(tensor) is not torch.Tensor:
+        raise OpaqueError(type(tensor).__name__)
+    tag, start = storage_info.tag_of(tensor), len(dimensions)
+    same = (
+        i
+        for i, a in enumerate(arguments)
+        if storage_info.tag_of(a) is tag and a.shape == tensor.shape
+    )
+    dimensions += tensor.shape
+    blank = _Blank(
+        tensor.dtype,
+        slice(start, len(dimensions)),
+        tag.gpu if tag else HOST,
+        max(tag.trust, storage_info.ASSUMED) if tag else storage_info.ASSUMED,
+        tensor.requires_grad,
+        next(same, None) if tag else None,
+    )
+    blanks.append((blank, tag.allocation if tag else None))
+    return blank
+
+
+def _fill(blank: _Blank, arguments: list[Any], dimensions: Vector, piece: Piece) -> Any:
+    if blank.argument is not None:
+        return arguments[blank.argument]
+    layout = storage_info.Layout.dense(dimensions[blank.dimensions], blank.dtype)
+    tensor = storage_info.make(layout, blank.gpu, "imitation")
+    if tag := storage_info.tag_of(tensor):
+        tag.trust = blank.trust
+        if tag.allocation and blank.key is not None:
+            piece.adopted[tag.allocation] = blank.key
+    return _Derived.apply(_ROOT, [tensor]) if blank.requires_grad else tensor
+
+
+class _Derived(torch.autograd.Function):
+    """Gives a tensor a history, since a leaf that needs a gradient cannot be changed in place."""
+
+    @staticmethod
+    def forward(context: Any, root: Any, holder: list[Any]) -> Any:
+        return holder.pop()
+
+    @staticmethod
+    def backward(context: Any, gradient: Any) -> tuple[None, None]:
+        return None, None
+
+
+_ROOT = torch.zeros((), device="cpu", requires_grad=True)

@@ -1,0 +1,149 @@
+"""Whose each allocation on the virtual GPU is: which module made it, and what kind it is."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from oomcast.agent import patching
+from oomcast.agent.observe.steps import Listener, tracker
+from oomcast.agent.virtual_gpu.journal import Allocation, Journal
+from oomcast.agent.virtual_gpu.stubs.transformers import loaded
+from oomcast.agent.virtual_gpu.tensor import storage_info
+from oomcast.agent.virtual_gpu.thread_state import here
+
+# What sharding libraries hold for themselves: part of the file's path, phase, kind.
+BY_SITE = (
+    ("/zero/partition", "", "weights"),
+    ("/zero/utils.py", "setup", "weights"),
+    ("/torch/distributed/utils.py", "", "weights"),
+    ("/_fsdp_param.py", "", "weights"),
+    ("/distributed/fsdp/", "forward", "weights"),
+    ("/distributed/fsdp/", "backward", "gradients"),
+    ("/runtime/zero/", "backward", "gradients"),
+    ("/runtime/zero/", "setup", "optimizer"),
+)
+BY_PHASE = {"setup": "weights", "optimizer": "optimizer", "checkpoint": "buffers"}
+SHORTEST_SCORES = 16
+
+
+class Models(Listener):
+    """Every module that the job has called from outside any other."""
+
+    def __init__(self) -> None:
+        self.roots: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.recomputed = False  # a module has run during backward
+        self.autocast: Any = None
+        self.vocabularies: set[int] = set()
+        self.widths: set[int] = set()
+        self._names: dict[int, str] = {}
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def install(self, journal: Journal) -> None:
+        tracker().listeners.insert(0, self)  # so that labels come before anything reads them
+        call, names = torch.nn.Module._call_impl, self._names
+
+        def call_named(module: Any, *args: Any, **kwargs: Any) -> Any:
+            outer = journal.module
+            if here.backward:
+                self.recomputed = True
+            elif not outer and module not in self.roots:
+                self._meet(module)
+            elif self.autocast is None and torch.is_autocast_enabled():
+                from oomcast.agent.virtual_gpu.kernels.autocast import dtype
+
+                self.autocast = dtype()
+            journal.module = names.get(id(module)) or outer or type(module).__name__
+            try:
+                return call(module, *args, **kwargs)
+            finally:
+                journal.module = outer
+
+        patching.replace(torch.nn.Module, "_call_impl", call_named)
+
+    def _meet(self, root: Any) -> None:
+        self.roots.add(root)
+        for name, module in root.named_modules():
+            if name:
+                self._names[id(module)] = name
+            if isinstance(module, torch.nn.Embedding) and "pos" not in name.rpartition(".")[2]:
+                self.widths.add(module.embedding_dim)
+                if module.num_embeddings > module.embedding_dim:
+                    self.vocabularies.add(module.num_embeddings)
+            elif name.endswith("lm_head") and hasattr(module, "out_features"):
+                self.vocabularies.add(module.out_features)
+        self.vocabularies -= self.widths
+        self.label()
+
+    def known(self) -> list[Any]:
+        return [*self.roots, *loaded]
+
+    def label(self) -> None:
+        """Name the owner of every weight, gradient and optimizer state that is alive now."""
+        for optimizer in self._optimizers:
+            held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            _mark([*held, *optimizer.state.values()], "optimizer")  # master copies stay so
+            _mark((parameter.grad for parameter in held), "gradients")
+        for model in self.known():
+            for module in model.modules():
+                packed = hasattr(module, "qweight")
+                _mark(module._buffers.values(), "weights" if packed else "buffers")
+                for parameter in (p for p in module._parameters.values() if p is not None):
+                    state = getattr(parameter, "quant_state", None)
+                    if parameter.is_leaf:  # first: in an imitated step, it is the weight itself
+                        _mark([parameter.grad], "gradients")
+                    _mark([parameter, getattr(state, "absmax", None)], "weights")
+
+    def optimizer_began(self, optimizer: Any) -> None:
+        if optimizer not in self._optimizers:  # its first update may be the one that fails
+            self._optimizers.add(optimizer)
+            self.label()
+
+    def optimizer_ended(self, optimizer: Any) -> None:
+        self.label()
+
+
+def _mark(values: Iterable[Any], kind: str) -> None:
+    for value in values:
+        if isinstance(value, Mapping):
+            _mark(value.values(), kind)
+        elif isinstance(value, torch.Tensor):
+            tag = storage_info.tag_of(getattr(value, "_local_tensor", value))
+            if tag is not None and tag.allocation is not None:
+                tag.allocation.kind = kind
+
+
+models = Models()
+
+
+def kind_of(allocation: Allocation) -> str:
+    if allocation.kind:
+        return allocation.kind
+    phase, shape = allocation.phase, allocation.shape
+    file = allocation.site[0] if allocation.site else ""
+    for part, when, kind in BY_SITE:
+        if part in file and when in ("", phase):
+            return kind
+    if phase in BY_PHASE:
+        return BY_PHASE[phase]
+    if len(shape) > 1 and shape[-1] in models.vocabularies:
+        return "logits"
+    if len(shape) == 2 and shape[0] in models.vocabularies:  # the gradient of a tied embedding
+        return "gradients" if phase == "backward" else "weights"
+    return "attention" if _is_quadratic(allocation) else "activations"
+
+
+def _is_quadratic(allocation: Allocation) -> bool:
+    """Scores and masks. A length can equal the model's width, so a square alone is not enough."""
+    shape = allocation.shape
+    if allocation.op == "attention_mask":
+        return True
+    if len(shape) < 3 or shape[-1] < SHORTEST_SCORES or allocation.op.endswith("_attention"):
+        return False
+    if len(shape) > 3 and "softmax" in allocation.op:
+        return True
+    square = shape[-1] == shape[-2]
+    return square and (len(shape) > 3 or shape[-1] not in models.widths or "bmm" in allocation.op)

@@ -1,0 +1,1 @@
+"""Runs a whole job's allocations through the model of PyTorch's allocator."""

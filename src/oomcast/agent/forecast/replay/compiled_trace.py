@@ -1,0 +1,53 @@
+"""A program flattened into integers, for the player's inner loop."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from oomcast.agent.forecast.model.trace import CALL, GIVE, SHARE, TAKE, Program, Reach
+
+WIDTH = 5
+Sizes = Sequence[int]  # an array("q")
+
+
+class Tape:
+    """Rows of `WIDTH` integers:
+
+    TAKE slot gpu column stream, GIVE slot gpu, SHARE slot gpu 0 stream,
+    DROP key 0 older newer, SHARE_KEPT key 0 older stream, CALL index.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        columns: Sequence[int] | None = None,
+        reaches: Iterable[Reach] | None = None,
+    ) -> None:
+        self.allocations = program.allocations
+        self.survivors = program.survivors
+        self.calls: list[tuple[int, Any]] = []
+        columns = columns or range(len(program.allocations))
+        rows = [self._row(columns, *event) for event in program.events]
+        ordered = sorted(program.reaches if reaches is None else reaches, key=lambda r: r.position)
+        self.code = array("q")
+        done = 0
+        for position, code, key, older, newer in ordered:
+            self.code.extend([number for row in rows[done:position] for number in row])
+            self.code.extend((code, key, 0, older, newer))
+            done = position
+        self.code.extend([number for row in rows[done:] for number in row])
+
+    def _row(self, columns: Sequence[int], code: int, slot: int, detail: Any) -> tuple[int, ...]:
+        if code == CALL:
+            self.calls.append((slot, detail))
+            return CALL, len(self.calls) - 1, 0, 0, 0
+        allocation = self.allocations[slot]
+        if code == TAKE:
+            return TAKE, slot, allocation.gpu, columns[slot], allocation.stream
+        return (
+            (SHARE, slot, allocation.gpu, 0, detail)
+            if code == SHARE
+            else (GIVE, slot, allocation.gpu, 0, 0)
+        )

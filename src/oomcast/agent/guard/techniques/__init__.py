@@ -1,0 +1,1 @@
+"""The techniques that save memory without changing the gradient."""

@@ -1,0 +1,1 @@
+"""Watches a real run: each step's memory, why it grows, and what was alive at a failure."""

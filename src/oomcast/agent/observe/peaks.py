@@ -1,0 +1,99 @@
+"""Peaks of memory over several overlapping spans, from PyTorch's one pair of counters.
+
+Reading a span resets the counters, so the script's own view of them is kept as one more span.
+Nothing here waits for the GPU.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+
+from oomcast.agent import patching
+
+_PEAK_KEYS = ("allocated_bytes.all.peak", "reserved_bytes.all.peak")
+
+
+class Span:
+    """The most that was allocated and reserved on a card since the last `take`."""
+
+    def __init__(self, device: int) -> None:
+        self.device = device
+        self.peaks = (0, 0)
+        self.now = (0, 0)  # allocated and reserved, at the last `take`
+        _counters().spans.add(self)
+
+    def take(self) -> tuple[int, int]:
+        self.now = _counters().harvest(self.device)
+        peaks, self.peaks = self.peaks, (0, 0)
+        return peaks
+
+
+def allocated(device: int) -> int:
+    return int(torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["current"])
+
+
+def limit(device: int, cap: int | None = None) -> int:
+    """The most that PyTorch can reserve now, given other processes and any memory fraction."""
+    free, total = torch.cuda.mem_get_info(device)
+    read = getattr(torch.cuda, "get_per_process_memory_fraction", None)
+    allowed = total * read(device) if read else total
+    return int(min(allowed, cap or total, free + torch.cuda.memory_reserved(device)))
+
+
+class _Counters:
+    def __init__(self) -> None:
+        self.spans: weakref.WeakSet[Span] = weakref.WeakSet()
+        self._script: dict[int, Span] = {}
+        self._read = torch.cuda.memory_stats_as_nested_dict  # ten times quicker than the flat one
+        self._reset = torch.cuda.reset_peak_memory_stats
+        for owner in (torch.cuda, torch.cuda.memory):
+            patching.wrap(owner, "max_memory_allocated")(functools.partial(self._peak, 0))
+            patching.wrap(owner, "max_memory_reserved")(functools.partial(self._peak, 1))
+            patching.wrap(owner, "memory_stats")(self._stats)
+            patching.wrap(owner, "reset_peak_memory_stats")(self._script_resets)
+
+    def harvest(self, device: int) -> tuple[int, int]:
+        """Hands the peaks to every span, and returns what is allocated and reserved now."""
+        if device not in self._script:
+            self._script[device] = Span(device)
+        stats = self._read(device)
+        allocated, reserved = (stats[name]["all"] for name in ("allocated_bytes", "reserved_bytes"))
+        self._reset(device)
+        for span in self.spans:
+            if span.device == device:
+                span.peaks = (
+                    max(span.peaks[0], allocated["peak"]),
+                    max(span.peaks[1], reserved["peak"]),
+                )
+        return allocated["current"], reserved["current"]
+
+    def _carried(self, device: Any) -> tuple[int, int]:
+        span = self._script.get(_index(device)) if self._script else None
+        return span.peaks if span else (0, 0)
+
+    def _peak(self, which: int, original: Any, device: Any = None) -> int:
+        return int(max(original(device), self._carried(device)[which]))
+
+    def _stats(self, original: Any, device: Any = None) -> Any:
+        stats = original(device)
+        for key, carried in zip(_PEAK_KEYS, self._carried(device), strict=True):
+            if key in stats:
+                stats[key] = max(stats[key], carried)
+        return stats
+
+    def _script_resets(self, original: Any, device: Any = None) -> None:
+        index = _index(device)
+        self.harvest(index)
+        self._script[index].peaks = (0, 0)
+
+
+def _index(device: Any) -> int:
+    index = device if device is None or isinstance(device, int) else torch.device(device).index
+    return int(torch.cuda.current_device() if index is None else index)
+
+
+_counters = functools.cache(_Counters)

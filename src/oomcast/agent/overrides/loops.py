@@ -1,0 +1,97 @@
+"""PyTorch's DataLoader and optimizers: all that can be reached of a plain training loop."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+from collections.abc import Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+from oomcast.agent import patching
+from oomcast.agent.overrides import models
+from oomcast.agent.overrides.requested import Wanted
+from oomcast.common.catalog.frameworks import OPTIMIZER_CLASSES
+
+
+def install(wanted: Wanted) -> None:
+    import torch
+
+    if "batch_size" in wanted or "max_length" in wanted:
+        _patch_loader(torch.utils.data.DataLoader, wanted)
+    if "lora" in wanted:
+        _patch_parameters(torch.optim.Optimizer, wanted)
+    if wanted.changes.get("optimizer") in OPTIMIZER_CLASSES:
+        _patch_adam(torch.optim.Adam, wanted)
+        _patch_adam(torch.optim.AdamW, wanted)
+
+
+def _patch_loader(loader: Any, wanted: Wanted) -> None:
+    signature = inspect.signature(loader.__init__)
+
+    @patching.wrap(loader, "__init__")
+    def _(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        given = signature.bind(self, *args, **kwargs).arguments
+        # The loader that shuffles, or else the first, is taken to be the one for training.
+        trains = "batch_size" in wanted and (given.get("shuffle") or wanted.pending("batch_size"))
+        batches = given.get("batch_sampler") is None and given.get("batch_size", 1) is not None
+        if trains and batches and not wanted.has_trainer:
+            given["batch_size"] = wanted.take("batch_size")
+        original(**given)
+        if "max_length" in wanted and not isinstance(self.collate_fn, Cut):
+            self.collate_fn = Cut(self.collate_fn, wanted.take("max_length"))
+
+
+@dataclass
+class Cut:
+    """A collator that sees rows as a tokenizer with `max_length` would have left them."""
+
+    collate: Any
+    length: int
+
+    def __call__(self, rows: Any) -> Any:
+        if isinstance(rows, list) and rows and _has_tokens(rows[0]):
+            return self.collate([self._row(row) for row in rows])
+        batch = self.collate(rows)  # the collator is what tokenizes
+        if _has_tokens(batch) and isinstance(batch, MutableMapping):
+            shape = batch["input_ids"].shape
+            for name in [name for name in batch if getattr(batch[name], "shape", None) == shape]:
+                batch[name] = batch[name][..., : self.length].contiguous()
+        return batch
+
+    def _row(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        tokens = len(row["input_ids"])
+        return {
+            name: value[: self.length] if _length(value) == tokens else value
+            for name, value in row.items()
+        }
+
+
+def _has_tokens(value: Any) -> bool:
+    return isinstance(value, Mapping) and "input_ids" in value
+
+
+def _length(value: Any) -> int | None:
+    return len(value) if isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0 else None
+
+
+def _patch_parameters(optimizer: Any, wanted: Wanted) -> None:
+    # The last moment at which a loop's model can get adapters: PEFT adds them in place.
+    @patching.wrap(optimizer, "__init__")
+    def _(original: Any, self: Any, params: Any, *args: Any, **kwargs: Any) -> None:
+        if wanted.pending("lora") and wanted.model is not None:
+            adapted = models.with_lora(wanted.model, wanted.take("lora"))
+            params = [weight for weight in adapted.parameters() if weight.requires_grad]
+        wanted.model = None
+        original(self, params, *args, **kwargs)
+
+
+def _patch_adam(adam: Any, wanted: Wanted) -> None:
+    # __new__, because the script may have imported the class by name already.
+    def new(kind: Any, params: Any = None, lr: float = 1e-3, *args: Any, **kwargs: Any) -> Any:
+        if wanted.has_trainer or params is None:
+            return object.__new__(kind)
+        module, _, name = OPTIMIZER_CLASSES[wanted.take("optimizer")].rpartition(".")
+        return getattr(importlib.import_module(module), name)(params, lr=lr)
+
+    patching.replace(adam, "__new__", staticmethod(new))

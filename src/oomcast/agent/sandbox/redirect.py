@@ -1,0 +1,16 @@
+"""Lets a dry run go on as if its writes had worked, wherever no overlay in the kernel does so."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+from oomcast.agent.sandbox import native_libraries, standard_library
+from oomcast.agent.sandbox.copy_on_write import Shadow
+
+
+def install(scratch: str) -> None:
+    barrier = json.loads(Path(scratch, "barrier.json").read_bytes())
+    shadow = Shadow(scratch, barrier["caches"], barrier["overlaid"])
+    standard_library.install(shadow)
+    native_libraries.install(shadow)

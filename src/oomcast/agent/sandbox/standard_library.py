@@ -1,0 +1,248 @@
+"""Sends `open` and `os` through the shadow, and with them pathlib, shutil, glob and tempfile."""
+
+from __future__ import annotations
+
+import builtins
+import errno
+import functools
+import io
+import os
+import pathlib
+import posix
+import stat
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from oomcast.agent import patching
+from oomcast.agent.sandbox.copy_on_write import Shadow, failure
+
+Function = Callable[..., Any]
+WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+READERS = ("stat", "access", "chdir", "statvfs", "getxattr", "listxattr")
+LINK_READERS = ("lstat", "readlink")
+CREATORS = ("mkdir", "mkfifo", "mknod")
+METADATA = ("chmod", "chown", "lchown", "utime", "setxattr", "removexattr", "chflags")
+
+
+def install(shadow: Shadow) -> None:
+    calls = _Calls(shadow)
+    table: dict[str, Function] = {
+        **dict.fromkeys(READERS, calls.read),
+        **dict.fromkeys(LINK_READERS, calls.read_link),
+        **dict.fromkeys(CREATORS, calls.create),
+        **dict.fromkeys(METADATA, calls.change_metadata),
+        **dict.fromkeys(("unlink", "remove", "rmdir"), calls.remove),
+        **dict.fromkeys(("rename", "replace"), calls.rename),
+        **{name: getattr(calls, name) for name in ("open", "truncate", "link", "symlink")},
+        **{name: getattr(calls, name) for name in ("listdir", "scandir", "getcwd")},
+    }
+    abilities = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks)
+    for name in table.keys() & vars(os).keys():
+        original = getattr(os, name)
+        patching.replace(os, name, _Builtin("os", original, table[name]))
+        for functions in abilities:
+            functions.update([getattr(os, name)] if original in functions else [])
+    for module in (builtins, io):
+        patching.replace(module, "open", _Builtin(module.__name__, module.open, _open_file))
+    if accessor := getattr(pathlib, "_NormalAccessor", None):  # Python 3.10 binds these early
+        for name in table.keys() & vars(accessor).keys():
+            patching.replace(accessor, name, getattr(io if name == "open" else os, name))
+
+
+class _Builtin:
+    """Like the function it replaces, it pickles by name and does not bind as a method."""
+
+    def __init__(self, module: str, original: Function, replacement: Function) -> None:
+        functools.update_wrapper(self, original)
+        self.__module__, self._original, self._replacement = module, original, replacement
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._replacement(self._original, *args, **kwargs)
+        except OSError as error:
+            if args and isinstance(args[0], (str, bytes, os.PathLike)):
+                error.filename = os.fspath(args[0])
+            raise error.with_traceback(None) from error.__cause__  # their error, without our frames
+
+    def __reduce__(self) -> str:
+        return self._original.__name__
+
+
+def _open_file(original: Function, *args: Any, **kwargs: Any) -> Any:
+    if len(args) < 8 and kwargs.get("opener") is None:
+        kwargs["opener"] = lambda path, flags: os.open(path, flags, 0o666)
+    return original(*args, **kwargs)
+
+
+def _name_of(descriptor: int) -> str:
+    if sys.platform == "darwin":
+        import fcntl
+
+        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
+    return posix.readlink(f"/proc/self/fd/{descriptor}")
+
+
+class _Calls:
+    """Each method takes the original function, and then that function's arguments."""
+
+    def __init__(self, shadow: Shadow) -> None:
+        self.shadow = shadow
+
+    def path(self, name: Any, folder: int | None = None, follow: bool = True) -> str:
+        name = _name_of(name) if isinstance(name, int) else os.fsdecode(name)
+        if not name:
+            raise failure(errno.ENOENT)
+        if folder is not None:
+            name = os.path.join(_name_of(folder), name)
+        return self.shadow.resolve(name, follow)
+
+    def located(self, name: Any, folder: int | None, follow: bool) -> Any:
+        if not self.shadow.used or not isinstance(name, (str, bytes, os.PathLike)):
+            return name
+        location = self.shadow.locate(self.path(name, folder, follow))
+        return os.fsencode(location) if isinstance(name, bytes) else location
+
+    def read(self, call: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
+        folder, follow = kwargs.get("dir_fd"), kwargs.get("follow_symlinks", True)
+        return call(path and self.located(path, folder, follow), *args, **kwargs)
+
+    def read_link(self, call: Function, path: Any, *, dir_fd: int | None = None) -> Any:
+        return call(self.located(path, dir_fd, False), dir_fd=dir_fd)
+
+    def open(
+        self, call: Function, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None
+    ) -> Any:
+        follow = not flags & os.O_NOFOLLOW
+        if not flags & WRITING:
+            return call(self.located(path, dir_fd, follow), flags, mode, dir_fd=dir_fd)
+        resolved = self.path(path, dir_fd, follow)
+        if flags & os.O_CREAT and flags & os.O_EXCL:
+            return call(self.shadow.for_creating(resolved), flags, mode)
+        if flags & os.O_DIRECTORY:  # O_TMPFILE: tempfile falls back to a named file
+            raise failure(errno.EOPNOTSUPP)
+        return call(self.shadow.for_writing(resolved, keep=not flags & os.O_TRUNC), flags, mode)
+
+    def truncate(self, call: Function, path: Any, length: int) -> None:
+        if isinstance(path, int):
+            call(path, length)
+            return
+        with open(path, "r+b") as file:
+            file.truncate(length)
+
+    def create(
+        self, call: Function, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any
+    ) -> None:
+        call(self.shadow.for_creating(self.path(path, dir_fd, False)), *args, **kwargs)
+
+    def change_metadata(self, call: Function, path: Any, *args: Any, **kwargs: Any) -> None:
+        """That of a real file is left alone, which is cheaper than copying the file."""
+        follow = kwargs.get("follow_symlinks", call.__name__ != "lchown")
+        resolved = self.path(path, kwargs.get("dir_fd"), follow)
+        location = self.shadow.locate(resolved)
+        if self.shadow.seen_as(location) != location or self.shadow.is_direct(resolved):
+            call(path if isinstance(path, int) else location, *args, **kwargs)
+        else:
+            posix.lstat(location)
+
+    def remove(self, call: Function, path: Any, *, dir_fd: int | None = None) -> None:
+        self.shadow.remove(self.path(path, dir_fd, False), folder=call.__name__ == "rmdir")
+
+    def pair(self, src: Any, dst: Any, options: dict[str, Any]) -> tuple[str, str]:
+        source = self.path(src, options.get("src_dir_fd"), False)
+        return source, self.path(dst, options.get("dst_dir_fd"), False)
+
+    def rename(self, call: Function, src: Any, dst: Any, **options: Any) -> None:
+        source, target = self.pair(src, dst, options)
+        if self.shadow.is_direct(source) and self.shadow.is_direct(target):
+            try:
+                call(source, target)
+                return
+            except OSError as error:
+                if error.errno != errno.EXDEV:  # the barrier makes two file systems out of one
+                    raise
+        self.shadow.rename(source, target)
+
+    def link(self, call: Function, src: Any, dst: Any, **options: Any) -> None:
+        self.shadow.duplicate(*self.pair(src, dst, options))
+
+    def symlink(
+        self,
+        call: Function,
+        src: Any,
+        dst: Any,
+        target_is_directory: bool = False,
+        *,
+        dir_fd: int | None = None,
+    ) -> None:
+        call(src, self.shadow.for_creating(self.path(dst, dir_fd, False)))
+
+    def getcwd(self, call: Function) -> str:
+        return self.shadow.seen_as(call())
+
+    def listdir(self, call: Function, path: Any = None) -> Any:
+        if not self.shadow.used:
+            return call(path)
+        names = self.shadow.names(self.path("." if path is None else path))
+        return list(map(os.fsencode, names)) if isinstance(path, bytes) else names
+
+    def scandir(self, call: Function, path: Any = None) -> Any:
+        path = "." if path is None else path
+        if not self.shadow.used:
+            return call(path)
+        folder = self.path(path)
+        prefix = "" if isinstance(path, int) else os.fspath(path)
+        return _Listing(_Entry(prefix, name, folder) for name in os.listdir(path))
+
+
+class _Listing:
+    def __init__(self, entries: Iterator[_Entry]) -> None:
+        self._entries = entries
+
+    def __next__(self) -> _Entry:
+        return next(self._entries)
+
+    def __iter__(self) -> _Listing:
+        return self
+
+    __enter__ = __iter__
+
+    def close(self, *_: Any) -> None:
+        self._entries = iter(())
+
+    __exit__ = close
+
+
+class _Entry:
+    """An `os.DirEntry` that asks the patched `os`."""
+
+    def __init__(self, prefix: Any, name: Any, folder: str) -> None:
+        self.name, self.path = name, os.path.join(prefix, name)
+        self._whole = os.path.join(folder, os.fsdecode(name))
+
+    def __fspath__(self) -> Any:
+        return self.path
+
+    def _mode(self, follow_symlinks: bool) -> int:
+        try:
+            return self.stat(follow_symlinks=follow_symlinks).st_mode
+        except OSError:
+            return 0
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        return stat.S_ISDIR(self._mode(follow_symlinks))
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        return stat.S_ISREG(self._mode(follow_symlinks))
+
+    def is_symlink(self) -> bool:
+        return stat.S_ISLNK(self._mode(False))
+
+    def is_junction(self) -> bool:
+        return False
+
+    def inode(self) -> int:
+        return os.lstat(self._whole).st_ino
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self._whole, follow_symlinks=follow_symlinks)

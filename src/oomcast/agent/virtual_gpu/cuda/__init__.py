@@ -1,0 +1,1 @@
+"""The CUDA runtime as Python sees it: devices, streams, events and random generators."""

@@ -1,0 +1,184 @@
+"""`torch.cuda` and `torch.accelerator`, answered from the virtual cards."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import types
+from typing import Any
+
+import torch
+
+from oomcast.agent import patching
+from oomcast.agent.virtual_gpu import torch_private
+from oomcast.agent.virtual_gpu.cuda import streams
+from oomcast.agent.virtual_gpu.cuda.streams import card_index
+from oomcast.agent.virtual_gpu.machine import machine
+from oomcast.agent.virtual_gpu.thread_state import here
+
+CUDA_VERSION, NCCL_VERSION = "12.8", (2, 27, 5)
+
+
+def install() -> None:
+    for name, value in _surface().items():
+        patching.replace(torch.cuda, name, value, create=True)
+        for module in (torch.cuda.memory, torch.cuda.streams, torch.cuda.graphs):
+            if hasattr(module, name):
+                patching.replace(module, name, value)
+    for name, function in _natives().items():
+        patching.replace(torch_private.C, name, function, create=True)
+    for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
+        patching.replace(torch.cuda.nvtx, name, _nothing)
+    patching.replace(torch.cuda.nccl, "version", lambda: NCCL_VERSION)
+    patching.wrap(torch.autograd.profiler.profile, "__init__")(_profile_the_host)
+    for name, ours in (("Stream", streams.Stream), ("Event", streams.Event)):
+        if hasattr(torch, name):
+            patching.replace(torch, name, streams.generic(getattr(torch, name), ours))
+    if machine.card.vendor == "nvidia" and torch.version.cuda is None:
+        patching.replace(torch.version, "cuda", CUDA_VERSION)
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+def _profile_the_host(original: Any, *args: Any, **kwargs: Any) -> None:
+    """Asked for CUDA's events, a profiler would print a stack trace for every op."""
+    original(*args, **{k: v for k, v in kwargs.items() if k not in ("use_device", "use_cuda")})
+
+
+def _properties(device: Any = None) -> Any:
+    card, index = machine.card, card_index(device)
+    if not 0 <= index < machine.count:
+        raise AssertionError("Invalid device id")
+    return types.SimpleNamespace(
+        name=card.name if card.vendor == "amd" else f"NVIDIA {card.name}",
+        total_memory=card.capacity,
+        major=card.capability[0],
+        minor=card.capability[1],
+        multi_processor_count=card.multiprocessors,
+        max_threads_per_multi_processor=2048,
+        regs_per_multiprocessor=65536,
+        shared_memory_per_multiprocessor=102400,
+        shared_memory_per_block_optin=101376,
+        warp_size=32,
+        is_integrated=0,
+        is_multi_gpu_board=0,
+        gcnArchName=card.name,
+        uuid=f"00000000-0000-0000-0000-{index:012}",
+    )
+
+
+def _set_device(index: int) -> int:
+    """Returns the previous one. A negative index changes nothing."""
+    previous = here.device
+    if index >= machine.count:
+        raise RuntimeError(f"CUDA error: invalid device ordinal (GPU {index} of {machine.count})")
+    if index >= 0:
+        here.device = index
+    return previous if index >= 0 else -1
+
+
+def _stats(device: int) -> dict[str, Any]:
+    allocator = machine.allocator(device)
+
+    def pools(current: int, peak: int) -> dict[str, Any]:
+        figures = {"current": current, "peak": peak, "allocated": 0, "freed": 0}
+        return {"all": figures, "large_pool": figures, "small_pool": dict.fromkeys(figures, 0)}
+
+    used = pools(allocator.allocated, allocator.peak_allocated)
+    counts = "allocation segment active inactive_split inactive_split_bytes"
+    return {
+        **dict.fromkeys(("allocated_bytes", "active_bytes", "requested_bytes"), used),
+        **dict.fromkeys(counts.split(), pools(0, 0)),
+        **dict.fromkeys(("oversize_allocations", "oversize_segments"), pools(0, 0)["all"]),
+        "reserved_bytes": pools(allocator.reserved, allocator.peak_reserved),
+        "num_alloc_retries": allocator.retries,
+        "num_ooms": 0,
+        "max_split_size": -1,
+    }
+
+
+def _free_and_total(device: Any = None) -> tuple[int, int]:
+    used = machine.allocator(card_index(device)).reserved + machine.overhead
+    return max(machine.card.capacity - used, 0), machine.card.capacity
+
+
+def _fraction(device: int) -> float:
+    limit = machine.limit(device)
+    return limit / machine.card.capacity if limit else 1.0
+
+
+def _supports_bfloat16(including_emulation: bool = True) -> bool:
+    emulates = including_emulation and torch.__version__ >= (2, 3)
+    return bool(machine.card.capability >= (8, 0) or emulates)
+
+
+def _surface() -> dict[str, Any]:
+    return {
+        "is_available": lambda: True,
+        "is_initialized": lambda: machine.initialized,
+        "_lazy_call": lambda function, **tags: machine.when_initialized(function),
+        "_initialized": True,
+        "_lazy_init": _nothing,
+        "init": _nothing,
+        "ipc_collect": _nothing,
+        "device_count": lambda: machine.count,
+        "get_device_properties": _properties,
+        "get_arch_list": lambda: ["sm_{}{}".format(*machine.card.capability)],
+        "is_bf16_supported": _supports_bfloat16,
+        "is_current_stream_capturing": lambda: False,
+        "can_device_access_peer": lambda device, peer: True,
+        "_exchange_device": _set_device,
+        "_maybe_exchange_device": _set_device,
+        "mem_get_info": _free_and_total,
+        "memory_snapshot": lambda *args, **kwargs: [],
+        "_record_memory_history": _nothing,
+        "_snapshot": lambda *args, **kwargs: {"segments": [], "device_traces": []},
+        "list_gpu_processes": lambda device=None: "",
+        "utilization": lambda device=None: 0,
+        "Stream": streams.Stream,
+        "Event": streams.Event,
+        "current_stream": streams.current,
+        "default_stream": streams.default,
+        "set_stream": streams.set_current,
+        "stream": lambda stream: streams.using(stream) if stream else contextlib.nullcontext(),
+    }
+
+
+def _natives() -> dict[str, Any]:
+    """Libraries that imported a function by name still reach these."""
+    cuda = torch.device("cuda")
+    both = {
+        ("getDevice", "getDeviceIndex"): lambda: here.device,
+        ("setDevice", "setDeviceIndex"): _set_device,
+        ("exchangeDevice", "exchangeDevice"): _set_device,
+        ("maybeExchangeDevice", "maybeExchangeDevice"): _set_device,
+        ("synchronize", "synchronizeDevice"): lambda *device: machine.synchronize(),
+        ("emptyCache", "emptyCache"): machine.empty_cache,
+        ("memoryStats", "getDeviceStats"): _stats,
+        ("resetPeakMemoryStats", "resetPeakStats"): lambda d: machine.allocator(d).reset_peaks(),
+        ("resetAccumulatedMemoryStats", "resetAccumulatedStats"): _nothing,
+        ("cudaCachingAllocator_set_allocator_settings", "setAllocatorSettings"): machine.configure,
+    }
+    return {
+        **{f"_cuda_{names[0]}": function for names, function in both.items()},
+        **{f"_accelerator_{names[1]}": function for names, function in both.items()},
+        "_cuda_setMemoryFraction": lambda share, device: machine.set_fraction(device, share),
+        "_cuda_getMemoryFraction": _fraction,
+        "_cuda_getAllocatorBackend": lambda: "native",
+        "_cuda_getCurrentRawStream": lambda device: streams.current(device).stream_id,
+        "_cuda_hostMemoryStats": lambda: collections.defaultdict(int),
+        "_cuda_clearCublasWorkspaces": _nothing,
+        "_cuda_attach_out_of_memory_observer": _nothing,
+        "_cuda_set_sync_debug_mode": _nothing,
+        "_host_emptyCache": _nothing,
+        "_get_accelerator": lambda check=False: cuda,
+        "_accelerator_getAccelerator": lambda: cuda,
+        "_accelerator_deviceCount": lambda: machine.count,
+        "_accelerator_getStream": streams.current,
+        "_accelerator_setStream": streams.set_current,
+        "_accelerator_isAllocatorInitialized": lambda: True,
+        "_accelerator_getMemoryInfo": _free_and_total,
+        "_accelerator_emptyHostCache": _nothing,
+    }

@@ -1,0 +1,132 @@
+"""Streams and events. Nothing waits, but each stream has its own pools in the allocator."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from oomcast.agent.virtual_gpu.machine import machine
+from oomcast.agent.virtual_gpu.tensor.moves import as_device
+from oomcast.agent.virtual_gpu.thread_state import here
+
+_ids = itertools.count(1)
+
+
+def card_index(device: Any = None) -> int:
+    index = device if device is None or isinstance(device, int) else as_device(device).index
+    return here.device if index is None else int(index)
+
+
+class Stream:
+    def __init__(self, device: Any = None, priority: int = 0, **ids: int) -> None:
+        self.device_index: int = ids.get("device_index", card_index(device))
+        self.stream_id = self.cuda_stream = ids["stream_id"] if ids else next(_ids)
+        self.device, self.device_type, self.priority = as_device(self.device_index), 1, priority
+        self._entered: list[Any] = []
+
+    def wait_event(self, event: Any) -> None: ...
+
+    def wait_stream(self, stream: Any) -> None: ...
+
+    def record_event(self, event: Any = None) -> Any:
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def query(self) -> bool:
+        return True
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def synchronize(self) -> None:
+        machine.synchronize()
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -3
+
+    def __enter__(self) -> Stream:
+        self._entered.append(using(self))
+        self._entered[-1].__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._entered.pop().__exit__(*error)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stream) and hash(self) == hash(other)
+
+    def __hash__(self) -> int:
+        return self.stream_id << 8 | self.device_index
+
+
+class Event:
+    cuda_event = 0
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._time, self._freed = 0.0, 0
+
+    def record(self, stream: Any = None) -> None:
+        self._time, self._freed = time.monotonic(), machine.lent_and_freed
+
+    def wait(self, stream: Any = None) -> None: ...
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        machine.synchronize(self._freed)
+
+    def elapsed_time(self, end: Event) -> float:
+        return max(1000 * (end._time - self._time), 1e-3)
+
+
+@functools.cache
+def _stream(gpu: int, stream_id: int) -> Stream:
+    return Stream(device_index=gpu, stream_id=stream_id)
+
+
+def current(device: Any = None) -> Stream:
+    gpu = card_index(device)
+    return _stream(gpu, here.streams.get(gpu, 0))
+
+
+def default(device: Any = None) -> Stream:
+    return _stream(card_index(device), 0)
+
+
+def set_current(stream: Any) -> None:
+    if stream is not None:
+        here.device, here.streams[stream.device_index] = stream.device_index, stream.stream_id
+
+
+@contextlib.contextmanager
+def using(stream: Any) -> Iterator[None]:
+    saved = here.device, dict(here.streams)
+    set_current(stream)
+    try:
+        yield
+    finally:
+        here.device, here.streams = saved
+
+
+def generic(native: Any, ours: type) -> type:
+    """`torch.Stream` and `torch.Event`, which serve whichever accelerator there is."""
+
+    class Either(type):
+        def __call__(cls, device: Any = None, *args: Any, **kwargs: Any) -> Any:
+            if device is not None and torch.device(device).type != "cuda":
+                return native(device, *args, **kwargs)
+            return ours(device, *args, **kwargs)
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, (native, ours))
+
+    return Either(native.__name__, (), {})

@@ -1,0 +1,1 @@
+"""Intercepts every operator, skips its arithmetic and records what it allocates."""

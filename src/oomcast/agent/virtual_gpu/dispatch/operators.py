@@ -1,0 +1,67 @@
+"""What kind of thing each op is, worked out once from its schema and its name."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from oomcast.agent.virtual_gpu import torch_private
+
+
+def _names(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+# Their schemas do not say that they share their input's storage.
+ALIASES = _names("_unsafe_view unsafe_split unsafe_split_with_sizes lift_fresh set_ set_data")
+# They take only the shape and device of their input.
+LIKE = _names(
+    "empty_like zeros_like ones_like full_like rand_like randn_like randint_like new_empty "
+    "new_empty_strided new_zeros new_ones new_full"
+)
+BLANK = _names("empty empty_strided empty_permuted empty_like new_empty new_empty_strided")
+ZEROS = _names("zeros zeros_like new_zeros")
+BLAS = _names("mm addmm bmm baddbmm addbmm mv addmv dot _int_mm _scaled_mm _addmm_activation")
+COSTLY = BLAS | _names("convolution convolution_backward _grouped_mm")
+# They take tensors from several devices.
+CROSSING = _names(
+    "copy_ _foreach_copy_ index index_put index_put_ _index_put_impl_ _unsafe_index "
+    "_unsafe_index_put _pack_padded_sequence _ctc_loss _ctc_loss_backward is_same_size"
+)
+# Under a dispatch mode, PyTorch calls these where on CUDA it calls their in-place forms.
+DONATING = _names("add scatter scatter_add index_add index_put")
+SCATTERING = _names("scatter scatter_ scatter_add scatter_add_ index_put index_put_")
+# Their shapes follow from lengths that are held in a tensor.
+READ_LENGTHS = _names("_pack_padded_sequence _ctc_loss _ctc_loss_backward")
+LAST_FIRST = _names("native_dropout")  # the order in which they allocate their outputs
+# Ops that choose among positions: which of their outputs holds the indices.
+CHOOSING = {"topk": 1, "sort": 1, "max": 1, "min": 1, "argmax": 0, "argmin": 0, "multinomial": 0}
+
+
+class Operator:
+    def __init__(self, op: Any) -> None:
+        schema = torch_private.schema(op)
+        self.op = op
+        self.name: str = op.overloadpacket.__name__
+        self.label = self.name if op.namespace == "aten" else f"{op.namespace}::{self.name}"
+        self.parameters = [argument.name for argument in schema.arguments]
+        self.written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+        self.outs = [a.name for a in schema.arguments if a.kwarg_only and a.name in self.written]
+        self.returns = len(schema.returns)
+        self.fresh = any(result.alias_info is None for result in schema.returns)
+        self.composite = torch_private.has_kernel(
+            op, "CompositeImplicitAutograd"
+        ) and not torch_private.has_kernel(op, "CPU")
+        self.view = op.is_view or torch.Tag.inplace_view in op.tags or self.name in ALIASES
+        self.random = torch.Tag.nondeterministic_seeded in op.tags
+        self.pointwise = torch.Tag.pointwise in op.tags
+        self.like, self.blank = self.name in LIKE, self.name in BLANK
+        self.blas, self.costly = self.name in BLAS, self.name in COSTLY
+        self.donating = self.name in DONATING
+        self.chooses = (
+            CHOOSING.get(self.name) if self.returns > CHOOSING.get(self.name, 9) else None
+        )
+
+    def given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.parameters, args, strict=False), **kwargs)

@@ -1,0 +1,157 @@
+"""Ops that return new tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from oomcast.agent.virtual_gpu.cuda import generators
+from oomcast.agent.virtual_gpu.dispatch import contents, gradient_reuse, operators
+from oomcast.agent.virtual_gpu.dispatch.inputs import Inputs
+from oomcast.agent.virtual_gpu.dispatch.operators import Operator
+from oomcast.agent.virtual_gpu.dispatch.plans import Plan, plan_of, rebuild
+from oomcast.agent.virtual_gpu.kernels import temporaries
+from oomcast.agent.virtual_gpu.machine import machine
+from oomcast.agent.virtual_gpu.tensor import arena, storage_info
+from oomcast.agent.virtual_gpu.tensor.storage_info import ASSUMED, INVENTED, KNOWN, Layout, Tag
+from oomcast.agent.virtual_gpu.thread_state import HOST, here
+from oomcast.agent.virtual_gpu.torch_private import storage_of
+
+MAPPED_FROM = 2**20  # bytes from which the host's empty tensors and zeros are mapped
+Arguments = tuple[Any, ...]
+
+_workspaces: dict[tuple[int, bool, int, int], Tag] = {}
+
+
+def produce(
+    operator: Operator, args: Arguments, kwargs: dict[str, Any], inputs: Inputs, gpu: int
+) -> Any:
+    if operator.name in operators.READ_LENGTHS:
+        return _run_regardless(operator, args, kwargs, gpu)
+    try:
+        plan = plan_of(operator.op, args, kwargs)
+    except NotImplementedError:  # it has no meta kernel
+        return _run_regardless(operator, args, kwargs, gpu)
+    before = hold(plan.before, gpu, operator.label) if plan.before else None
+    exact = gpu == HOST and inputs.trust == KNOWN and not inputs.hollow
+    if machine.compute or exact or contents.affordable(operator, plan, inputs):
+        result = _compute(operator, args, kwargs, inputs, gpu, plan)
+    else:
+        result = _invent(operator, args, kwargs, inputs, gpu, plan)
+    if plan.after:
+        hold(plan.after, gpu, operator.label)
+    if operator.blas and gpu != HOST:
+        open_workspace(gpu, operator.name == "addmm" and args[0].dim() == 1)
+    del before
+    return result
+
+
+def _run_regardless(operator: Operator, args: Arguments, kwargs: dict[str, Any], gpu: int) -> Any:
+    """The CPU's kernel gives the shapes. Hollow pages read as zeros."""
+    result = execute(operator, args, kwargs, gpu)
+    outputs = storage_info.tensors_in([result])
+    for tensor in outputs[:1] if operator.name == "_pack_padded_sequence" else outputs:
+        storage_info.attach(tensor, gpu, KNOWN, operator.label)
+        if not machine.compute:
+            storage_info.forget(tensor)
+    return result
+
+
+def hold(buffers: Any, gpu: int, label: str) -> list[Tag]:
+    """They are freed, last first, when the list is."""
+    held = []
+    for size, formula, shape, dtype in buffers:
+        held.append(Tag(gpu))
+        held[-1].charge(size, label, shape, dtype, formula)
+    return held
+
+
+def open_workspace(gpu: int, with_bias: bool = False) -> None:
+    """A product with a bias goes through cuBLASLt, which has a further one."""
+    for light in range(1 + with_bias):
+        key = gpu, here.backward, here.streams.get(gpu, 0), light
+        if key not in _workspaces:
+            size = temporaries.LIGHT_BLAS_WORKSPACE if light else temporaries.blas_workspace()
+            tag = _workspaces[key] = storage_info.scratch(gpu, size, "cublas_workspace")
+            if tag.allocation:
+                tag.allocation.kind = "buffers"
+
+
+def execute(operator: Operator, args: Arguments, kwargs: dict[str, Any], gpu: int) -> Any:
+    if operator.random:
+        with generators.drawing_on(gpu):
+            return operator.op(*args, **kwargs)
+    if operator.name == "histc" and not args[0].is_floating_point():  # only CUDA has this
+        return operator.op(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
+    return operator.op(*args, **kwargs)
+
+
+def _compute(
+    operator: Operator,
+    args: Arguments,
+    kwargs: dict[str, Any],
+    inputs: Inputs,
+    gpu: int,
+    plan: Plan,
+) -> Any:
+    trust = KNOWN if operator.like else inputs.trust
+    if trust == INVENTED and contents.checks_finiteness(operator, args):
+        trust = ASSUMED
+    if (operator.blank or operator.name in operators.ZEROS) and not machine.compute:
+        result = _zeroed(plan.outputs[0], gpu)  # never the heap's old contents
+    else:
+        result = execute(operator, args, kwargs, gpu)
+    if gpu != HOST or trust != KNOWN:
+        donor = gradient_reuse.donor(args, inputs, plan) if operator.donating else None
+        if donor:
+            storage_of(result).tag = tag = Tag(gpu, trust)
+            tag.take_over(donor)
+        for tensor in storage_info.tensors_in([result]):
+            storage_info.attach(tensor, gpu, trust, operator.label).blank = operator.blank
+    return result
+
+
+def _zeroed(layout: Layout, gpu: int) -> Any:
+    if gpu == HOST and (layout.size < MAPPED_FROM or not layout.dtype.is_floating_point):
+        storage = storage_of(torch.zeros(layout.size, dtype=torch.uint8))
+    else:
+        storage = arena.zeroed(layout.size)
+    return torch.empty(0, dtype=layout.dtype).set_(storage, 0, layout.shape, layout.stride)
+
+
+def _invent(
+    operator: Operator,
+    args: Arguments,
+    kwargs: dict[str, Any],
+    inputs: Inputs,
+    gpu: int,
+    plan: Plan,
+) -> Any:
+    label = operator.label
+    donor = gradient_reuse.donor(args, inputs, plan) if operator.donating else None
+    result = plan.result
+    chosen = None if operator.chooses is None else result[1] if operator.chooses else result
+
+    def make(layout: Layout) -> Any:
+        if layout is chosen and layout.elements <= contents.LARGEST_ROUTING:
+            indices = contents.choices(operator, operator.given(args, kwargs), layout)
+            storage_info.attach(indices, gpu, ASSUMED, label)
+            return indices
+        fill, trust = None, INVENTED
+        if not layout.dtype.is_floating_point or operator.name in contents.CONSTANTS:
+            fill, trust = contents.constant(operator, args, kwargs, inputs, layout.dtype)
+        tag = Tag(gpu, trust)
+        if donor:
+            tag.take_over(donor)
+        else:
+            tag.charge(layout.size, label, layout.shape, layout.dtype)
+        return storage_info.invent(layout, tag, fill)
+
+    if operator.name == "convolution" and gpu != HOST:
+        machine.note("assumption", "convolution")
+    if operator.random and gpu == HOST:
+        generators.lose_order()
+    if operator.name in operators.LAST_FIRST:
+        return rebuild(result[::-1], make)[::-1]
+    return make(result) if type(result) is Layout else rebuild(result, make)

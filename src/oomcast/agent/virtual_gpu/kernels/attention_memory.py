@@ -1,0 +1,79 @@
+"""What each fused attention kernel allocates, from its source and from recordings on Hopper.
+
+Queries are (batch, heads, length, head size).
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from oomcast.agent.virtual_gpu.kernels.temporaries import Temporary, rounded
+from oomcast.agent.virtual_gpu.tensor.storage_info import Layout
+
+SCALAR = Temporary(8)
+TILE = 64  # of the efficient kernel's accumulator for the query's gradient, with a 16-byte lock
+
+
+class Needs(NamedTuple):
+    before: list[Temporary]  # allocated ahead of the results; in forward, kept for backward
+    results: list[Layout]
+    kept: list[Temporary]  # in backward, freed at once
+    passing: list[Temporary]
+
+
+def forward(kernel: str, query: Any, value: Any, needs_grad: bool) -> Needs:
+    batch, heads, length, _ = query.shape
+    shape, rows = (batch, heads, length, value.shape[-1]), batch * heads
+    if kernel == "efficient":
+        sums = [rounded(_padded_rows, rows, length, 32, 1)] if needs_grad else []
+        return Needs([], [_heads_inside(shape, query.dtype)], sums, [])
+    result = _like(query) if query.shape == shape else _heads_inside(shape, query.dtype)
+    sums = [Temporary(4 * rows * length)]
+    if kernel == "flash":
+        return Needs([], [result], [*sums, SCALAR, SCALAR], [])
+    return Needs([SCALAR, SCALAR], [result], sums if needs_grad else [], [SCALAR])
+
+
+def backward(kernel: str, query: Any, key: Any, value: Any, gradient: Any) -> Needs:
+    batch, heads, length, size = query.shape
+    rows, inputs = batch * heads, (query, key, value)
+    sums = Temporary(4 * rows * length)
+    repeated = [
+        Temporary(tensor.numel() * heads // key.shape[1] * tensor.element_size())
+        for tensor in (key, value)
+        if heads != key.shape[1]
+    ]
+    if kernel == "cudnn":
+        workspace = 4 * query.numel() + sums.size + sum(t.size for t in repeated) + 256
+        return Needs([], list(map(_like, inputs)), [], [Temporary(workspace)])
+    packed = gradient.transpose(1, 2).is_contiguous()
+    copy = [] if packed else [Temporary(gradient.numel() * gradient.element_size())]
+    if kernel == "flash":
+        width = -(-size // 32) * 32 if size <= 192 else 256
+        padded = [rounded(_padded_rows, rows, length, 128, each) for each in (1, width)]
+        return Needs(copy, list(map(_like, inputs)), [], [*padded, *repeated])
+    results = [_heads_inside(tensor.shape, tensor.dtype) for tensor in inputs]
+    product = [Temporary(4 * gradient.numel())] if query.dtype is torch.float32 else []
+    return Needs(copy, results, product, [sums, rounded(_tiles, rows, length, size)])
+
+
+def _padded_rows(rows: int, length: int, multiple: int, width: int) -> int:
+    return 4 * rows * -(-length // multiple) * multiple * width
+
+
+def _tiles(rows: int, length: int, size: int) -> int:
+    return rows * -(-length // TILE) * -(-size // TILE) * (4 * TILE * TILE + 16)
+
+
+def _like(tensor: Any) -> Layout:
+    twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+    return Layout.of(torch.empty_like(twin))
+
+
+def _heads_inside(shape: Any, dtype: Any) -> Layout:
+    """Laid out as (batch, length, heads, size), and seen as (batch, heads, length, size)."""
+    batch, heads, length, size = shape
+    dense = Layout.dense((batch, length, heads, size), dtype)
+    return dense._replace(shape=tuple(shape), stride=tuple(dense.stride[i] for i in (0, 2, 1, 3)))

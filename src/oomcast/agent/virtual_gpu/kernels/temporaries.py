@@ -1,0 +1,176 @@
+"""Memory that CUDA's kernels take for themselves, and give back before they return."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from oomcast.agent.virtual_gpu.journal import Formula
+from oomcast.agent.virtual_gpu.kernels import reductions
+from oomcast.agent.virtual_gpu.machine import machine
+
+aten = torch.ops.aten
+MIB = 2**20
+LIGHT_BLAS_WORKSPACE = MIB
+DIRECT_EMBEDDING_INDICES = 3072  # up to which the gradient needs no sort
+ROWS_PER_PARTIAL_SUM = 10
+
+
+class Temporary(NamedTuple):
+    size: int
+    formula: Formula | None = None
+    shape: tuple[int, ...] = ()
+    dtype: Any = None
+
+
+Temporaries = tuple[Sequence[Temporary], Sequence[Temporary]]  # before the outputs, and after
+Kernel = Callable[[dict[str, Any], list[Any]], Temporaries]
+
+
+def temporaries(op: Any, args: Any, kwargs: dict[str, Any], outputs: list[Any]) -> Temporaries:
+    kernel = _KERNELS.get(op.overloadpacket.__name__) if op.namespace == "aten" else None
+    if kernel is None:
+        return (), ()
+    names = (argument.name for argument in op._schema.arguments)
+    return kernel(dict(zip(names, args, strict=False), **kwargs), outputs)
+
+
+def rounded(function: Callable[..., int], *arguments: int) -> Temporary:
+    return Temporary(function(*arguments), (function, arguments))
+
+
+def blas_workspace() -> int:
+    """cuBLAS keeps one for each thread and stream (`CublasHandlePool.cpp`)."""
+    if parts := re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", "")):
+        return sum(int(size) * 1024 * int(count) for size, count in parts)
+    card = machine.card
+    if card.vendor == "amd":
+        return (128 if card.capability >= (9, 4) else 32) * MIB
+    return 32 * MIB if card.capability >= (9, 0) else 8 * MIB + 128 * 1024
+
+
+def _like(tensor: Any, dtype: Any = None) -> Temporary:
+    dtype = dtype or tensor.dtype
+    return Temporary(tensor.numel() * dtype.itemsize, None, tuple(tensor.shape), dtype)
+
+
+def _packed(*tensors: Any) -> list[Temporary]:
+    return [_like(tensor) for tensor in tensors if not tensor.is_contiguous()]
+
+
+def _reduction(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
+    source, dtype = given["self"], outputs[0].dtype
+    widens = source.dtype in (torch.float16, torch.bfloat16) and dtype is torch.float32
+    cast = [] if dtype is source.dtype or widens else [_like(source, dtype)]
+    accumulator = max(dtype.itemsize, 4)
+    staging = reductions.staging(source, given.get("dim"), accumulator)
+    return (), [*cast, *(rounded(function, *arguments) for function, arguments in staging)]
+
+
+def _softmax(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
+    return (), _packed(given["self"])
+
+
+def _softmax_backward(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
+    return (), [_like(given["output"])]  # the product of the gradient and the output
+
+
+def _log_softmax_backward(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
+    return (), _packed(given["grad_output"], given["output"])
+
+
+def _safe_softmax(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
+    return [_like(outputs[0]), _like(outputs[0], torch.bool)], ()
+
+
+def _logsumexp(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
+    return (), [_like(outputs[0]), _like(given["self"])]
+
+
+def _normalization(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
+    return _packed(given["input"]), ()
+
+
+def _normalization_backward(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
+    return _packed(given["input"], given["grad_out"]), ()
+
+
+def _matmul(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
+    """cuBLAS reads a matrix by rows or by columns, and any other layout is copied."""
+
+    def readable(matrix: Any) -> bool:
+        (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride()[-2:]
+        by_rows = across == 1 and down >= columns
+        return bool(by_rows or (down == 1 and across >= rows) or 1 in (rows, columns))
+
+    factors = [value for value in given.values() if isinstance(value, torch.Tensor)][-2:]
+    return (), [_like(matrix) for matrix in factors if not readable(matrix)]
+
+
+def _index(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
+    """The kernel wants its indices broadcast, and all with the same strides."""
+    indices = [index for index in given["indices"] if index is not None]
+    indices = torch.broadcast_tensors(*indices) if len(indices) > 1 else []
+    return _packed(*indices) if len({index.stride() for index in indices}) > 1 else (), ()
+
+
+def _sort(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
+    return (), [_like(output) for output in outputs]  # a radix sort's second buffers
+
+
+def _masked_scatter(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
+    target = given["self"]
+    whole = given["mask"].shape == target.shape and given["mask"].is_contiguous()
+    return (), [*([] if whole else [_like(target, torch.bool)]), _like(target, torch.int64)]
+
+
+def _embedding_backward(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
+    width, indices = given["grad_output"].shape[-1], given["indices"].numel()
+    sums = rounded(_partial_sums, indices, given["num_weights"], width)
+    return _packed(given["grad_output"]), [rounded(_sorted_indices, indices), sums]
+
+
+def _sorted_indices(indices: int) -> int:
+    return 0 if indices <= DIRECT_EMBEDDING_INDICES else 16 * indices
+
+
+def _partial_sums(indices: int, rows: int, width: int) -> int:
+    if indices <= DIRECT_EMBEDDING_INDICES:
+        return 0
+    return (indices // ROWS_PER_PARTIAL_SUM + min(indices, rows)) * width * 4
+
+
+_KERNELS: dict[str, Kernel] = {
+    **dict.fromkeys(("sum", "mean", "nansum", "prod", "linalg_vector_norm"), _reduction),
+    **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm"), _matmul),
+    **dict.fromkeys(("_softmax", "_log_softmax"), _softmax),
+    **dict.fromkeys(("native_layer_norm", "_fused_rms_norm"), _normalization),
+    "native_layer_norm_backward": _normalization_backward,
+    "_softmax_backward_data": _softmax_backward,
+    "_log_softmax_backward_data": _log_softmax_backward,
+    "_safe_softmax": _safe_softmax,
+    "logsumexp": _logsumexp,
+    "index": _index,
+    "sort": _sort,
+    "masked_scatter": _masked_scatter,
+    "embedding_dense_backward": _embedding_backward,
+}
+
+
+def _histogram(source: Any, bins: int = 100, *limits: Any, **named: Any) -> Any:
+    return source.new_empty(bins)
+
+
+def _grouped_mm(left: Any, right: Any, offs: Any = None, bias: Any = None, out: Any = None) -> Any:
+    groups = [len(offs if left.dim() == 2 else left)] if left.dim() == right.dim() else []
+    return left.new_empty((*groups, left.shape[-2], right.shape[-1]), dtype=out or left.dtype)
+
+
+# Ops whose meta kernel refuses what CUDA accepts.
+SHAPES: dict[Any, Callable[..., Any]] = {aten.histc.default: _histogram}
+if hasattr(aten, "_grouped_mm"):
+    SHAPES[aten._grouped_mm.default] = _grouped_mm

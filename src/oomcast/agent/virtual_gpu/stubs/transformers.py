@@ -1,0 +1,141 @@
+"""transformers: a model is loaded from its config alone, by the real loading code."""
+
+from __future__ import annotations
+
+import copy
+import glob
+import inspect
+import json
+import os
+import sys
+import tempfile
+import weakref
+from typing import Any
+
+import torch
+
+from oomcast.agent import patching
+from oomcast.agent.virtual_gpu.machine import machine
+from oomcast.agent.virtual_gpu.stubs import quantized, safetensors
+from oomcast.common.catalog.models import find_model
+
+HUB_OPTIONS = ("cache_dir", "local_files_only", "token", "revision", "subfolder")
+
+loaded: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # to checkpoint dtypes
+_declared: dict[str, Any] = {}  # each config's dtype, before the job's own options replace it
+_stored: list[Any] = []
+
+
+def install() -> None:
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # threads would only shuffle the allocations
+    if machine.compute:
+        return
+    patching.when_imported("transformers.modeling_utils")(_patch_loading)
+    patching.when_imported("transformers.configuration_utils")(_patch_configs)
+    patching.when_imported("transformers.quantizers.auto")(quantized.patch)
+
+
+def _patch_configs(module: Any) -> None:
+    base = getattr(module, "PreTrainedConfig", None) or module.PretrainedConfig
+
+    @patching.wrap(base, "_get_config_dict")
+    def _(original: Any, cls: Any, name: Any, **kwargs: Any) -> Any:
+        try:
+            found, unused = original(cls, name, **dict(kwargs))
+        except OSError:  # gated, or no network
+            known = None if os.path.exists(name) else find_model(str(name), exact=True)
+            if known is None or os.path.isabs(name) or str(name).startswith("."):
+                raise
+            machine.note("assumption", "bundled", model=str(name))
+            folder = tempfile.mkdtemp()
+            with open(os.path.join(folder, "config.json"), "w") as file:
+                json.dump(known.config(), file)
+            found, unused = original(cls, folder, **{**kwargs, "subfolder": ""})
+        _declared[str(name)] = found.get("dtype") or found.get("torch_dtype")
+        return found, unused
+
+
+def _patch_loading(module: Any) -> None:
+    resolves = hasattr(module, "_get_resolved_checkpoint_files")  # from 4.50
+
+    @patching.wrap(module, "_get_resolved_checkpoint_files", optional=True)
+    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
+        """The config as the job amended it is known only to the caller."""
+        frame = inspect.currentframe()
+        while frame and frame.f_code.co_name != "from_pretrained":
+            frame = frame.f_back
+        caller = frame.f_locals if frame else {}
+        name = caller.get("pretrained_model_name_or_path")
+        if name is None or "config" not in caller or caller.get("gguf_file"):
+            return original(*args, **kwargs)
+        extra = caller.get("model_args", ()), caller.get("model_kwargs", {})
+        return [_stand_in(caller["cls"], caller["config"], str(name), *extra)], None
+
+    @patching.wrap(module.PreTrainedModel, "from_pretrained")
+    def _(original: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
+        name, *rest = args or [kwargs.pop("pretrained_model_name_or_path")]
+        if resolves or name is None:
+            result = original(cls, name, *rest, **kwargs)
+        else:
+            result = _load_from_stand_in(original, cls, str(name), rest, kwargs)
+        loaded[result[0] if isinstance(result, tuple) else result] = _stored and _stored.pop()
+        return result
+
+
+def _load_from_stand_in(original: Any, cls: Any, name: str, args: Any, kwargs: Any) -> Any:
+    config = kwargs.get("config")
+    if not hasattr(config, "to_dict"):
+        hub = {key: kwargs[key] for key in HUB_OPTIONS if key in kwargs}
+        config = cls.config_class.from_pretrained(config or name, **hub)
+        for key in kwargs.keys() - {"torch_dtype", "quantization_config", "config"}:
+            if hasattr(config, key):
+                setattr(config, key, kwargs[key])
+    folder = os.path.dirname(_stand_in(cls, config, name, args, {}))
+    config.to_json_file(os.path.join(folder, "config.json"))
+    options = {**kwargs, "subfolder": "", "variant": None, "use_safetensors": True}
+    result = original(cls, folder, *args, **options)
+    model = result[0] if isinstance(result, tuple) else result
+    model.name_or_path = model.config._name_or_path = name
+    return result
+
+
+def _stand_in(cls: Any, config: Any, name: str, args: Any, kwargs: Any) -> str:
+    """A checkpoint with a header and nothing else. Returns its path."""
+    dtype = _stored_dtype(config, name)
+    _stored[:] = [dtype]
+    model = _skeleton(cls, config, args, kwargs)
+    quantized.pack(model, getattr(config, "quantization_config", None))
+    tensors, seen = {}, set()
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        if isinstance(tensor, torch.Tensor) and id(tensor) not in seen:  # tied ones are saved once
+            seen.add(id(tensor))
+            code = safetensors.CODES[dtype if tensor.is_floating_point() else tensor.dtype]
+            tensors[key] = code, tensor.shape
+    path = os.path.join(tempfile.mkdtemp(), "model.safetensors")
+    safetensors.write_header(path, tensors)
+    return path
+
+
+def _skeleton(cls: Any, config: Any, args: Any, kwargs: Any) -> Any:
+    """The class that was saved, so that a new head is initialised just as it really would be."""
+    config = copy.deepcopy(config)
+    config._attn_implementation = "eager"
+    saved = getattr(sys.modules[cls.__module__], (config.architectures or [""])[0], None)
+    with torch.device("meta"):
+        if isinstance(saved, type) and getattr(saved, "config_class", None) is type(config):
+            return saved(config) if saved is not cls else cls(config, *args, **kwargs)
+        return cls(config, *args, **kwargs)
+
+
+def _stored_dtype(config: Any, name: str) -> Any:
+    dtype = _declared.get(name, vars(config).get("dtype") or vars(config).get("torch_dtype"))
+    dtype = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    if isinstance(dtype, torch.dtype):
+        return dtype
+    for path in sorted(glob.glob(os.path.join(glob.escape(name), "*.safetensors")))[:1]:
+        try:
+            codes = [entry.get("dtype") for entry in safetensors.read_header(path).values()]
+        except ValueError:  # such as a Git LFS pointer
+            break
+        return next((safetensors.DTYPES[c] for c in codes if c in ("F16", "BF16")), torch.float32)
+    return torch.float32

@@ -1,0 +1,69 @@
+"""Triton: a kernel allocates nothing, so its launch is skipped and its wrapper does the rest."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+import torch
+
+from oomcast.agent import patching
+from oomcast.agent.virtual_gpu.machine import machine
+from oomcast.agent.virtual_gpu.tensor import storage_info
+from oomcast.agent.virtual_gpu.thread_state import here
+
+
+def install() -> None:
+    @patching.when_imported("triton.runtime.jit")
+    def _(module: Any) -> None:
+        patching.replace(module.JITFunction, "run", _launch)
+
+    @patching.when_imported("triton.runtime.autotuner")
+    def _(module: Any) -> None:
+        patching.replace(module.Autotuner, "run", _launch)
+
+    @patching.when_imported("triton.runtime.driver")
+    def _(module: Any) -> None:
+        if hasattr(module.driver, "set_active"):
+            module.driver.set_active(_Driver())
+
+
+def _launch(kernel: Any, *args: Any, **kwargs: Any) -> None:
+    if machine.compute:
+        raise NotImplementedError("The virtual GPU cannot compute a Triton kernel")
+    storage_info.written_natively([*args, *kwargs.values()])
+
+
+class _Driver:
+    """Libraries ask it about the card, some while they are being imported."""
+
+    def __init__(self) -> None:
+        self.utils = self
+
+    def get_current_device(self) -> int:
+        return here.device
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_current_target(self) -> Any:
+        major, minor = machine.card.capability
+        return types.SimpleNamespace(backend="cuda", arch=10 * major + minor, warp_size=32)
+
+    def get_active_torch_device(self) -> Any:
+        return torch.device("cuda", here.device)
+
+    def get_device_interface(self) -> Any:
+        return torch.cuda
+
+    def get_benchmarker(self) -> Any:
+        return lambda *args, **kwargs: 0.0
+
+    def get_device_properties(self, device: int) -> dict[str, int]:
+        card = torch.cuda.get_device_properties(device)
+        return {
+            "max_shared_mem": card.shared_memory_per_block_optin,
+            "multiprocessor_count": card.multi_processor_count,
+            "max_num_regs": card.regs_per_multiprocessor,
+            "warpSize": card.warp_size,
+        }

@@ -1,0 +1,1 @@
+"""Fake GPU tensors: CPU tensors with real shapes, and with storage that is never touched."""

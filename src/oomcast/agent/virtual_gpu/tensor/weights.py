@@ -1,0 +1,76 @@
+"""Weights that PyTorch itself would read from a file, or initialise."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import re
+import zipfile
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from oomcast.agent import patching
+from oomcast.agent.virtual_gpu import torch_private
+from oomcast.agent.virtual_gpu.cuda import generators
+from oomcast.agent.virtual_gpu.dispatch import contents
+from oomcast.agent.virtual_gpu.dispatch.inputs import index_of
+from oomcast.agent.virtual_gpu.machine import machine
+from oomcast.agent.virtual_gpu.tensor import storage_info
+from oomcast.agent.virtual_gpu.tensor.moves import as_device
+from oomcast.agent.virtual_gpu.tensor.storage_info import Tag
+
+# The keys of a state dict. Other floats in a file may be a dataset, whose values are kept.
+WEIGHT_KEY = re.compile(r"weight|bias|embed|lora_|exp_avg|momentum|state|param|partition")
+
+
+def install() -> None:
+    patching.wrap(torch, "load")(_load)
+    patching.wrap(torch.nn.init, "_no_grad_trunc_normal_")(_truncated_normal)
+
+
+def _truncated_normal(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """It may draw until every value is in range, which hollow values never are."""
+    if not storage_info.is_hollow(tensor):
+        return original(tensor, *args, **kwargs)
+    if not tensor.is_cuda:
+        generators.lose_order()
+    return tensor
+
+
+def _load(original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(map_location, (str, torch.device)) and str(map_location) == "meta":
+        return original(f, map_location, *args, **kwargs)
+    if not machine.compute and isinstance(f, (str, os.PathLike)) and zipfile.is_zipfile(f):
+        f = os.fspath(f)
+        kwargs["mmap"] = "mmap" in inspect.signature(original).parameters  # no page is read
+
+    def place(storage: Any, saved: str) -> Any:
+        if callable(map_location):
+            wanted = "cpu"  # nearly always `lambda storage, _: storage`
+        elif isinstance(map_location, Mapping):
+            wanted = map_location.get(saved, saved)
+        else:
+            wanted = saved if map_location is None else map_location
+        if (gpu := index_of(as_device(wanted))) >= 0:
+            storage.tag = Tag(gpu)
+            storage.tag.charge(storage.nbytes(), "load")
+        return storage
+
+    loaded = original(f, place, *args, **kwargs)
+    if not machine.compute:
+        with torch_private.without_function_mode(), torch_private.without_dispatch_mode():
+            _hollow_out(loaded, False)
+    return loaded
+
+
+def _hollow_out(value: Any, is_weight: bool) -> None:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            _hollow_out(item, is_weight or bool(WEIGHT_KEY.search(str(key))))
+    elif isinstance(value, (list, tuple)) and is_weight:
+        for item in value:
+            _hollow_out(item, is_weight)
+    elif is_weight and isinstance(value, torch.Tensor):
+        contents.hollow_weight(value)

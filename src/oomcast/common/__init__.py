@@ -1,0 +1,1 @@
+"""Code that both processes use. It imports the standard library only."""

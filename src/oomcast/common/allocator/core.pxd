@@ -1,0 +1,44 @@
+cimport cython
+
+from oomcast.common.allocator.blocks cimport Block, Pool
+
+cdef long long SMALLEST, SMALL_REQUEST, SMALL_SEGMENT, MEDIUM_REQUEST
+
+
+@cython.final
+cdef class Allocator:
+    cdef public long long capacity, allocated, reserved, peak_allocated, peak_reserved
+    cdef public long long retries, overdrafts
+    cdef public bint streams_keep_up, overdraw
+    cdef public object settings, limit
+    cdef object _addresses
+    cdef Pool _small, _large
+    cdef dict _pools, _handles
+    cdef list _waiting
+    cdef long long _searches, _ranges, _max_split, _max_waste, _large_segment
+    cdef bint _expandable, _divides
+
+    @cython.locals(pool=Pool, block=Block, spare=cython.longlong)
+    cpdef Block take(self, long long size, long long stream)
+    cpdef give(self, Block block)
+    cpdef share(self, Block block, long long stream)
+    @cython.locals(pool=Pool, block=Block)
+    cpdef empty_cache(self)
+    @cython.locals(step=cython.longlong, power=cython.longlong, divisions=cython.longlong)
+    cdef long long _round(self, long long size)
+    cdef Pool _side_pool(self, long long stream, bint small)
+    cdef _cache(self, Block block)
+    cdef _recycle(self, Block block)
+    @cython.locals(blocks=list, index=Py_ssize_t, block=Block)
+    cdef Block _reuse(self, Pool pool, long long size)
+    cdef _release(self, Block block)
+    cdef _release_oversized(self, Pool pool, long long size)
+    @cython.locals(block=Block, hole=Block)
+    cdef Block _expand(self, Pool pool, long long size, bint forced)
+    @cython.locals(block=Block, start=Block)
+    cdef Block _lowest_room(self, Pool pool, long long size, long long page)
+    @cython.locals(pool=Pool, head=Block)
+    cdef _unmap(self, Block block)
+
+
+cdef long long _reach(Block block)

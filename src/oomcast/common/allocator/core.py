@@ -1,0 +1,324 @@
+"""The decisions of `c10/cuda/CUDACachingAllocator.cpp`, for one card.
+
+This is plain Python. Where a C compiler exists, `core.pxd` gives it C types and it is compiled.
+"""
+
+from __future__ import annotations
+
+from oomcast.common.allocator.addresses import Addresses, DriverAddresses
+from oomcast.common.allocator.blocks import Block, Pool
+from oomcast.common.allocator.settings import INTERVALS, Settings
+
+SMALLEST = 512
+SMALL_REQUEST = 2**20
+SMALL_SEGMENT = 2 * 2**20
+MEDIUM_REQUEST = 10 * 2**20
+EXPANDABLE_RANGE = 2**50  # more than any job needs, so that a forecast can go past the limit
+
+
+class OutOfMemory(Exception):
+    """`requested` is the segment size, which is what PyTorch's "Tried to allocate" shows."""
+
+    def __init__(self, requested: int) -> None:
+        super().__init__(requested)
+        self.requested = requested
+
+
+class Allocator:
+    """`capacity` is what the card can give; `limit` is a cap set as a memory fraction.
+
+    A block that was used on another stream is reusable only after `synchronize`, unless
+    `streams_keep_up` is set. With `overdraw` set, a request that fails is served all the same.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        capacity: int,
+        limit: int | None = None,
+        addresses: Addresses | None = None,
+    ) -> None:
+        self.capacity = capacity
+        self.allocated = self.reserved = self.peak_allocated = self.peak_reserved = 0
+        self.retries = 0
+        self.streams_keep_up = self.overdraw = False
+        self.overdrafts = 0
+        self._addresses = addresses or DriverAddresses()
+        self._small, self._large = Pool(0, True), Pool(0, False)
+        self._pools = {(0, False): self._large, (0, True): self._small}
+        self._handles: dict[int, Block] = {}
+        self._waiting: list[Block] = []
+        self._searches = 0  # of the large pools: the clock by which cached blocks age
+        self._ranges = 0
+        self.set_limit(limit)
+        self.configure(settings)
+
+    def configure(self, settings: Settings) -> None:
+        self.settings = settings
+        self._expandable = settings.expandable_segments
+        self._max_split = settings.max_split_size
+        self._max_waste = settings.max_non_split_rounding
+        self._large_segment = settings.large_segment_size
+        self._divides = max(settings.roundup_power2_divisions) > 1
+
+    def set_limit(self, limit: int | None) -> None:
+        self.limit = limit
+
+    def reset_peaks(self) -> None:
+        self.peak_allocated, self.peak_reserved = self.allocated, self.reserved
+
+    def malloc(self, size: int, stream: int = 0) -> int:
+        """Returns a handle, which is the block's address."""
+        block = self.take(size, stream)
+        self._handles[block.address] = block
+        return block.address
+
+    def free(self, handle: int) -> None:
+        self.give(self._handles.pop(handle))
+
+    def record_stream(self, handle: int, stream: int) -> None:
+        self.share(self._handles[handle], stream)
+
+    def synchronize(self, except_last: int = 0) -> None:
+        """Waiting for an event leaves out the blocks that were freed after it."""
+        done = max(len(self._waiting) - except_last, 0)
+        for block in self._waiting[:done]:
+            self._recycle(block)
+        del self._waiting[:done]
+
+    def empty_cache(self) -> None:
+        self.synchronize()
+        for pool in self._pools.values():
+            for block in pool.blocks[:]:
+                if block.expandable:
+                    self._unmap(block)
+                elif block.before is None and block.after is None:
+                    self._release(block)
+
+    def take(self, size: int, stream: int) -> Block:
+        """`malloc`, for callers that keep the block itself."""
+        size = self._round(size)
+        if stream == 0:
+            pool = self._small if size <= SMALL_REQUEST else self._large
+        else:
+            pool = self._side_pool(stream, size <= SMALL_REQUEST)
+        block = self._reuse(pool, size)
+        if block is None:
+            block = self._grow(pool, size)
+        spare = block.size - size
+        if pool.small or self._expandable:
+            if spare >= SMALLEST:
+                self._cache(pool.split(block, size))
+        elif spare > SMALL_REQUEST and size < self._max_split:
+            self._cache(pool.split(block, size))
+        block.busy = True
+        self.allocated += block.size
+        if self.allocated > self.peak_allocated:
+            self.peak_allocated = self.allocated
+        return block
+
+    def give(self, block: Block) -> None:
+        self.allocated -= block.size
+        if block.shared and not self.streams_keep_up:
+            self._waiting.append(block)
+        else:
+            self._recycle(block)
+
+    def share(self, block: Block, stream: int) -> None:
+        if stream != block.pool.stream:
+            block.shared = True
+
+    def segment_size(self, size: int) -> int:
+        size = self._round(size)
+        if size <= SMALL_REQUEST:
+            return SMALL_SEGMENT
+        if size < MEDIUM_REQUEST:
+            return self._large_segment
+        return (size + SMALL_SEGMENT - 1) // SMALL_SEGMENT * SMALL_SEGMENT
+
+    def _round(self, size: int) -> int:
+        step = SMALLEST
+        if self._divides and size > SMALLEST:
+            power = 0
+            while size >> (power + 1):
+                power += 1
+            table = self.settings.roundup_power2_divisions
+            divisions = table[min(max(power - 20, 0), INTERVALS - 1)]
+            if divisions > 1 and size > SMALLEST * divisions:
+                step = (step << (power - 9)) // divisions
+        return max((size + step - 1) & -step, SMALLEST)
+
+    def _side_pool(self, stream: int, small: bool) -> Pool:
+        if (stream, small) not in self._pools:
+            self._pools[stream, small] = Pool(stream, small)
+        return self._pools[stream, small]
+
+    def _cache(self, block: Block) -> None:
+        block.cached_at = self._searches
+        block.pool.add(block)
+
+    def _recycle(self, block: Block) -> None:
+        block.busy = block.shared = False
+        block.pool.merge(block)
+        self._cache(block)
+
+    def _reuse(self, pool: Pool, size: int) -> Block | None:
+        if not pool.small:
+            self._searches += 1
+        blocks = pool.blocks
+        index = pool.search(size, 0)
+        if self._expandable:  # a hole inside is better than the end that can grow
+            while index + 1 < len(blocks) and _reach(blocks[index + 1]) < _reach(blocks[index]):
+                index += 1
+        elif self._ranges:  # the setting was turned off as the job ran
+            while index < len(blocks) and blocks[index].expandable:
+                index += 1
+        if index == len(blocks):
+            return None
+        block = blocks[index]
+        if block.size >= (self._max_split if size < self._max_split else size + self._max_waste):
+            return None
+        blocks.pop(index)
+        return block
+
+    def _grow(self, pool: Pool, size: int) -> Block:
+        if self.limit is not None and self.settings.garbage_collection_threshold:
+            self._collect(int(self.settings.garbage_collection_threshold * self.limit))
+        block = self._reserve(pool, size, False)
+        if block is None and self._release_oversized(pool, size):
+            block = self._reserve(pool, size, False)
+        if block is None:
+            self.empty_cache()
+            self.retries += 1
+            block = self._reserve(pool, size, False)
+        if block is None and self.overdraw:
+            self.overdrafts += 1
+            block = self._reserve(pool, size, True)
+        if block is None:
+            raise OutOfMemory(self.segment_size(size))
+        return block
+
+    def _reserve(self, pool: Pool, size: int, forced: bool) -> Block | None:
+        segment = self.segment_size(size)
+        if not forced and self.limit is not None and self.reserved + segment > self.limit:
+            return None
+        if self._expandable:
+            return self._expand(pool, size, forced)
+        if not self._charge(segment, forced):
+            return None
+        return Block(pool, self._addresses.take(segment), segment)
+
+    def _charge(self, size: int, forced: bool) -> bool:
+        if not forced and self.reserved + size > self.capacity:
+            return False
+        self.reserved += size
+        self.peak_reserved = max(self.peak_reserved, self.reserved)
+        return True
+
+    def _release(self, block: Block) -> None:
+        block.pool.remove(block)
+        self.reserved -= block.size
+        self._addresses.give_back(block.address, block.size)
+
+    def _release_oversized(self, pool: Pool, size: int) -> bool:
+        wanted = max(size, self._max_split)
+        whole = []
+        for block in pool.blocks[pool.search(self._max_split, 0) :]:
+            if _is_segment(block):
+                if block.size >= wanted:
+                    self._release(block)
+                    return True
+                whole.append(block)
+        while whole and wanted > 0:
+            block = whole.pop()
+            wanted -= block.size
+            self._release(block)
+        return wanted <= 0
+
+    def _collect(self, threshold: int) -> None:
+        """Release the older half of the unused segments, again and again, down to `threshold`."""
+        idle = []
+        for pool in self._pools.values():
+            for block in pool.blocks:
+                if not pool.small and _is_segment(block):
+                    idle.append(block)
+        while idle and self.reserved > threshold:
+            total = 0
+            for block in idle:
+                total += block.cached_at
+            count, younger = len(idle), []
+            for block in idle:
+                if block.cached_at * count <= total:
+                    self._release(block)
+                else:
+                    younger.append(block)
+            idle = younger
+
+    def _expand(self, pool: Pool, size: int, forced: bool) -> Block | None:
+        page = SMALL_SEGMENT if pool.small else self._large_segment
+        block = self._lowest_room(pool, size, page)
+        while not block.mapped or block.size < size:
+            missing = size - block.size if block.mapped else size
+            hole = block.after if block.mapped else block
+            pages = min((missing + page - 1) // page * page, hole.size)
+            if not self._charge(pages, forced):
+                return None
+            pool.unmapped.remove(hole)
+            if pages < hole.size:
+                pool.unmapped.append(pool.split(hole, pages))
+            hole.mapped = True
+            self._recycle(hole)
+            block = hole
+        pool.remove(block)
+        return block
+
+    def _lowest_room(self, pool: Pool, size: int, page: int) -> Block:
+        """The first stretch of free and unmapped space that could hold `size` bytes."""
+        if not pool.unmapped:
+            self._ranges += 1
+            start = Block(pool, self._ranges * 2 * (EXPANDABLE_RANGE // page * page), 0)
+            start.size, start.mapped, start.expandable = EXPANDABLE_RANGE, False, True
+            pool.unmapped.append(start)
+        pool.unmapped.sort(key=_address)
+        for start in pool.unmapped:
+            if start.before is not None and not start.before.busy:
+                start = start.before
+            block, room = start, 0
+            while block is not None and not block.busy and room < size:
+                room += block.size
+                block = block.after
+            if room >= size:
+                return start
+        raise OutOfMemory(size)
+
+    def _unmap(self, block: Block) -> None:
+        pool = block.pool
+        page = SMALL_SEGMENT if pool.small else self._large_segment
+        start = (block.address + page - 1) // page * page
+        end = (block.address + block.size) // page * page
+        if start >= end:
+            return
+        pool.remove(block)
+        if start > block.address:
+            head, block = block, pool.split(block, start - block.address)
+            self._cache(head)
+        if block.size > end - start:
+            self._cache(pool.split(block, end - start))
+        self.reserved -= block.size
+        block.mapped = False
+        pool.merge(block)
+        pool.unmapped.append(block)
+
+
+def _reach(block: Block) -> int:
+    if block.after is not None and not block.after.mapped:
+        return int(block.size + block.after.size)
+    return block.size
+
+
+def _is_segment(block: Block) -> bool:
+    return block.before is None and block.after is None and not block.expandable
+
+
+def _address(block: Block) -> int:
+    return block.address

@@ -1,0 +1,95 @@
+"""The options of `PYTORCH_CUDA_ALLOC_CONF`, as `c10/core/AllocatorConfig.cpp` reads them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from oomcast.common.errors import InputError
+from oomcast.common.messages.text import text as message
+
+MIB = 2**20
+UNLIMITED = 2**62
+INTERVALS = 16  # of `roundup_power2_divisions`: one for each doubling from 1 MiB
+VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+
+
+def settings_text(environ: Mapping[str, str]) -> str:
+    """The first variable that is set wins, without merging."""
+    return next((environ[name] for name in VARIABLES if name in environ), "")
+
+
+@dataclass(frozen=True)
+class Settings:
+    expandable_segments: bool = False
+    max_split_size: int = UNLIMITED
+    max_non_split_rounding: int = 20 * MIB
+    large_segment_size: int = 20 * MIB
+    garbage_collection_threshold: float = 0.0
+    roundup_power2_divisions: tuple[int, ...] = (0,) * INTERVALS
+    per_process_memory_fraction: float = 1.0
+    backend: str = "native"
+
+    @classmethod
+    def parse(cls, text: str) -> Settings:
+        """Options that do not bear on GPU memory, such as those for pinned memory, are skipped."""
+        values = {}
+        for option in re.findall(r"(?:\[[^\]]*\]|[^,])+", "".join(text.split())):
+            key, colon, value = option.partition(":")
+            try:
+                if not colon:
+                    raise ValueError(option)
+                if key in _READERS:
+                    values[key.removesuffix("_mb")] = _READERS[key](value)
+            except (ValueError, KeyError) as error:
+                raise InputError(message("allocator.invalid", option=option)) from error
+        return cls(**values)
+
+
+def _megabytes(value: str) -> int:
+    if int(value) < 20:
+        raise ValueError(value)
+    return min(int(value) * MIB, UNLIMITED)
+
+
+def _share(value: str) -> float:
+    if not 0 <= float(value) <= 1:
+        raise ValueError(value)
+    return float(value)
+
+
+def _power_of_two(value: str) -> int:
+    number = int(value)
+    if number < 0 or number & (number - 1):
+        raise ValueError(value)
+    return number
+
+
+def _divisions(value: str) -> tuple[int, ...]:
+    if not value.startswith("["):
+        return (_power_of_two(value),) * INTERVALS
+    table, last = [0] * INTERVALS, -1
+    for entry in value.strip("[]").split(","):
+        megabytes, count = entry.split(":")
+        if megabytes == ">":
+            span = range(max(last, 0) + 1, INTERVALS)
+        else:
+            index = min(max(_power_of_two(megabytes).bit_length() - 1, 0), INTERVALS - 1)
+            span, last = range(0 if last < 0 else index, index + 1), index
+        for interval in span:
+            table[interval] = _power_of_two(count)
+    return tuple(table)
+
+
+_READERS: dict[str, Callable[[str], Any]] = {
+    "expandable_segments": {"True": True, "False": False}.__getitem__,
+    "max_split_size_mb": _megabytes,
+    "max_non_split_rounding_mb": _megabytes,
+    "large_segment_size_mb": _megabytes,
+    "garbage_collection_threshold": _share,
+    "roundup_power2_divisions": _divisions,
+    "per_process_memory_fraction": _share,
+    "backend": str,
+}

@@ -1,0 +1,57 @@
+"""Records of changes to a job: those that were made from outside, and those that are advised."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from oomcast.common.messages.text import Text
+
+
+@dataclass
+class Asked:
+    """The job as the person gave it. `Started` has the command after `--set` was applied."""
+
+    command: list[str]
+    recipe: list[str] | None = None  # `--model` and its options
+    changes: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Applied:
+    """Written by the agent: this override reached the job."""
+
+    key: str
+
+
+@dataclass
+class Fix:
+    """A change that was forecast to fit over the whole run."""
+
+    title: Text
+    changes: dict[str, Any]  # by the names that `--set` takes
+    paste: list[str]  # lines in the job's own keys
+    needs: int  # the peak allocated on the fullest card, and the overhead outside PyTorch
+    slowdown: float  # estimated time as a multiple of today's
+    same_training: bool
+    caveats: list[Text] = field(default_factory=list)
+    tight: bool = False
+    command: list[str] | None = None  # the mended command, where no file needs editing
+
+
+@dataclass
+class Searched:
+    """The search for fixes has ended."""
+
+    forecasts: int
+
+
+@dataclass
+class Most:
+    """The largest `batch`, longest `length` or smallest `card` that was forecast to fit."""
+
+    what: str
+    value: int | str | None  # None: nothing that was tried fits
+    needs: int = 0
+    fails_at: int | str | None = None  # the nearest value that was forecast not to fit
+    note: Text | None = None

@@ -1,0 +1,37 @@
+"""What our process asks of the agent. It travels as a file that `OOMCAST_REQUEST` names."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from oomcast.common.capture.codec import decode
+from oomcast.common.catalog.gpus import Card
+
+VARIABLE = "OOMCAST_REQUEST"
+
+
+@dataclass
+class Request:
+    mode: str = "plan"  # "plan": a dry run behind the write barrier; "run": the real job
+    capture: str = ""  # the file that the agent appends to
+    scratch: str = ""  # where a dry run's writes go
+    card: Card | None = None  # the virtual card; None means the machine's real ones
+    gpus: int | None = None  # None leaves the count to the launcher or CUDA_VISIBLE_DEVICES
+    memory_limit: int | None = None  # the most that PyTorch may reserve on each card
+    compute: bool = False  # the virtual GPU does real arithmetic, on the CPU
+    guard: bool = False
+    guard_options: dict[str, Any] = field(default_factory=dict)
+    overrides: dict[str, Any] = field(default_factory=dict)
+    time_budget: float = 120.0  # seconds for walking the data and executing steps
+    screen: bool = False  # judge on the worst batches alone, without replaying every step
+    every_step: bool = False  # execute each step, and replay none from a template
+    language: str = "en"
+
+    @classmethod
+    def from_environment(cls) -> Request | None:
+        path = os.environ.get(VARIABLE)
+        return decode(cls, json.loads(Path(path).read_bytes())) if path else None

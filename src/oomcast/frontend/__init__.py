@@ -1,0 +1,1 @@
+"""The code of our own process: it launches the job and reports. It never imports torch."""

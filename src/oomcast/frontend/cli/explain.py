@@ -1,0 +1,86 @@
+"""`oomcast explain`."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from oomcast.common.errors import InputError
+from oomcast.common.messages.text import text
+from oomcast.frontend.cli import options
+from oomcast.frontend.explain.inputs import Source, explain
+from oomcast.frontend.report.explanation import to_json
+from oomcast.frontend.report.explanation_text import to_markdown, to_terminal
+
+WIDEST = 100
+
+
+def command(
+    files: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[FILE]...",
+            show_default=False,
+            help="Logs, threads, notebooks, configs or memory snapshots. Default: standard input.",
+        ),
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The model's name, folder or config.json, if the log lacks it."
+        ),
+    ] = None,
+    markdown: Annotated[
+        bool,
+        typer.Option(
+            "--markdown", help="A reply to paste into a thread, with no home folders or tokens."
+        ),
+    ] = False,
+    json: options.Json = None,
+    html: options.Html = None,
+    lang: options.Lang = "",
+) -> None:
+    """Say why a job ran out of memory, from its log or a PyTorch memory snapshot."""
+    names = files or ["-"]
+    options.check_outputs(
+        json, html, "-" if markdown else None, inputs=[*names, "/dev/stdin", model or ""]
+    )
+    if "-" in names and sys.stdin is None:
+        raise InputError(text("explain.empty"))
+    if "-" in names and sys.stdin.isatty():
+        print(text("explain.paste").render(lang), file=sys.stderr)
+    sources: list[Source] = [sys.stdin.buffer if name == "-" else name for name in names]
+    explanation = explain(sources, model)
+    options.write_json(json, to_json(explanation, lang))
+    options.write_html(html, "explanation", explanation)
+    if markdown:
+        print(to_markdown(explanation, lang), end="")
+    elif "-" not in (json, html):
+        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        width = min(shutil.get_terminal_size((WIDEST, 0)).columns - 2, WIDEST)
+        print(to_terminal(explanation, lang, width, colour), end="")
+
+
+def plain_arguments(words: list[str]) -> dict[str, Any] | None:
+    """The arguments of an ordinary command line; None leaves it, and any error in it, to typer.
+
+    Typer's parser imports pydantic, which takes longer than reading a log does.
+    """
+    arguments: dict[str, Any] = {"files": []}
+    remaining = iter(words)
+    for word in remaining:
+        if word in ("--model", "--json", "--html", "--lang"):
+            arguments[word[2:]] = next(remaining, None)
+        elif word == "--markdown":
+            arguments["markdown"] = True
+        elif word == "-" or not word.startswith("-"):
+            arguments["files"].append(word)
+        else:
+            return None
+    if None in arguments.values() or os.name == "nt":  # where typer also expands wildcards
+        return None
+    return {**arguments, "lang": options.choose_language(arguments.get("lang", ""))}

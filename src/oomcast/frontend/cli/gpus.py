@@ -1,0 +1,27 @@
+"""`oomcast gpus`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from oomcast.common.catalog.gpus import CARDS, option_name
+from oomcast.frontend.cli import options
+from oomcast.frontend.plan.local_gpus import parse_gpu
+from oomcast.frontend.report.gpus import print_cards
+
+__all__ = ["command", "parse_gpu"]
+
+
+def command(
+    name: Annotated[str | None, typer.Argument(help="Show only this card.")] = None,
+    json: options.Json = None,
+    lang: options.Lang = "",
+) -> None:
+    """List the cards that --gpu knows, with the memory that PyTorch really sees."""
+    options.check_outputs(json)
+    cards = [parse_gpu(name)[0]] if name else list(CARDS)
+    options.write_json(json, {"gpus": [{**vars(c), "option": option_name(c)} for c in cards]})
+    if json != options.STANDARD_OUTPUT:
+        print_cards(cards, lang)

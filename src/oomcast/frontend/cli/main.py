@@ -1,0 +1,90 @@
+"""The entry point. Errors become a message and an exit code here, and nowhere else."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+from oomcast import __version__
+from oomcast.common.errors import OomcastError
+from oomcast.common.messages.text import Text, text
+from oomcast.frontend.cli import options
+from oomcast.frontend.report.terminal import clean
+
+# Each is the function `command` of the module of that name, imported only when it is needed.
+COMMANDS = ("plan", "explain", "scan", "run", "report", "gpus", "env")
+# These end with someone else's command, whose options are not ours to parse.
+WRAPPERS = ("plan", "run")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"oomcast {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Know before you start whether a fine-tuning job fits, and never lose one to CUDA OOM."""
+
+
+def build(names: Sequence[str] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(
+        no_args_is_help=True,
+        add_completion=len(names) > 1,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(_root)
+    for name in names:
+        module = importlib.import_module(f"oomcast.frontend.cli.{name}")
+        settings = {"allow_interspersed_args": name not in WRAPPERS}
+        summary = (module.command.__doc__ or "").partition("\n")[0]
+        app.command(name, context_settings=settings, short_help=summary)(module.command)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that cannot show Chinese or bars
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        _dispatch(words)
+    except BrokenPipeError:  # `| head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(OomcastError.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except OomcastError as error:
+        _fail(error.message, error.exit_code)
+    except Exception:  # Python's own exit code, 1, would read as "does not fit"
+        traceback.print_exc()
+        _fail(text("cli.bug"), OomcastError.exit_code)
+
+
+def _dispatch(words: list[str]) -> None:
+    if words[:1] == ["explain"]:
+        from oomcast.frontend.cli import explain
+
+        if (arguments := explain.plain_arguments(words[1:])) is not None:
+            explain.command(**arguments)
+            return
+    build(words[:1] if words and words[0] in COMMANDS else COMMANDS)(words, prog_name="oomcast")
+
+
+def _fail(message: Text, exit_code: int) -> NoReturn:
+    print(f"oomcast: {clean(message.render(options.language()))}", file=sys.stderr)
+    sys.exit(exit_code)

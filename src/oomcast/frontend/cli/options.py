@@ -1,0 +1,127 @@
+"""Options that several commands share, and the files that those options name."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from oomcast.common.errors import InputError
+from oomcast.common.messages.text import LANGUAGES, Text, locale_language, text
+
+STANDARD_OUTPUT = "-"
+_language: str | None = None
+
+
+def language() -> str:
+    """The language of this invocation: `--lang`, else the locale's."""
+    return _language or locale_language()
+
+
+def choose_language(value: str) -> str:
+    global _language
+    code = value[:2].lower()
+    _language = code if code in LANGUAGES else None
+    if value and _language is None:
+        raise InputError(text("cli.language", value=value, known=LANGUAGES))
+    return language()
+
+
+# Declare as `lang: Lang = ""`. The command receives "en" or "zh".
+Lang = Annotated[
+    str,
+    typer.Option(
+        "--lang",
+        metavar="en|zh",
+        callback=choose_language,
+        autocompletion=lambda: list(LANGUAGES),
+        is_eager=True,
+        show_default=False,
+        help="The report's language. Default: the locale's.",
+    ),
+]
+Json = Annotated[
+    str | None,
+    typer.Option("--json", metavar="FILE", help="Write the answer as JSON; - for standard output."),
+]
+Html = Annotated[
+    str | None,
+    typer.Option("--html", metavar="FILE", help="Write a report: one page that works offline."),
+]
+
+
+def check_outputs(*outputs: str | Path | None, inputs: Iterable[str | Path] = ()) -> None:
+    """Refuses, before any work, an output that cannot be written or would destroy an input.
+
+    `inputs` may be all the words of a command: those that name no file are passed over.
+    """
+    named = [str(output) for output in outputs if output is not None]
+    if named.count(STANDARD_OUTPUT) > 1:
+        raise InputError(text("cli.output_twice", path=STANDARD_OUTPUT))
+    files = [output for output in named if output != STANDARD_OUTPUT]
+    sources = [name for word in inputs for name in (str(word), str(word).partition("=")[2])]
+    for index, output in enumerate(files):
+        if problem := _why_unwritable(output):
+            raise InputError(text("cli.unwritable", path=output, reason=problem))
+        if os.path.isfile(output) and any(_same_file(output, source) for source in sources):
+            raise InputError(text("cli.output_is_input", path=output))
+        if os.path.realpath(output) in map(os.path.realpath, files[:index]):
+            raise InputError(text("cli.output_twice", path=output))
+
+
+def _why_unwritable(path: str) -> Text | None:
+    folder = os.path.dirname(os.path.abspath(path))
+    if not path or path.endswith(os.sep) or os.path.isdir(path):
+        return text("cli.is_folder")
+    if not os.path.isdir(folder):
+        return text("cli.no_folder", folder=folder)
+    if not os.access(path if os.path.exists(path) else folder, os.W_OK):
+        return text("cli.no_permission")
+    return None
+
+
+def _same_file(first: str, second: str) -> bool:
+    try:
+        return os.path.samefile(first, second)
+    except (OSError, ValueError):
+        return False
+
+
+def write_output(target: str | Path, content: str | bytes) -> None:
+    data = content.encode(errors="replace") if isinstance(content, str) else content
+    if str(target) == STANDARD_OUTPUT:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+        return
+    try:
+        Path(target).write_bytes(data)
+    except OSError as error:
+        raise InputError(text("cli.unwritable", path=str(target), reason=error.strerror)) from error
+
+
+def write_html(target: str | None, page: str, answer: Any) -> None:
+    """Does nothing without a target. `page` is a module of report.html, which is slow to import."""
+    if target is not None:
+        module = importlib.import_module(f"oomcast.frontend.report.html.{page}")
+        write_output(target, module.to_html(answer, language()))
+
+
+def write_json(target: str | Path | None, answer: Any) -> None:
+    """Does nothing without a target. Messages become sentences, and dataclasses objects."""
+    if target is not None:
+        write_output(
+            target, json.dumps(answer, indent=2, ensure_ascii=False, default=_plain) + "\n"
+        )
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Text):
+        return value.render(language())
+    return vars(value) if hasattr(value, "__dataclass_fields__") else str(value)

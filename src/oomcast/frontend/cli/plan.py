@@ -1,0 +1,128 @@
+"""`oomcast plan`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from oomcast.common.errors import InputError
+from oomcast.common.messages.text import text
+from oomcast.frontend.cli import options
+from oomcast.frontend.plan.answer import Question, plan
+from oomcast.frontend.plan.recipe import Recipe
+from oomcast.frontend.plan.settings import parse_changes
+from oomcast.frontend.report.plan_json import to_json
+from oomcast.frontend.report.plan_live import Live
+from oomcast.frontend.report.sizes import parse_size
+
+MOST_SECONDS = 86_400
+
+
+def _option(name: str, metavar: str | None, help: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=help, show_default=False)
+
+
+_WORDS = typer.Argument(metavar="[-- COMMAND | FILE.yaml]", show_default=False)
+_GPU = _option("--gpu", "[Nx]NAME", "4090, 8xA100-80GB, 24GB. Default: this machine's cards.")
+_LIMIT = _option("--memory-limit", "SIZE", "The most that PyTorch may reserve on a card.")
+_RAM = _option("--ram", "SIZE", "Warn when a node needs more RAM than this.")
+_SET = _option("--set", "KEY=VALUE", "What if? For example batch_size=2. Repeatable.")
+_MAX = _option("--max", "WHAT", "Find the largest `batch`, longest `length` or smallest `card`.")
+_GUARD = _option("--guard", None, "Forecast the job as `oomcast run` would run it.")
+_NO_FIXES = _option("--no-fixes", None, "Stop at the verdict.")
+_BUDGET = _option("--time-budget", "SECONDS", "For the steps of each forecast. Default: 120.")
+_EVERY = _option("--every-step", None, "Execute every step, and replay none. Much slower.")
+_CAPTURE = _option("--capture", "FILE", "Keep the record, for `oomcast report`.")
+_OUTPUT = _option("--show-output", None, "Copy the job's own output to standard error.")
+_MODEL = _option("--model", "NAME", "In place of a command: a bundled model, Hub name or folder.")
+_BATCH = _option("--batch", "N", "With --model: rows on each card. Default: 1.")
+_ACCUMULATION = _option("--accumulation", "N", "With --model. Default: 1.")
+_LENGTH = _option("--length", "N", "With --model: tokens in a row. Default: 2048.")
+_LORA = _option("--lora", "RANK", "With --model: on all linear layers. Default: full tuning.")
+_QUANTIZE = _option("--quantize", "4bit|8bit", "With --model and --lora.")
+_PRECISION = _option("--precision", "NAME", "With --model: bf16 (the default), fp16 or fp32.")
+_DTYPE = _option("--dtype", "NAME", "With --model: of the weights. Default: as --precision.")
+_OPTIMIZER = _option("--optimizer", "NAME", "With --model: Trainer's `optim`. Default: AdamW.")
+_ATTENTION = _option("--attention", "NAME", "With --model: sdpa, eager or flash_attention_2.")
+_CHECKPOINTING = _option("--checkpointing/--no-checkpointing", None, "With --model. Default: off.")
+_LIGER = _option("--liger/--no-liger", None, "With --model: fused kernels and loss. Default: off.")
+_PARALLEL = _option("--parallel", "KIND", "With --model: ddp, fsdp, zero1, zero2 or zero3.")
+_OFFLOAD = _option("--offload", "optimizer|all", "With --model: ZeRO's offload to the CPU.")
+_PADDED = _option("--padded/--no-padded", None, "With --model: batches have padding. Default: on.")
+
+
+def command(
+    words: Annotated[list[str] | None, _WORDS] = None,
+    gpu: Annotated[str | None, _GPU] = None,
+    memory_limit: Annotated[str | None, _LIMIT] = None,
+    ram: Annotated[str | None, _RAM] = None,
+    changes: Annotated[list[str] | None, _SET] = None,
+    most: Annotated[list[str] | None, _MAX] = None,
+    guard: Annotated[bool, _GUARD] = False,
+    no_fixes: Annotated[bool, _NO_FIXES] = False,
+    time_budget: Annotated[float, _BUDGET] = Question.time_budget,
+    every_step: Annotated[bool, _EVERY] = False,
+    capture: Annotated[Path | None, _CAPTURE] = None,
+    show_output: Annotated[bool, _OUTPUT] = False,
+    model: Annotated[str | None, _MODEL] = None,
+    batch: Annotated[int | None, _BATCH] = None,
+    accumulation: Annotated[int | None, _ACCUMULATION] = None,
+    length: Annotated[int | None, _LENGTH] = None,
+    lora: Annotated[int | None, _LORA] = None,
+    quantize: Annotated[str | None, _QUANTIZE] = None,
+    precision: Annotated[str | None, _PRECISION] = None,
+    dtype: Annotated[str | None, _DTYPE] = None,
+    optimizer: Annotated[str | None, _OPTIMIZER] = None,
+    attention: Annotated[str | None, _ATTENTION] = None,
+    checkpointing: Annotated[bool | None, _CHECKPOINTING] = None,
+    liger: Annotated[bool | None, _LIGER] = None,
+    parallel: Annotated[str | None, _PARALLEL] = None,
+    offload: Annotated[str | None, _OFFLOAD] = None,
+    padded: Annotated[bool | None, _PADDED] = None,
+    json: options.Json = None,
+    html: options.Html = None,
+    lang: options.Lang = "",
+) -> None:
+    """Will it fit? Runs your unchanged command on a virtual GPU, and changes none of your files.
+
+    \b
+    oomcast plan --gpu 4x4090 -- torchrun --nproc_per_node 4 train.py
+    oomcast plan --gpu A100-80GB train.yaml
+    oomcast plan --gpu 4090 --model Qwen3-8B --lora 16 --batch 4 --length 2048
+
+    Exit code: 0 it fits, 1 it does not, 2 bad input, 3 unknown.
+    """
+    recipe = Recipe(
+        model or "", batch, accumulation, length, lora, quantize, precision, dtype, optimizer,
+        attention, checkpointing, liger, parallel, offload, padded,
+    )  # fmt: skip
+    if not model and (given := [name for name, value in vars(recipe).items() if value]):
+        raise InputError(text("question.needs_model", option=f"--{given[0]}"))
+    if not 0 < time_budget <= MOST_SECONDS:
+        details = {"value": time_budget, "most": MOST_SECONDS}
+        raise InputError(text("question.set_number", key="--time-budget", **details))
+    options.check_outputs(json, html, capture, inputs=words or ())
+    question = Question(
+        command=words or (),
+        recipe=recipe if model else None,
+        gpu=gpu,
+        memory_limit=None if memory_limit is None else parse_size(memory_limit),
+        ram=None if ram is None else parse_size(ram),
+        changes=parse_changes(changes or ()),
+        guard=guard,
+        fixes=not no_fixes,
+        most=[what for words in most or () for what in words.split(",")],
+        time_budget=time_budget,
+        every_step=every_step,
+        capture=capture,
+        show_output=show_output,
+        language=lang,
+    )
+    with Live(lang, quiet=options.STANDARD_OUTPUT in (json, html), bar=not show_output) as live:
+        result = plan(question, live)
+        live.finish(result)
+    options.write_json(json, to_json(result, lang))
+    options.write_html(html, "plan", result)
+    raise typer.Exit(result.exit_code)

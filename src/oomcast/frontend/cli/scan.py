@@ -1,0 +1,126 @@
+"""`oomcast scan`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from oomcast.common.errors import InputError
+from oomcast.common.messages.text import Text, text
+from oomcast.frontend.cli import options
+from oomcast.frontend.plan.recipe import Recipe
+from oomcast.frontend.report.plan_live import Live
+from oomcast.frontend.report.scan import show, to_json
+from oomcast.frontend.report.terminal import console
+from oomcast.frontend.scan.dataset import Options, scan
+
+
+def _option(name: str, metavar: str | None, help: str) -> Any:
+    return typer.Option(*name.split(), metavar=metavar, help=help, show_default=False)
+
+
+_DATA = typer.Argument(metavar="DATA", help="JSON, JSON Lines, CSV, Parquet, text.", readable=False)
+_MODEL = _option("--model", "NAME", "Whose tokenizer: a Hub name or a folder.")
+_CUTOFF = _option("--cutoff --max-length", "N", "The length at which training cuts rows.")
+_OUTPUT = _option("--output -o", "FILE", "Write a new file without the broken and overlong rows.")
+_GPU = _option("--gpu", "[Nx]NAME", "Find the rows that will not fit on this card.")
+_BATCH = _option("--batch", "N", "Rows on each card. Default: 1.")
+_LORA = _option("--lora", "RANK", "With --gpu. Default: full tuning.")
+_QUANTIZE = _option("--quantize", "4bit|8bit", "With --gpu and --lora.")
+_PRECISION = _option("--precision", "NAME", "With --gpu: bf16 (the default), fp16 or fp32.")
+_OPTIMIZER = _option("--optimizer", "NAME", "With --gpu: Trainer's `optim`. Default: AdamW.")
+_ATTENTION = _option("--attention", "NAME", "With --gpu: sdpa, eager or flash_attention_2.")
+_CHECKPOINTING = _option("--checkpointing/--no-checkpointing", None, "With --gpu. Default: off.")
+_LIGER = _option("--liger/--no-liger", None, "With --gpu: fused kernels and loss. Default: off.")
+_PARALLEL = _option("--parallel", "KIND", "With --gpu: ddp, fsdp, zero1, zero2 or zero3.")
+_COLUMN = _option("--column", "FIELD=NAME", "Your name for a column: output=reply. Repeatable.")
+_ENCODING = _option("--encoding", "NAME", "Default: detected.")
+_MEDIA = _option("--media-dir", "FOLDER", "Where media paths start. Default: by DATA, then here.")
+_PIXELS = _option("--max-pixels", "N", "Your framework first shrinks images to this area.")
+_FPS = _option("--fps", "N", "Frames taken from a second of video. Default: the processor's rule.")
+_TRUST = _option("--trust-remote-code", None, "Run the model's own tokenizer code.")
+_PYTHON = _option("--python", "PATH", "The interpreter whose transformers to use.")
+
+
+def command(
+    data: Annotated[Path, _DATA],
+    model: Annotated[str, _MODEL],
+    cutoff: Annotated[int | None, _CUTOFF] = None,
+    output: Annotated[Path | None, _OUTPUT] = None,
+    gpu: Annotated[str | None, _GPU] = None,
+    batch: Annotated[int | None, _BATCH] = None,
+    lora: Annotated[int | None, _LORA] = None,
+    quantize: Annotated[str | None, _QUANTIZE] = None,
+    precision: Annotated[str | None, _PRECISION] = None,
+    optimizer: Annotated[str | None, _OPTIMIZER] = None,
+    attention: Annotated[str | None, _ATTENTION] = None,
+    checkpointing: Annotated[bool | None, _CHECKPOINTING] = None,
+    liger: Annotated[bool | None, _LIGER] = None,
+    parallel: Annotated[str | None, _PARALLEL] = None,
+    column: Annotated[list[str] | None, _COLUMN] = None,
+    encoding: Annotated[str | None, _ENCODING] = None,
+    media_dir: Annotated[Path | None, _MEDIA] = None,
+    max_pixels: Annotated[int | None, _PIXELS] = None,
+    fps: Annotated[float | None, _FPS] = None,
+    trust_remote_code: Annotated[bool, _TRUST] = False,
+    python: Annotated[str | None, _PYTHON] = None,
+    json: options.Json = None,
+    html: options.Html = None,
+    lang: options.Lang = "",
+) -> None:
+    """Which samples are dangerous? Measures every row in tokens, as the model will see it.
+
+    \b
+    oomcast scan train.json --model Qwen/Qwen3-8B
+    oomcast scan train.json --model Qwen/Qwen3-8B --cutoff 2048 --output short.json
+    oomcast scan train.json --model Qwen/Qwen3-8B --gpu 4090 --lora 16 --checkpointing
+
+    Exit code: 0 done, 1 some rows do not fit, 2 bad input or broken rows, 3 unknown.
+    """
+    recipe = Recipe(
+        model, batch, lora=lora, quantize=quantize, precision=precision, optimizer=optimizer,
+        attention=attention, checkpointing=checkpointing, liger=liger, parallel=parallel,
+    )  # fmt: skip
+    given = [word for word in recipe.words()[2:] if word.startswith("--") and word != "--batch"]
+    if given and gpu is None:
+        raise InputError(text("scan.needs_gpu", option=given[0]))
+    options.check_outputs(json, html, output, inputs=[data])
+    wishes = Options(
+        cutoff, gpu, recipe, output, _columns(column or []), encoding, media_dir, max_pixels, fps,
+        trust_remote_code, python,
+    )  # fmt: skip
+    live = _Progress(lang, quiet=True)
+    with live, live.counting() as on_rows:
+        result = scan(data, model, wishes, on_rows, live)
+    if options.STANDARD_OUTPUT not in (json, html):
+        show(result, lang)
+    options.write_json(json, to_json(result, lang))
+    options.write_html(html, "scan", result)
+    raise typer.Exit(result.exit_code)
+
+
+def _columns(pairs: list[str]) -> dict[str, str]:
+    for pair in pairs:
+        if not all(pair.partition("=")):
+            raise InputError(text("scan.bad_column", value=pair))
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+class _Progress(Live):
+    """A count of rows, which gives way to the bars of the forecasts."""
+
+    @contextlib.contextmanager
+    def counting(self) -> Iterator[Callable[[int], None]]:
+        def say(rows: int) -> str:
+            return text("scan.progress", rows=rows).render(self._language)
+
+        with console(stderr=True).status(say(0), refresh_per_second=4) as self._status:
+            yield lambda rows: self._status.update(say(rows))
+
+    def forecasting(self, what: Text) -> Any:
+        self._status.stop()
+        return super().forecasting(what)

@@ -1,0 +1,73 @@
+"""The causes, and how clues add up to a ranking."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from oomcast.common.messages.text import Text, text
+
+# Among causes that are equally well supported, the earlier one comes first.
+ORDER = (
+    "not-oom",
+    "host-memory",
+    "other-process",
+    "weights",
+    "optimizer",
+    "leak",
+    "evaluation",
+    "checkpoint",
+    "long-batch",
+    "data-parallel",
+    "fragmentation",
+    "activations",
+    "attention",
+    "logits",
+    "placement",
+)
+PASSING = ("activations", "attention", "logits")
+
+# What a clue is worth. Only a measurement is PROOF: clues from a log never add up to it.
+PROOF, STRONG, FAIR, WEAK, FAINT = 100, 8, 4, 2, 1
+
+
+@dataclass
+class Clue:
+    cause: str
+    weight: int
+    text: Text
+
+
+@dataclass
+class Cause:
+    id: str
+    confidence: str  # high, medium or low
+    evidence: list[Text] = field(default_factory=list)
+
+
+def title(cause: str) -> Text:
+    return text(f"causes.{cause}")
+
+
+def rank(clues: Iterable[Clue]) -> list[Cause]:
+    """Proven causes in ORDER, then the others by the weight of their clues."""
+    by_cause: dict[str, list[Clue]] = {}
+    for clue in sorted(clues, key=lambda clue: -clue.weight):
+        by_cause.setdefault(clue.cause, []).append(clue)
+    scores = {id: min(PROOF, sum(clue.weight for clue in held)) for id, held in by_cause.items()}
+    ranked = sorted(scores, key=lambda id: (-scores[id], ORDER.index(id)))
+    causes: list[Cause] = []
+    for id in ranked:
+        rival = max((score for other, score in scores.items() if other != id), default=0)
+        confidence = _confidence(scores[id], by_cause[id][0].weight, rival)
+        if causes and causes[-1].confidence == "low":
+            confidence = "low"
+        causes.append(Cause(id, confidence, [clue.text for clue in by_cause[id]]))
+    return causes
+
+
+def _confidence(score: int, best_clue: int, rival: int) -> str:
+    """High takes a proof, or a strong clue and no close rival. Many small hints are not enough."""
+    if score == PROOF or (best_clue >= STRONG and score >= rival + FAIR):
+        return "high"
+    return "medium" if score >= FAIR and (score > rival or best_clue >= FAIR) else "low"

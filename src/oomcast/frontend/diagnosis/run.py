@@ -1,0 +1,78 @@
+"""A capture, forecast or real, as evidence."""
+
+from __future__ import annotations
+
+from oomcast.common.capture.file import Capture
+from oomcast.common.capture.job import Setup
+from oomcast.common.capture.memory import KINDS, Failure, Leak, Timeline, Usage
+from oomcast.common.messages.text import text
+from oomcast.frontend.diagnosis.causes import PASSING, Cause
+from oomcast.frontend.diagnosis.evidence import Evidence
+from oomcast.frontend.diagnosis.rules import diagnose
+
+WIDEST_GRADIENT = 4  # bytes
+
+
+def diagnose_run(capture: Capture) -> list[Cause]:
+    """Why the first failure happened: the cause, then those that contribute. Empty if none did."""
+    failure = min(capture.all(Failure), key=lambda f: (f.steps_done, f.gpu), default=None)
+    if failure is None:
+        return []
+    fallback = Cause("activations", "low", [text("causes.no_breakdown")])
+    return diagnose(_evidence(capture, failure)) or [fallback]
+
+
+def _evidence(capture: Capture, failure: Failure) -> Evidence:
+    setup, moment = capture.last(Setup) or Setup(), failure.moment
+    cards = {usage.gpu: usage for usage in capture.all(Usage)}
+    usage = cards.pop(failure.gpu, None)
+    leak = next((leak for leak in reversed(capture.all(Leak)) if leak.gpu == failure.gpu), None)
+    most = _most_by_kind(capture, failure, usage)
+    if setup.parallelism == "data-parallel" and setup.trainable:  # the rest are its own copies
+        most["gradients"] = min(most["gradients"], setup.trainable * WIDEST_GRADIENT)
+    return Evidence(
+        limit=usage.limit if usage else moment.reserved,
+        phase=moment.phase,
+        step=failure.steps_done + 1,
+        requested=failure.requested,
+        allocated=moment.allocated,
+        reserved=moment.reserved,
+        weights=most["weights"],
+        state=most["gradients"] + most["optimizer"],
+        building_state=_building_state(failure, setup),
+        step_needs=failure.step_needs,
+        typical_needs=usage.typical_allocated if usage else 0,
+        length=moment.batch.length if moment.batch else 0,
+        typical_length=usage.typical_length if usage else 0,
+        growth=leak.bytes_per_step if leak else 0,
+        growing=_grower(leak) if leak else None,
+        passing={kind: most[kind] for kind in PASSING} if moment.phase != "setup" else {},
+        parallelism=setup.parallelism,
+        other_cards=[card.needed_allocated for card in cards.values()],
+    )
+
+
+def _grower(leak: Leak) -> str | None:
+    return leak.holder or (leak.tensor.site if leak.tensor else None)
+
+
+def _building_state(failure: Failure, setup: Setup) -> bool:
+    """DeepSpeed, FSDP and DDP make optimizer state and gradient buckets before the first step."""
+    kinds = ["gradients", "optimizer", *(["buffers"] if setup.world_size > 1 else [])]
+    if failure.tensor and failure.tensor.kind in kinds:
+        return True
+    return any(failure.moment.breakdown.get(kind) for kind in ("gradients", "optimizer"))
+
+
+def _most_by_kind(capture: Capture, failure: Failure, usage: Usage | None) -> dict[str, int]:
+    """Kinds peak at different moments, so each one's own peak is taken."""
+    at_failure = dict(failure.moment.breakdown)
+    if failure.tensor:
+        at_failure[failure.tensor.kind] = at_failure.get(failure.tensor.kind, 0) + failure.requested
+    views = [at_failure]
+    for timeline in capture.all(Timeline):
+        if timeline.gpu == failure.gpu:
+            views.append({kind: max(sizes, default=0) for kind, sizes in timeline.series.items()})
+    if usage and usage.peak and usage.peak.phase not in ("evaluation", "checkpoint"):
+        views.append(usage.peak.breakdown)
+    return {kind: max(view.get(kind, 0) for view in views) for kind in KINDS}

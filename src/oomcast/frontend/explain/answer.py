@@ -1,0 +1,68 @@
+"""What `explain` finds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from oomcast.common.messages.text import Text
+from oomcast.frontend.diagnosis.causes import Cause
+
+
+@dataclass
+class Facts:
+    """What the failure's own message says; None for what it omits."""
+
+    backend: str | None = None
+    device: int | None = None
+    requested_bytes: int | None = None
+    capacity_bytes: int | None = None
+    allocated_bytes: int | None = None
+    free_bytes: int | None = None
+    reserved_bytes: int | None = None
+    allowed_bytes: int | None = None
+
+
+class Fix(NamedTuple):
+    what: Text
+    same_training: bool
+    lines: list[str]  # to paste: settings in the framework's own keys, or a command
+
+
+class Holding(NamedTuple):
+    """The tensors of a snapshot that one line made."""
+
+    site: str
+    kind: str
+    size: int
+    tensors: int
+
+
+@dataclass
+class Diagnosis:
+    """One failure, however many ranks printed it."""
+
+    headline: Text
+    facts: Facts
+    causes: list[Cause]
+    place: Text | None = None
+    occurrences: int = 1
+    memory: dict[str, int] = field(default_factory=dict)  # tensors, cache, overhead, others, free
+    shapes: list[Text] = field(default_factory=list)  # what the request may have been for
+    holdings: list[Holding] = field(default_factory=list)
+    series: list[int] = field(default_factory=list)  # what survived each step
+    notes: list[Text] = field(default_factory=list)
+    fixes: list[Fix] = field(default_factory=list)
+    futile: list[Text] = field(default_factory=list)
+    next_step: Text | None = None
+    command: str | None = None
+
+    @property
+    def decided(self) -> bool:
+        return bool(self.causes) and self.causes[0].confidence == "high"
+
+
+@dataclass
+class Explanation:
+    failures: list[Diagnosis]
+    notes: list[Text] = field(default_factory=list)

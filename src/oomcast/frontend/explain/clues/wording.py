@@ -1,0 +1,84 @@
+"""Clues in how a failure is worded."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterator
+
+from oomcast.common.messages.text import LANGUAGES
+from oomcast.frontend.diagnosis.causes import FAINT, FAIR, ORDER, STRONG, WEAK, Clue, title
+from oomcast.frontend.explain.clues.clue import clue
+from oomcast.frontend.explain.parse.failures import ABSURD, Case
+from oomcast.frontend.explain.parse.lines import OURS, Line
+
+_USE = re.compile(r"(\d{3,6}) ?(?:MiB)? / +(\d{4,6}) ?Mi?B")
+
+# What a failure with no figures suggests, by its kind in formats.FORMATS.
+WITHOUT_FIGURES: dict[str, dict[str, int]] = {
+    "absurd": {"not-oom": 4 * STRONG},
+    "assertion": {"not-oom": 4 * STRONG},
+    "illegal": {"not-oom": 4 * STRONG},
+    "kernel_limit": {"not-oom": 4 * STRONG},
+    "shared_memory": {"host-memory": 2 * STRONG},
+    "host": {"host-memory": 4 * STRONG},
+    "oom_killer": {"host-memory": 4 * STRONG},
+    "dispatched": {"weights": STRONG, "other-process": WEAK},
+    "occupied": {"other-process": STRONG},
+    "killed": {"host-memory": STRONG - 1},
+    "timeout": {"not-oom": FAIR},
+    "signal": {"not-oom": FAIR},
+    "exception": {"not-oom": STRONG - 1},
+    "library_fault": {"not-oom": FAIR, "activations": WEAK},
+    "workspace": {"activations": WEAK + 1, "not-oom": WEAK, "other-process": WEAK},
+    "library": {"activations": WEAK + 1, "other-process": WEAK, "not-oom": WEAK},
+    "driver": {"other-process": WEAK + 1, "weights": WEAK, "activations": WEAK},
+    "nccl": {"activations": WEAK + 1, "other-process": WEAK, "placement": FAINT},
+    "mention": {"activations": WEAK, "weights": FAINT, "optimizer": FAINT},
+}
+
+
+def wording(case: Case) -> Iterator[Clue]:
+    message, requested = case.message, case.size("requested")
+    for place, (cause, weight) in enumerate(WITHOUT_FIGURES.get(message.kind, {}).items()):
+        if place == 0:
+            yield clue(cause, weight, message.kind, message.line)
+        else:
+            yield clue(cause, weight, f"maybe_{cause}", None)
+    yield from _measured(case)
+    if requested >= ABSURD:
+        yield clue("not-oom", STRONG - 1, "enormous", None, size=requested)
+        if case.tensor[0] == "attention":
+            yield clue("attention", STRONG, "attention_frame", case.tensor[1], size=requested)
+    if message.backend == "cpu" and requested:
+        weight = FAIR if requested >= ABSURD else 4 * STRONG
+        yield clue("host-memory", weight, "cpu_allocator", message.line, size=requested)
+    if message.kind == "driver":
+        if frame := case.marked("pinning"):
+            yield clue("host-memory", 2 * STRONG, "pinning", frame)
+        elif frame := case.marked("context"):
+            yield clue("other-process", FAIR, "no_context", frame)
+            yield clue("placement", WEAK + FAINT, "maybe_placement", None)
+        elif case.phase[0] == "setup" and not case.marked("building_state"):
+            yield clue("other-process", STRONG, "first_use", case.phase[1])
+            yield clue("placement", WEAK, "maybe_placement", None)
+    if message.kind in ("driver", "library") and (line := _full_card(case)):
+        yield clue("other-process", FAIR, "listed_full", line)
+
+
+def _full_card(case: Case) -> Line | None:
+    """In pasted output of nvidia-smi or gpustat."""
+    for line in (*case.message.lead, *case.message.trail):
+        if (use := _USE.search(line.text)) and int(use[1]) > 0.9 * int(use[2]):
+            return line
+    return None
+
+
+def _measured(case: Case) -> Iterator[Clue]:
+    """`oomcast run` ends a log with the cause that it measured, before any that contribute."""
+    for line in (line for line in case.message.trail if line.text.startswith(OURS)):
+        for cause in ORDER:
+            titles = (title(cause).render(language) for language in LANGUAGES)
+            if any(unicodedata.normalize("NFKC", words) in line.text for words in titles):
+                yield clue(cause, 4 * STRONG, "measured", line)
+                return

@@ -1,0 +1,197 @@
+"""Gathers everything that a log says about each distinct failure."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from oomcast.frontend.explain.model import Dimensions
+from oomcast.frontend.explain.parse import frame_patterns
+from oomcast.frontend.explain.parse.frames import Frame, frames_after, frames_of
+from oomcast.frontend.explain.parse.job import Job
+from oomcast.frontend.explain.parse.lines import Line
+from oomcast.frontend.explain.parse.messages import Message
+from oomcast.frontend.explain.parse.progress import Growth, Progress, progress_of
+
+MIB = 2**20
+# The most that a process usually holds outside the allocator: the CUDA context, NCCL, kernels.
+OVERHEAD = 1400 * MIB
+SETTLED = 3  # after this many steps the weights, the optimizer and some batches are known to fit
+SMALL, LARGE, HUGE = 0.02, 0.04, 0.25  # a request, as a part of the room
+ABSURD = 2**41  # more than any card or common host has
+_TITLE = 3  # lines at the top of a thread, where its title may quote the message
+
+
+@dataclass
+class Sighting:
+    message: Message
+    frames: list[Frame]
+    progress: Progress
+    before: Sequence[Line]
+
+
+@dataclass
+class Case:
+    sightings: list[Sighting]
+    job: Job = field(default_factory=Job)
+    model: Dimensions = field(default_factory=Dimensions)
+    growth: Growth | None = None
+    occasion: tuple[str, Line] | None = None  # when the person says that it fails
+
+    @cached_property
+    def message(self) -> Message:
+        """The most complete copy."""
+        return max((seen.message for seen in self.sightings), key=lambda m: len(m.sizes))
+
+    @cached_property
+    def first(self) -> Message:
+        """A thread's title, which quotes part of the message, gives way to its body."""
+        first, *others = (seen.message for seen in self.sightings)
+        titled = first.line.index < _TITLE and first.line.speaker and others
+        return max(others, key=lambda m: len(m.sizes)) if titled and len(first.sizes) < 3 else first
+
+    @cached_property
+    def frames(self) -> list[Frame]:
+        return max((seen.frames for seen in self.sightings), key=len)
+
+    @cached_property
+    def progress(self) -> Progress:
+        known = (seen.progress for seen in self.sightings if seen.progress != Progress())
+        return next(known, Progress())
+
+    @cached_property
+    def phase(self) -> tuple[str | None, Frame | None]:
+        found = frame_patterns.phase_of(self.frames)
+        return found if found[0] else frame_patterns.phase_of(frames_after(self.message))
+
+    @cached_property
+    def tensor(self) -> tuple[str | None, Frame | None]:
+        return frame_patterns.tensor_of(self.frames)
+
+    def marked(self, mark: str) -> Frame | None:
+        return frame_patterns.marked(self.frames, mark)
+
+    def size(self, name: str) -> int:
+        return self.message.sizes.get(name, 0)
+
+    @property
+    def on_gpu(self) -> bool:
+        """False where no allocation on a card failed, so that frames and figures are no guide."""
+        absurd = self.size("requested") >= ABSURD or self.message.kind == "absurd"
+        pinning = self.message.kind == "driver" and self.marked("pinning")
+        return self.message.backend not in (None, "cpu") and not (absurd or pinning)
+
+    @property
+    def settled(self) -> bool:
+        return self.progress.fitted >= SETTLED
+
+    @property
+    def reserved(self) -> int:
+        return self.size("reserved") or self.size("allocated")
+
+    @property
+    def capped(self) -> bool:
+        """The job's own `set_per_process_memory_fraction` stopped it, not the card."""
+        allowed = self.size("allowed")
+        return 0 < allowed < self.reserved + self.size("requested") + 32 * MIB
+
+    @property
+    def limit(self) -> int:
+        """The most that PyTorch could have reserved."""
+        if self.capped:
+            return self.size("allowed")
+        if {"free", "allocated"} <= self.message.sizes.keys():
+            return self.reserved + self.size("free")
+        return self.size("capacity")
+
+    @property
+    def outside(self) -> int:
+        """What the card held that is not this allocator's."""
+        if not {"capacity", "free", "allocated"} <= self.message.sizes.keys():
+            return 0
+        return max(0, self.size("capacity") - self.size("free") - self.reserved)
+
+    @property
+    def own(self) -> int:
+        """This process's whole use. In a container it is listed by an id that it does not know."""
+        if self.size("own") >= self.reserved > 0:
+            return self.size("own")
+        sizes = (
+            size for _, size in self.message.processes if 0 <= size - self.reserved <= 2 * OVERHEAD
+        )
+        return min(sizes, default=0) if self.reserved else 0
+
+    @property
+    def share(self) -> float:
+        """The request, as a part of the room; with no figures for that, of a 24 GiB card."""
+        return self.size("requested") / (self.limit or 24 * 1024 * MIB)
+
+    @property
+    def repeated_at(self) -> list[Progress]:
+        """Different steps at which the very same figures were printed."""
+        figures = [self.size(name) for name in ("requested", "allocated", "reserved")]
+        steps = {
+            seen.progress.done: seen.progress
+            for seen in self.sightings
+            if seen.progress.done
+            and figures
+            == [seen.message.sizes.get(n) for n in ("requested", "allocated", "reserved")]
+        }
+        return list(steps.values()) if max(steps, default=0) - min(steps, default=0) > 1 else []
+
+
+def find_cases(lines: Sequence[Line], messages: Sequence[Message]) -> list[Case]:
+    cases: list[Case] = []
+    for seen in _sightings(lines, messages):
+        case = next((case for case in cases if _same(case.sightings[0], seen)), None)
+        if case:
+            case.sightings.append(seen)
+        else:
+            cases.append(Case([seen]))
+    return cases
+
+
+def _sightings(lines: Sequence[Line], messages: Sequence[Message]) -> list[Sighting]:
+    found: dict[int, Sighting] = {}
+    start, previous = 0, None
+    for message in sorted(messages, key=lambda message: message.line.index):
+        at, speaker = message.line.index, message.line.speaker
+        source = (message.line.file, speaker)
+        before = [line for line in lines[start : at + 1] if (line.file, line.speaker) == source]
+        progress = progress_of(before, [n for n in lines[at + 1 : at + 5] if n.speaker == speaker])
+        if previous and progress == Progress() and previous.message.line.speaker == speaker:
+            progress = previous.progress if _other_rank(previous.message, message) else progress
+        previous = found[id(message)] = Sighting(message, frames_of(message), progress, before)
+        start = at + 1
+    return [found[id(message)] for message in messages]
+
+
+def _other_rank(one: Message, other: Message) -> bool:
+    return (one.device, one.line.rank) != (other.device, other.line.rank)
+
+
+def _same(first: Sighting, second: Sighting) -> bool:
+    """The same message again, or another rank failing at the same place in the same step."""
+    one, other = first.message, second.message
+    if not (one.sizes and other.sizes):
+        nearby = one.line.speaker == other.line.speaker and first.progress == second.progress
+        return one.kind == other.kind or (
+            one.tier == other.tier and nearby and not (one.sizes or other.sizes)
+        )
+
+    def agree(name: str, within: float) -> bool:
+        a, b = one.sizes.get(name), other.sizes.get(name)
+        return a is None or b is None or abs(a - b) <= within * a
+
+    if one.backend != other.backend or not agree("capacity", 0.01):
+        return False
+    if agree("requested", 0) and agree("allocated", 0.05):
+        return True
+    if other.processes and one.sizes.get("own") in dict(other.processes).values():
+        return True  # two processes on one card, each of which names the other
+    places = {(s.frames[-1].path, s.frames[-1].function) for s in (first, second) if s.frames}
+    together = (
+        one.line.speaker == other.line.speaker and first.progress.done == second.progress.done
+    )
+    return _other_rank(one, other) and together and len(places) <= 1

@@ -1,0 +1,130 @@
+"""Lines of a log, without what terminals, launchers, loggers and web pages added to them."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from oomcast.common.messages.text import Text, text
+
+LONGEST = 20_000  # a longer line is read in pieces, which keeps every pattern's time linear
+QUOTED = 90
+OURS = "oomcast: "  # what `oomcast run` adds to a job's log starts with this
+
+_ESCAPE = re.compile(
+    r"(?:\x1b|\ufffd|\^\[|\\x1b|\\033|\\u001b)\[[0-9;?]{0,32}[A-Za-z]|[\0-\b\x1b\ufeff\u200b]"
+)
+_CLOCK = r"\d\d?:\d\d:\d\d(?:[.,:]\d{1,9})?(?:Z| ?[+-]\d\d:?\d\d| UTC| [AP]M)?"
+_DATE = r"(?:\d{1,4}[-/.]\d\d?[-/.]\d{1,4}[T _,-]{1,2}|(?:[A-Z][a-z]{2} {1,2}){1,2}\d\d? )"
+_PREFIX = re.compile(
+    rf"(?:\s*(?:\[?{_DATE}?{_CLOCK}\]?(?: ?[:|-](?= ))?"  # a timestamp
+    r"|\[ *\d+\.\d+\]|\d+\.\d+s\s+\d+\s|\d{10}\.\d+ |\d+\t"  # uptime, Kaggle, epoch, `cat -n`
+    r"|\[(?:rank|default)\d+\]:?|\[\d+,\d+\]<std\w+>:|\d{1,3}: "  # torchrun, mpirun, srun
+    r"|\(\w[^()]{0,60}pid=[^()]{0,60}\)|(?:\d{1,3}\.){3}\d{1,3}: "  # Ray, pdsh
+    r"|[\w.-]{1,40} [\w.-]{1,40}\[\d+\]: |[>|│](?!=)))*"  # syslog; quotes and boxes
+)
+_TAG = re.compile(r"[A-Za-z][\w.-]{0,40}(?::| {1,20}\|) ")
+_RANK = re.compile(r"\[rank(\d{1,5})\]:? ?")
+_SPEAKER = re.compile(
+    r"\[([\w-]{1,39})\]|([\w-]{1,39}) (?:commented|· comment|· description)\b.{0,60}"
+)
+_JSON_ESCAPES = (("\\\\", "/"), ("\\n", "\r"), ("\\r", "\r"), ('\\"', '"'), ("\\t", " "))
+_ENTITIES = (
+    ("&quot;", '"'),
+    ("&#39;", "'"),
+    ("&lt;", "<"),
+    ("&gt;", ">"),
+    ("&nbsp;", " "),
+    ("<br>", "\r"),
+)
+
+
+@dataclass(slots=True)
+class Line:
+    index: int  # among the lines of all the inputs
+    number: int
+    text: str
+    rank: int | None = None
+    file: str = ""  # empty when there is only one input
+    speaker: str = ""  # in a thread, who posted it
+
+    def quote(self, words: str | None = None) -> Text:
+        words = " ".join((words or self.text).replace("`", "'").split())
+        if len(words) > QUOTED:  # at a space, since half of a secret would escape redaction
+            words = words[:QUOTED].rpartition(" ")[0] + " ..."
+        return text("explain.quote", place=self.place(), words=words)
+
+    def place(self) -> Text:
+        if self.file:
+            return text("explain.file_line", file=self.file, number=self.number)
+        return text("explain.line", number=self.number)
+
+
+def read_lines(runs: list[tuple[int, str]], file: str = "", start: int = 0) -> list[Line]:
+    lines: list[Line] = []
+    speakers: dict[int, str] = {}
+    for first, run in runs:
+        follows_blank = True
+        ending = "\n" if "\n" in run or len(runs) > 1 else "\r"
+        for number, raw in enumerate(_untagged(_tidy(run).split(ending)), first):
+            count = len(lines)
+            for words, rank in _pieces(raw):
+                if follows_blank and (who := _SPEAKER.fullmatch(words)):
+                    speakers[len(lines)] = who[1] or who[2]
+                lines.append(Line(start + len(lines), number, words, rank, file))
+            follows_blank = len(lines) == count
+    _name_speakers(lines, speakers)
+    return lines
+
+
+def _tidy(run: str) -> str:
+    run = _ESCAPE.sub("", run)
+    for entity, character in _ENTITIES:
+        run = run.replace(entity, character)
+    if run.isascii():
+        return run
+    return unicodedata.normalize("NFKC", run).translate(str.maketrans("“”‘’−", "\"\"''-"))
+
+
+def _untagged(raws: list[str]) -> Iterator[str]:
+    """A wrapper or a container puts its name before each line of a traceback that it relays."""
+    for tag, group in itertools.groupby(raws, lambda raw: (_TAG.match(raw) or [""])[0]):
+        lines = list(group)
+        relayed = tag and len(lines) > 2 and any('File "' in raw or "│" in raw for raw in lines)
+        yield from (raw[len(tag) :] for raw in lines) if relayed else lines
+
+
+def _pieces(raw: str) -> Iterator[tuple[str, int | None]]:
+    """A progress bar redraws one line many times, and a JSON string holds many lines in one."""
+    if "\\" in raw and ("Traceback (most recent call last):\\n" in raw or _is_json(raw)):
+        for escape, character in _JSON_ESCAPES:
+            raw = raw.replace(escape, character)
+    for part in raw.split("\r"):
+        for start in range(0, len(part), LONGEST):
+            piece = part[start : start + LONGEST]
+            rank = _RANK.search(piece)
+            prefix = _PREFIX.match(piece.lstrip()[:300])
+            words = piece.lstrip()[prefix.end() if prefix else 0 :].rstrip(" \t│").strip()
+            if words:
+                yield (_RANK.sub("", words), int(rank[1])) if rank else (words, None)
+
+
+def _is_json(raw: str) -> bool:
+    return raw.lstrip().startswith(('"', '{"'))
+
+
+def _name_speakers(lines: list[Line], speakers: dict[int, str]) -> None:
+    """A bracketed word with a setting right under it heads a section of a config, not a post."""
+    posts = {
+        at: who
+        for at, who in speakers.items()
+        if at + 1 < len(lines) and not re.match(r"\w+ ?= ?\S+$", lines[at + 1].text)
+    }
+    if len(set(posts.values())) < 2:
+        return
+    speaker = next(iter(posts.values()))  # the title is the first poster's
+    for at, line in enumerate(lines):
+        line.speaker = speaker = posts.get(at, speaker)

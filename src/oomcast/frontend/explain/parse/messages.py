@@ -1,0 +1,168 @@
+"""Finds each failure's message. Spaces and line ends are removed first, so no wrap can hide one."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from oomcast.frontend.explain.parse import formats
+from oomcast.frontend.explain.parse.lines import Line
+
+SPAN = 2000  # the longest message: one that lists many processes
+GAP = 300  # between two sizes of one message, which another rank's line may have parted
+MOST = 400  # messages of one wording that are read
+
+_START = re.compile(r"mpsallocated:|exceedallowedmemory|triedtoallocate|totalcapac")
+_SIZE = re.compile(r"(\d{1,20}(?:,\d{3})*)(?:[.,](\d{1,6}))?(?:([kmgtpe])i?b|bytes)")
+_DEVICE = re.compile(r"(?:gpu|npu|xpu|device)(\d{1,3})(?:;|has|would|$)")
+_PROCESS = re.compile(r"process(\d{1,10})has$")
+_BARE = re.compile(
+    r"(?:.{0,200}\d {1,40}|.{0,300}[\]:] ?)?(Killed|killed(?=  ))(?:$|  | python)"
+    r"|MemoryError\b|SIGKILL$"
+)
+_EXCEPTION = re.compile(r"(?:[\w.]{1,80}\.)?[A-Z]\w{0,60}(?:Error|Exception)(?::|$)")
+
+
+@dataclass
+class Message:
+    kind: str  # "figures", or one of formats.FORMATS
+    tier: int
+    backend: str | None
+    line: Line
+    column: int = 0
+    device: int | None = None
+    sizes: dict[str, int] = field(default_factory=dict)  # named as in formats.BEFORE and AFTER
+    blur: int = 0  # half of the last printed digit of the request
+    processes: list[tuple[int, int]] = field(default_factory=list)  # id and bytes
+    lead: list[Line] = field(default_factory=list)  # this rank's lines since its last message
+    trail: list[Line] = field(default_factory=list)  # and those that follow its last message
+
+
+class _Squashed:
+    def __init__(self, lines: list[Line]) -> None:
+        parts = [
+            "".join(line.text.lower().replace("*", "").replace("`", "").split()) for line in lines
+        ]
+        self.lines, self.text = lines, "".join(parts)
+        self._starts = [0, *itertools.accumulate(map(len, parts))]
+
+    def locate(self, offset: int) -> tuple[Line, int]:
+        """The line, and a column that is at most a few spaces early."""
+        at = bisect.bisect_right(self._starts, offset) - 1
+        words, left = self.lines[at].text, offset - self._starts[at]
+        column = left
+        for _ in range(4):
+            column = left + words.count(" ", 0, column)
+        return self.lines[at], column
+
+    def find_all(self, mark: str) -> Iterator[int]:
+        offset = -1
+        for _ in range(MOST):
+            if (offset := self.text.find(mark, offset + 1)) < 0:
+                return
+            yield offset
+
+
+def find_messages(lines: Sequence[Line]) -> list[Message]:
+    """The messages worth reporting: failed allocations in the order printed, then other faults."""
+    streams = _by_rank(lines)
+    found = [list(_in_stream(stream)) for stream in streams]
+    tier = min((message.tier for messages in found for message in messages), default=0)
+    kept = []
+    for stream, messages in zip(streams, found, strict=True):
+        wanted = [message for message in messages if message.tier <= max(tier, formats.FAULT)]
+        kept += _with_surroundings(wanted, stream)
+    return sorted(kept, key=lambda message: (message.tier, message.line.index, message.column))
+
+
+def _by_rank(lines: Sequence[Line]) -> list[list[Line]]:
+    """Ranks write at once, so their lines are parted. A line with no prefix continues the last."""
+    streams: dict[int | None, list[Line]] = {}
+    rank = next((line.rank for line in lines if line.rank is not None), None)
+    for line in lines:
+        rank = rank if line.rank is None else line.rank
+        streams.setdefault(rank, []).append(line)
+    return list(streams.values())
+
+
+def _in_stream(stream: list[Line]) -> Iterator[Message]:
+    squashed = _Squashed(stream)
+    yield from _with_figures(squashed)
+    for kind, tier, backend, marks in formats.FORMATS:
+        for mark in marks.split():
+            for offset in squashed.find_all(mark):
+                yield Message(kind, tier, backend, *squashed.locate(offset))
+    for line in stream:
+        if "illed" in line.text or line.text.startswith(("MemoryError", "SIGKILL")):
+            if bare := _BARE.match(line.text):
+                host = bare[0] == "MemoryError"
+                yield Message(
+                    "host" if host else "killed", formats.AFTERMATH, "cpu" if host else None, line
+                )
+        elif _EXCEPTION.match(line.text):
+            yield Message("exception", formats.OTHER, None, line)
+
+
+def _with_figures(squashed: _Squashed) -> Iterator[Message]:
+    starts: list[int] = []
+    stage = ""
+    for match in itertools.islice(_START.finditer(squashed.text), 2 * MOST):
+        follows = (stage, match[0][:5]) in (("mpsal", "tried"), ("tried", "total"))
+        if not (follows and match.start() - starts[-1] < GAP):
+            starts.append(match.start())
+        stage = match[0][:5]
+    for start, following in itertools.pairwise([*starts, len(squashed.text)]):
+        body = squashed.text[start : min(following, start + SPAN)]
+        lead = squashed.text[max(0, start - 60) : start]
+        if body.startswith("totalcapac"):  # its beginning was cut off
+            body = lead[-30:] + body
+        words = lead + body[:50]
+        backend = next(
+            (b for b, marks in formats.BACKENDS if any(m in words for m in marks)), "cuda"
+        )
+        message = Message("figures", formats.ALLOCATION, backend, *squashed.locate(start))
+        _read_sizes(message, body.partition("ifreserved")[0])
+        device = _DEVICE.search(lead[-20:] + body[:20] if body[:6] == "exceed" else body[:GAP])
+        message.device = int(device[1]) if device else None
+        if message.sizes:
+            yield message
+
+
+def _read_sizes(message: Message, body: str) -> None:
+    end = 0
+    for match in _SIZE.finditer(body):
+        if match.start() - end > GAP:
+            break
+        before, after, end = body[end : match.start()], body[match.end() :], match.end()
+        unit = 1024 ** ("kmgtpe".index(match[3]) + 1) if match[3] else 1
+        size = round(float(f"{match[1].replace(',', '')}.{match[2] or 0}") * unit)
+        names = [name for words, name in formats.BEFORE if before.endswith(words)]
+        names += [name for words, name in formats.AFTER if after.startswith(words)]
+        if process := _PROCESS.search(before):
+            message.processes.append((int(process[1]), size))
+        elif names and names[0] not in message.sizes:
+            message.sizes[names[0]] = size
+            if names[0] == "requested":
+                message.blur = unit // (2 * 10 ** len(match[2] or ""))
+    if {"idle", "allocated"} <= message.sizes.keys():
+        message.sizes["reserved"] = message.sizes["allocated"] + message.sizes["idle"]
+
+
+def _with_surroundings(messages: list[Message], stream: list[Line]) -> list[Message]:
+    """Several marks may match one message; the one with figures, or the most exact, is kept."""
+    lines_with_figures = {m.line.index + near for m in messages if m.sizes for near in (-1, 0, 1)}
+    by_line = {
+        m.line.index: m for m in reversed(messages) if m.line.index not in lines_with_figures
+    }
+    kept = [*(m for m in messages if m.sizes), *by_line.values()]
+    kept.sort(key=lambda message: (message.line.index, message.column))
+    indices, start = [line.index for line in stream], 0
+    for message in kept:
+        at = bisect.bisect_left(indices, message.line.index)
+        message.lead, start = stream[max(start, at - 1500) : at], at + 1
+    if kept:
+        kept[-1].trail = stream[start : start + 300]
+    return kept

@@ -1,0 +1,1 @@
+"""Reads and analyses a PyTorch memory snapshot."""

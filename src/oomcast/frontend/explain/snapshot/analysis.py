@@ -1,0 +1,228 @@
+"""What a memory snapshot shows: what was alive, what grew, and how the cache was cut up."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from dataclasses import dataclass, field
+
+from oomcast.common.messages.text import text
+from oomcast.frontend.diagnosis.causes import PASSING, Cause
+from oomcast.frontend.diagnosis.evidence import Evidence
+from oomcast.frontend.diagnosis.rules import diagnose
+from oomcast.frontend.explain import remedies
+from oomcast.frontend.explain.answer import Diagnosis, Facts, Holding
+from oomcast.frontend.explain.futile import futile_for
+from oomcast.frontend.explain.parse import frame_patterns
+from oomcast.frontend.explain.parse.job import Job, framework_of
+from oomcast.frontend.explain.snapshot.reader import Event, Snapshot, Stack
+
+MOST_HOLDINGS = 8
+_RESERVING = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
+
+
+@dataclass
+class _Pass:
+    """One micro-batch: from the start of its forward pass to the start of the next."""
+
+    start: int  # bytes alive then, counted from the start of the history
+    peak: int
+    largest: dict[int, int] = field(default_factory=dict)  # each stack's largest request
+
+
+def explain_snapshot(snapshot: Snapshot) -> Diagnosis:
+    events = snapshot.events
+    at = max((at for at, event in enumerate(events) if event.action == "oom"), default=len(events))
+    failure = events[at] if at < len(events) else None
+    live, reserved = _rewind(snapshot, at)
+    allocated = sum(block.size for block in live.values())
+    phases = [_phase(stack) for stack in snapshot.stacks]
+    passes, born, end = _passes(events[:at], phases)
+    series = [allocated - end + one.start for one in passes]
+    stacks = {block.stack for block in live.values()}
+    kinds = {index: _kind(snapshot.stacks[index], phases[index]) for index in stacks}
+    evidence = Evidence(limit=reserved, allocated=allocated, reserved=reserved, step=len(passes))
+    _add_growth(evidence, series, snapshot, live, born)
+    if failure:
+        held: Counter[str] = Counter()
+        for block in live.values():
+            held[kinds[block.stack]] += block.size
+        held[_kind(snapshot.stacks[failure.stack], phases[failure.stack])] += failure.size
+        _add_failure(evidence, snapshot, failure, phases[failure.stack], held)
+        _compare_passes(
+            evidence, passes, series, failure if snapshot.stacks[failure.stack].frames else None
+        )
+    unclear = Cause("activations", "low", [text("clues.no_stacks")])
+    diagnosis = Diagnosis(
+        headline=text(
+            "explain.headline_snapshot" if failure else "explain.headline_healthy",
+            device=snapshot.device,
+        ),
+        facts=Facts(
+            "cuda" if failure else None,
+            snapshot.device,
+            failure and failure.size,
+            None,
+            allocated,
+            snapshot.device_free,
+            reserved,
+        ),
+        causes=diagnose(evidence)[:3] or [unclear] * bool(failure),
+        memory={"tensors": allocated, "cache": max(0, reserved - allocated)},
+        holdings=_holdings(snapshot, live, kinds),
+        series=series,
+    )
+    _advise(diagnosis, snapshot, evidence)
+    return diagnosis
+
+
+def _rewind(snapshot: Snapshot, at: int) -> tuple[dict[int, Event], int]:
+    """The snapshot is often taken after the exception has freed the step's tensors."""
+    live, reserved = dict(snapshot.live), snapshot.reserved
+    made = {event.address: event for event in snapshot.events[:at] if event.action == "alloc"}
+    for event in reversed(snapshot.events[at:]):
+        reserved -= _RESERVING.get(event.action, 0) * event.size
+        if event.action == "alloc":
+            live.pop(event.address, None)
+        elif event.action == "free_completed":
+            live[event.address] = made.get(event.address, event)
+    return live, reserved
+
+
+def _phase(stack: Stack) -> str | None:
+    """Backward runs in a thread of its own, where most requests have no Python frames."""
+    return frame_patterns.phase_of(stack.frames)[0] if stack.frames else "backward"
+
+
+def _kind(stack: Stack, phase: str | None) -> str:
+    if phase in ("forward", "evaluation") or (
+        phase == "backward" and frame_patterns.marked(stack.frames, "forward")
+    ):
+        return frame_patterns.tensor_of(stack.frames)[0] or "activations"
+    if phase == "setup":
+        return "optimizer" if frame_patterns.marked(stack.frames, "building_state") else "weights"
+    return "optimizer" if phase == "optimizer" else "other"
+
+
+def _passes(
+    events: list[Event], phases: list[str | None]
+) -> tuple[list[_Pass], dict[int, int], int]:
+    """Also the pass in which each address was last allocated, and the bytes alive at the end."""
+    passes: list[_Pass] = []
+    born: dict[int, int] = {}
+    alive, finished = 0, False
+    for event in events:
+        if event.action == "free_completed":
+            alive -= event.size
+        elif event.action == "alloc":
+            phase = phases[event.stack]
+            if phase == "forward" and finished:
+                passes.append(_Pass(alive, alive))
+            finished = phase != "forward" if phase else finished
+            alive, born[event.address] = alive + event.size, len(passes)
+            if passes:
+                passes[-1].peak = max(passes[-1].peak, alive)
+                largest = passes[-1].largest
+                largest[event.stack] = max(largest.get(event.stack, 0), event.size)
+    return passes, born, alive
+
+
+def _median(values: list[int]) -> int:
+    return sorted(values)[(len(values) - 1) // 2] if values else 0
+
+
+def _add_growth(
+    evidence: Evidence,
+    series: list[int],
+    snapshot: Snapshot,
+    live: dict[int, Event],
+    born: dict[int, int],
+) -> None:
+    """A leak is a line whose tensors outlive their step again and again."""
+    rises = [later - earlier for earlier, later in itertools.pairwise(series)]
+    survivors: dict[str, list[Event]] = {}
+    for block in live.values():
+        if 0 < born.get(block.address, 0) < len(series):
+            survivors.setdefault(snapshot.stacks[block.stack].site, []).append(block)
+    repeating = {
+        site: sum(block.size for block in blocks)
+        for site, blocks in survivors.items()
+        if len({born[block.address] for block in blocks}) >= 3
+    }
+    if repeating and sum(rises) > 0:
+        evidence.growth = max(_median(rises), sum(repeating.values()) // len(rises))
+        evidence.growing = max(repeating, key=lambda site: repeating[site])
+
+
+def _add_failure(
+    evidence: Evidence, snapshot: Snapshot, failure: Event, phase: str | None, held: Counter[str]
+) -> None:
+    evidence.requested, evidence.phase = failure.size, phase
+    evidence.building_state = bool(
+        frame_patterns.marked(snapshot.stacks[failure.stack].frames, "building_state")
+    )
+    if (snapshot.device_free or 0) < failure.size:  # else a cap stopped it, which is not recorded
+        evidence.limit += snapshot.device_free or 0
+    evidence.weights, evidence.state = held["weights"], held["optimizer"]
+    evidence.passing = {kind: held[kind] for kind in PASSING}
+    if evidence.growth:  # what leaked is no passing part of a step
+        evidence.passing = {}
+
+
+def _compare_passes(
+    evidence: Evidence, passes: list[_Pass], series: list[int], failure: Event | None
+) -> None:
+    """What the failing pass would have needed, from how the earlier ones went."""
+    if len(passes) < 2:
+        return
+    *earlier, last = passes
+    typical = _median([one.peak - one.start for one in earlier])
+    sizes = {**last.largest, **({failure.stack: failure.size} if failure else {})}
+    stack = max(sizes, key=lambda stack: sizes[stack])
+    usual = _median([one.largest[stack] for one in earlier if stack in one.largest])
+    scaled = typical * sizes[stack] // usual if usual else typical
+    evidence.weights = max(evidence.weights, series[0] - evidence.state)
+    evidence.typical_needs = evidence.resident + typical
+    evidence.step_needs = max(series[-1] + scaled, evidence.allocated + evidence.requested)
+
+
+def _holdings(snapshot: Snapshot, live: dict[int, Event], kinds: dict[int, str]) -> list[Holding]:
+    groups: dict[tuple[str, str], list[int]] = {}
+    for block in live.values():
+        groups.setdefault((snapshot.stacks[block.stack].site, kinds[block.stack]), []).append(
+            block.size
+        )
+    holdings = [
+        Holding(site, kind, sum(sizes), len(sizes)) for (site, kind), sizes in groups.items()
+    ]
+    return sorted(holdings, key=lambda holding: -holding.size)[:MOST_HOLDINGS]
+
+
+def _advise(diagnosis: Diagnosis, snapshot: Snapshot, evidence: Evidence) -> None:
+    if snapshot.holes:
+        holes = {
+            "size": sum(snapshot.holes),
+            "count": len(snapshot.holes),
+            "largest": max(snapshot.holes),
+        }
+        diagnosis.notes.append(text("notes.holes", **holes))
+    if not snapshot.events:
+        diagnosis.notes.append(text("notes.no_history"))
+    elif evidence.growth:
+        series = diagnosis.series
+        ends = {"first": series[0], "last": series[-1], "count": len(series)}
+        diagnosis.notes.append(text("notes.series", **ends))
+    elif len(diagnosis.series) >= 3:
+        diagnosis.notes.append(text("notes.no_growth", count=len(diagnosis.series)))
+    if not diagnosis.causes:
+        return
+    job = Job()
+    job.framework = framework_of(
+        job, [frame for stack in snapshot.stacks[:200] for frame in stack.frames]
+    )
+    diagnosis.fixes = remedies.fixes_for(diagnosis.causes, job)
+    diagnosis.futile = list(futile_for(diagnosis.causes, job))
+    diagnosis.next_step, diagnosis.command = (
+        text("explain.next_plan"),
+        "oomcast plan -- <your command>",
+    )

@@ -1,0 +1,139 @@
+"""A dry run, seen from our process: start the warden, collect the output, decide when to stop."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+import select
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from oomcast.common.capture.file import Capture
+from oomcast.common.capture.job import Crash, Ended
+from oomcast.common.capture.memory import Coverage, Failure
+from oomcast.common.errors import InputError, OomcastError
+from oomcast.common.messages.text import text
+from oomcast.frontend.launch import environment
+from oomcast.frontend.launch.real_run import handling
+from oomcast.frontend.launch.sandbox import barrier
+from oomcast.frontend.launch.scratch import Scratch
+
+TAIL_BYTES = 16_384
+POLL_SECONDS = 0.1
+GRACE_SECONDS = 0.5  # for a job to end by itself once its forecast is complete
+
+
+def dry_run(
+    command: list[str],
+    env: dict[str, str],
+    cwd: Path,
+    scratch: Scratch,
+    follow: Callable[[], Capture],
+    patience: float,
+    show_output: bool,
+) -> Ended:
+    env, caches = environment.for_dry_run(env, scratch, cwd)
+    order = {"command": command, "env": env, "cwd": str(cwd), "caches": caches}
+    with handling(("SIGTERM", "SIGHUP"), _exit):
+        warden = _Warden({**order, "scratch": str(scratch.root)}, show_output)
+        try:
+            _wait(warden, follow, patience)
+            exit_code = int(warden.news.get("exit", "0"))
+        finally:
+            warden.stop()
+    tail = warden.tail.decode(errors="replace")
+    if "unstartable" in warden.news:
+        reason = warden.news["unstartable"]
+        raise InputError(text("launch.cannot_start", program=command[0], reason=reason))
+    if "stopped" not in warden.news:
+        raise OomcastError(text("launch.warden_failed", output=tail[-1000:]))
+    return Ended(exit_code, output_tail=tail)
+
+
+def _exit(number: int) -> NoReturn:
+    raise SystemExit(128 + number)
+
+
+def _wait(warden: _Warden, follow: Callable[[], Capture], patience: float) -> None:
+    """Until the forecast is complete or the job is gone. It may outlive its command: `job &`."""
+    state, since = None, time.monotonic()
+    while warden.listen(POLL_SECONDS):
+        capture, exit_code = follow(), warden.news.get("exit")
+        if state != (state := (len(capture.all(Coverage)), exit_code)):
+            since = time.monotonic()
+        if time.monotonic() - since >= _worth_waiting(capture, exit_code, patience):
+            return
+
+
+def _worth_waiting(capture: Capture, exit_code: str | None, patience: float) -> float:
+    """Seconds without news. A script may prepare data with one process and train with the next."""
+    coverage = capture.last(Coverage)
+    if exit_code not in (None, "0") or (exit_code and capture.all(Crash)):
+        return 0
+    if coverage is None:
+        return patience if exit_code else math.inf
+    if not coverage.finished:
+        return math.inf
+    if coverage.cut_short or capture.all(Failure) or (exit_code and coverage.steps):
+        return GRACE_SECONDS
+    return patience if exit_code or coverage.steps else math.inf
+
+
+class _Warden:
+    """Our end of `warden.py`, whose docstring has the protocol."""
+
+    def __init__(self, order: dict[str, object], show_output: bool) -> None:
+        self.news: dict[str, str] = {}
+        self.tail = b""
+        self._show_output = show_output
+        pipe = subprocess.PIPE
+        self._process = subprocess.Popen(
+            barrier.our_python("supervisor", "main"),
+            stdin=pipe,
+            stdout=pipe,
+            stderr=pipe,
+            start_new_session=True,
+        )
+        assert self._process.stdout and self._process.stderr
+        self._reports, self._output = self._process.stdout.fileno(), self._process.stderr.fileno()
+        self._open = [self._reports, self._output]
+        self._send(json.dumps(order))
+
+    def listen(self, seconds: float) -> bool:
+        """Take in what arrives for a while. False once the warden has gone."""
+        deadline = time.monotonic() + seconds
+        while self._open and (left := deadline - time.monotonic()) > 0:
+            for source in select.select(self._open, [], [], left)[0]:
+                self._read(source)
+        return self._reports in self._open
+
+    def stop(self) -> None:
+        self._send("stop")
+        while self.listen(POLL_SECONDS):
+            pass
+        with contextlib.suppress(BrokenPipeError), self._process:
+            pass
+
+    def _read(self, source: int) -> None:
+        data = os.read(source, 65_536)
+        if not data:
+            self._open.remove(source)
+        elif source == self._reports:
+            self.news.update(line.partition(" ")[::2] for line in data.decode().splitlines())
+        else:
+            self.tail = (self.tail + data)[-TAIL_BYTES:]
+            if self._show_output:
+                sys.stderr.write(data.decode(errors="replace"))
+                sys.stderr.flush()
+
+    def _send(self, line: str) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(line.encode() + b"\n")
+            self._process.stdin.flush()

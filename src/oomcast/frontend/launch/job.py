@@ -1,0 +1,123 @@
+"""One launch: from the command to its finished capture."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from oomcast.common.capture.codec import dumps
+from oomcast.common.capture.file import Capture, Writer
+from oomcast.common.capture.job import Ended, Note, Started
+from oomcast.common.capture.request import Request
+from oomcast.common.errors import InputError
+from oomcast.common.messages.text import text
+from oomcast.frontend.launch import environment
+from oomcast.frontend.launch.command import check_command
+from oomcast.frontend.launch.dry_run import dry_run
+from oomcast.frontend.launch.real_run import real_run
+from oomcast.frontend.launch.sandbox.barrier import barrier_warning
+from oomcast.frontend.launch.scratch import Scratch
+
+# How bash and dash report a `>` that the kernel refused.
+REFUSED_REDIRECTION = re.compile(
+    r"(?:line \d+:|cannot create) ([^:\n]+): (?:Permission denied|Read-only file system"
+    r"|Directory nonexistent|No such file or directory)"
+)
+
+
+def launch(
+    command: list[str],
+    request: Request,
+    *,
+    env: Mapping[str, str] | None = None,
+    cwd: str | Path | None = None,
+    keep: Path | None = None,
+    on_progress: Callable[[Capture], None] | None = None,
+    show_output: bool = False,
+) -> Capture:
+    """Run `command` with the agent, and return all that was recorded.
+
+    `env` is laid over our own environment. `keep` is where the capture is saved. `show_output`
+    copies a dry run's output to standard error. A job killed by a signal has a negative exit code.
+    """
+    command, variables = [str(word) for word in command], {**os.environ, **(env or {})}
+    folder = Path(cwd or ".").resolve()
+    dry, began = request.mode == "plan", time.monotonic()
+    check_command(command, variables, folder, dry)
+    if keep:
+        _start_afresh(keep)
+    scratch = Scratch(Path(tempfile.mkdtemp(prefix="oomcast-")).resolve())
+    try:
+        path = keep.resolve() if keep and not dry else scratch.root / "capture.jsonl"
+        request = dataclasses.replace(request, capture=str(path), scratch=str(scratch.root))
+        scratch.request.write_text(dumps(request))
+        variables = environment.with_agent(variables, scratch)
+        capture = Capture(path)
+
+        def follow() -> Capture:
+            with contextlib.suppress(FileNotFoundError):  # a real job may clear its own folder
+                capture.follow()
+            if on_progress:
+                on_progress(capture)
+            return capture
+
+        with contextlib.closing(Writer(path)) as writer:
+            writer.write(_started(command, request, folder))
+            if dry:
+                patience = request.time_budget
+                end = dry_run(command, variables, folder, scratch, follow, patience, show_output)
+            else:
+                end = Ended(real_run(command, variables, folder, follow))
+            end.seconds = time.monotonic() - began
+            writer.write(*_notes(scratch, end, dry), end)
+        follow()
+        if keep and dry:
+            keep.write_bytes(path.read_bytes())
+        capture.path = keep
+        return capture
+    finally:
+        scratch.remove()
+
+
+def _start_afresh(path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"")
+    except OSError as error:
+        message = text("launch.cannot_keep", path=str(path), reason=error.strerror)
+        raise InputError(message) from error
+
+
+def _started(command: list[str], request: Request, folder: Path) -> Started:
+    return Started(
+        request.mode,
+        command,
+        str(folder),
+        request.card,
+        request.gpus,
+        request.memory_limit,
+        request.guard,
+        request.overrides,
+    )
+
+
+def _notes(scratch: Scratch, end: Ended, dry: bool) -> list[Note]:
+    notes = []
+    if dry and (warning := barrier_warning()):
+        notes.append(Note("assumption", warning))
+    refused = REFUSED_REDIRECTION.search(end.output_tail)
+    if refused and end.exit_code and not scratch.overlaid() and not shutil.which(refused[1]):
+        notes.append(Note("guess", text("launch.redirection", path=refused[1])))
+    elif scratch.bypassed.exists() or not scratch.loaded.exists():
+        if scratch.too_old.exists():
+            notes.append(Note("guess", text("launch.old", version=scratch.too_old.read_text())))
+        elif scratch.bypassed.exists() or end.exit_code == 0:
+            notes.append(Note("guess", text("launch.no_agent")))
+    return notes

@@ -1,0 +1,98 @@
+"""Starts a command behind the strongest write barrier that this machine offers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import oomcast
+from oomcast.common.errors import InputError
+from oomcast.common.messages.text import Text, text
+from oomcast.frontend.launch import environment
+from oomcast.frontend.launch.sandbox import mounts, path_shims, restrict
+from oomcast.frontend.launch.scratch import Scratch
+
+LAYERS = ("overlay", "kernel", "python")  # `OOMCAST_BARRIER` names the first one to be tried
+
+
+def barrier_warning() -> Text | None:
+    """What to tell the person before a dry run, on a machine whose kernel cannot guard it."""
+    if _allowed("kernel") and restrict.available():
+        return None
+    if _allowed("overlay") and _overlay_works():
+        return None
+    return text("launch.no_barrier")
+
+
+def our_python(module: str, function: str) -> list[str]:
+    """A command that calls into this package, deaf to the job's folder and variables."""
+    path = [os.path.abspath(entry) for entry in sys.path if entry not in ("", os.getcwd())]
+    path.append(str(Path(oomcast.__file__).parents[1]))
+    code = f"import sys; sys.path[:] = {path!r}; import {__package__}.{module} as m; m.{function}()"
+    return [sys.executable, "-IB", "-c", code]
+
+
+def start_behind(
+    command: list[str], env: dict[str, str], cwd: str, scratch: Scratch, caches: list[str]
+) -> subprocess.Popen[bytes]:
+    """For the warden only, which has one thread and so may run Python between fork and exec."""
+    writable = [str(scratch.root), *caches]
+    kernel = _allowed("kernel") and restrict.available()
+    if kernel and sys.platform == "darwin":
+        command = restrict.sandboxed(command, writable)
+    places = [cwd, env.get("HOME", "/"), *(word.rpartition("=")[2] for word in command[1:])]
+
+    def enter(overlay: bool) -> None:
+        os.chdir(cwd)
+        overlaid = mounts.overlay_everything(scratch, writable, places) if overlay else []
+        os.chdir(cwd)  # again, now through the overlay
+        scratch.barrier.write_text(json.dumps({"caches": caches, "overlaid": overlaid}))
+        if kernel and sys.platform == "linux":
+            restrict.confine([*writable, *overlaid], metadata=not overlay)
+
+    def start(overlay: bool, env: dict[str, str]) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            command,
+            env={**env, "PWD": cwd},
+            stdin=subprocess.DEVNULL,
+            stdout=2,
+            start_new_session=True,
+            preexec_fn=functools.partial(enter, overlay),
+        )
+
+    if _allowed("overlay") and sys.platform == "linux":
+        with contextlib.suppress(subprocess.SubprocessError):
+            return start(True, env)
+        if not kernel and _overlay_works():  # the person was not warned, so do not go on
+            raise RuntimeError("the overlay could not be mounted")
+    path = environment.prepend(path_shims.redirected(scratch), env["PATH"])
+    return start(False, {**env, "PATH": path})
+
+
+def _allowed(layer: str) -> bool:
+    first = os.environ.get("OOMCAST_BARRIER") or LAYERS[0]
+    if first not in LAYERS:
+        raise InputError(text("launch.bad_barrier", value=first, choices=list(LAYERS)))
+    return LAYERS.index(layer) >= LAYERS.index(first)
+
+
+@functools.cache
+def _overlay_works() -> bool:
+    if sys.platform != "linux":
+        return False
+    scratch = Scratch(Path(tempfile.mkdtemp(prefix="oomcast-")).resolve())
+    try:
+        command = [*our_python("barrier", "try_overlay"), str(scratch.root)]
+        return subprocess.run(command, capture_output=True).returncode == 0
+    finally:
+        scratch.remove()
+
+
+def try_overlay() -> None:
+    mounts.overlay_everything(Scratch(Path(sys.argv[1])), [sys.argv[1]], [])

@@ -1,0 +1,54 @@
+"""Programs that a dry run finds on its PATH in place of the real ones."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from oomcast.common.messages.text import locale_language, text
+from oomcast.frontend.launch.scratch import Scratch
+
+# These start work that no barrier of ours would cover.
+ELSEWHERE = ("sbatch", "srun", "qsub", "bsub", "ssh", "pdsh", "docker", "podman", "kubectl")
+# Training scripts end with these, or clear the cards with them first.
+SKIPPED = ("shutdown", "poweroff", "reboot", "halt", "pkill", "killall", "scancel", "scp")
+FILE_COMMANDS = ("chmod", "cp", "ln", "mkdir", "mv", "rm", "rmdir", "tee", "touch")
+PYTHON_COMMANDS = (
+    *("python", "python3", "torchrun", "accelerate", "deepspeed"),
+    *("llamafactory-cli", "swift", "trl", "axolotl", "nohup", "uv"),
+)
+
+
+def path_keepers(scratch: Scratch) -> dict[str, str]:
+    """Exported bash functions that put the agent back after a script's `PYTHONPATH=.`."""
+    path = f'PYTHONPATH={shlex.quote(str(scratch.site))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
+    return {
+        f"BASH_FUNC_{name}%%": f'() {{ {path} command {name} "$@"; }}' for name in PYTHON_COMMANDS
+    }
+
+
+def harmless(scratch: Scratch) -> Path:
+    folder = scratch.folder("harmless")
+    _write(folder, SKIPPED, "exit 0")
+    for name in ELSEWHERE:
+        message = text("launch.elsewhere", program=name).render(locale_language())
+        _write(folder, [name], f"echo {shlex.quote(message)} >&2; exit 1")
+    return folder
+
+
+def redirected(scratch: Scratch) -> Path:
+    """File commands that go through the redirect in Python, for machines with no overlay."""
+    code = "import sys; del sys.path[0]; from oomcast.agent.sandbox.shell import main; main()"
+    python = ["env", f"PYTHONPATH={scratch.site}", os.path.realpath(sys.executable), "-c", code]
+    folder = scratch.folder("redirected")
+    _write(folder, FILE_COMMANDS, f'exec {shlex.join(python)} "${{0##*/}}" "$@"')
+    return folder
+
+
+def _write(folder: Path, names: Iterable[str], script: str) -> None:
+    for name in names:
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n", encoding="utf-8")
+        (folder / name).chmod(0o755)

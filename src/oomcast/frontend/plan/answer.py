@@ -1,0 +1,158 @@
+"""Answers one `plan`: the verdict first, then the fixes and sizes that take further forecasts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from oomcast.common.capture.advice import Asked
+from oomcast.common.capture.file import Writer
+from oomcast.common.capture.job import Note
+from oomcast.common.capture.request import Request
+from oomcast.common.catalog.gpus import Card, find_card
+from oomcast.common.errors import InputError
+from oomcast.common.messages.text import Text, text
+from oomcast.frontend.plan import max_fit
+from oomcast.frontend.plan.configs import command_for
+from oomcast.frontend.plan.fix_search import WANTED, search
+from oomcast.frontend.plan.futile import futile_remedies
+from oomcast.frontend.plan.job import Changes, Job, Progress
+from oomcast.frontend.plan.local_gpus import local_cards, local_ram, parse_gpu
+from oomcast.frontend.plan.recipe import Recipe
+from oomcast.frontend.plan.settings import no_effect, without_effect
+from oomcast.frontend.plan.verdict import Result, judge
+
+STAND_IN = "A100 80GB"  # its attention kernels are those of most cards
+
+
+@dataclass
+class Question:
+    command: Sequence[str] = ()  # or a framework's YAML file
+    recipe: Recipe | None = None  # in place of a command
+    gpu: str | None = None
+    memory_limit: int | None = None
+    ram: int | None = None
+    changes: Changes = field(default_factory=dict)
+    guard: bool = False
+    fixes: bool = True
+    most_fixes: int = WANTED
+    most: Sequence[str] = ()  # of sizing.QUESTIONS
+    time_budget: float = Request.time_budget
+    every_step: bool = False
+    capture: Path | None = None
+    show_output: bool = False
+    env: dict[str, str] | None = None
+    cwd: str | None = None
+    language: str = "en"
+
+
+class Listener:
+    """Hears each part of the answer as soon as it is known."""
+
+    def forecasting(self, what: Text) -> Progress | None:
+        return None
+
+    def verdict(self, result: Result) -> None:
+        """The first forecast has ended."""
+
+    def found(self, record: Any) -> None:
+        """A Fix or a Most."""
+
+
+def plan(question: Question, listener: Listener | None = None) -> Result:
+    listener = listener or Listener()
+    card, gpus, notes = _cards(question)
+    job = _job(question, card, gpus)
+    progress = listener.forecasting(text("plan.forecasting"))
+    result = job.forecast(progress, question.capture, question.show_output)
+
+    def keep(*records: Any) -> None:
+        result.capture.add(*records)
+        if question.capture is not None:
+            writer = Writer(question.capture)
+            writer.write(*records)
+            writer.close()
+
+    def attempt(changed: Job, what: Text) -> Result:
+        return changed.forecast(listener.forecasting(what))
+
+    keep(Asked(job.command, job.recipe, job.changes))
+    keep(*notes, *_remarks(job, result), *_host_memory(result, question))
+    result = judge(result.capture)
+    if result.verdict == "oom":
+        keep(*(Note("futile", remedy) for remedy in futile_remedies(result)))
+    listener.verdict(result)
+    for find in _searches(question, result):
+        for record in find(job, result, attempt):
+            keep(record)
+            listener.found(record)
+    return result
+
+
+def _searches(question: Question, result: Result) -> list[Callable[..., Any]]:
+    if result.verdict == "unknown" or result.fullest is None:
+        return []
+    sizes = [max_fit.QUESTIONS[what] for what in dict.fromkeys(question.most)]
+    fixes = functools.partial(search, wanted=question.most_fixes)
+    return [fixes, *sizes] if question.fixes and result.verdict == "oom" else sizes
+
+
+def _cards(question: Question) -> tuple[Card, int | None, list[Note]]:
+    if question.gpu is not None:
+        return *parse_gpu(question.gpu), []
+    if cards := local_cards():
+        smallest = min(cards, key=lambda card: card.capacity)
+        note = text("plan.card_local", count=len(cards), card=smallest.name)
+        return smallest, len(cards), [Note("assumption", note)]
+    return find_card(STAND_IN), None, [Note("no-card", text("plan.card_assumed", card=STAND_IN))]
+
+
+def _job(question: Question, card: Card, gpus: int | None) -> Job:
+    if bool(question.command) == bool(question.recipe):
+        raise InputError(text("question.both" if question.command else "question.nothing"))
+    if question.memory_limit and question.memory_limit > card.capacity:
+        sizes = {"limit": question.memory_limit, "capacity": card.capacity}
+        raise InputError(text("question.limit_over", card=card.name, **sizes))
+    for what in question.most:
+        if what not in max_fit.QUESTIONS:
+            known = list(max_fit.QUESTIONS)
+            raise InputError(text("question.set_choice", key="--max", value=what, known=known))
+    request = Request(
+        card=card,
+        gpus=gpus,
+        memory_limit=question.memory_limit,
+        guard=question.guard,
+        time_budget=question.time_budget,
+        every_step=question.every_step,
+        language=question.language,
+    )
+    if question.recipe is not None:
+        command, words = question.recipe.command(card, gpus or 1), question.recipe.words()
+    else:
+        command, words = command_for(list(question.command), question.cwd), None
+    return Job(command, request, question.changes, question.env, question.cwd, words)
+
+
+def _remarks(job: Job, result: Result) -> list[Note]:
+    if result.verdict == "unknown" or not job.changes:
+        return []
+    if missed := without_effect(job, result):
+        return [Note("guess", no_effect(key, job.changes[key])) for key in missed]
+    pairs = [f"{key}={value}" for key, value in job.changes.items()]
+    return [Note("assumption", text("plan.set_applied", changes=pairs))]
+
+
+def _host_memory(result: Result, question: Question) -> list[Note]:
+    """Without --ram, this machine's RAM counts only if its cards do."""
+    ram = question.ram or (local_ram() if result.card and result.card.source == "NVML" else None)
+    if ram is None:
+        return []
+    ranks = result.setup.ranks_per_node
+    return [
+        Note("finding", text(f"plan.ram_{when}", needs=size, ram=ram, ranks=ranks))
+        for when, size in result.node_ram.items()
+        if size > ram
+    ]

@@ -1,0 +1,142 @@
+"""A job that can be forecast again and again, with changes."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from oomcast.common.capture.file import Capture
+from oomcast.common.capture.request import Request
+from oomcast.common.catalog.frameworks import FRAMEWORKS, SETTINGS, as_flags, own_keys
+from oomcast.frontend.launch import launch
+from oomcast.frontend.plan.configs import Config, find_config, framework_of_program
+from oomcast.frontend.plan.verdict import Result, judge
+
+Changes = dict[str, Any]
+Progress = Callable[[Capture], None]
+ALLOCATOR_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
+# These change how the job is started, and not what it does.
+OF_THE_LAUNCH = ("allocator", "gpus", "guard", "ddp")
+_RANKS = re.compile(r"(--(?:nproc[-_]per[-_]node|num[-_]processes|num[-_]gpus))(?:=(.*))?")
+_PYTHON = re.compile(r"python[\d.]*")
+
+
+@dataclass(frozen=True)
+class Job:
+    command: list[str]
+    request: Request
+    changes: Changes = field(default_factory=dict)
+    env: dict[str, str] | None = None
+    cwd: str | None = None
+    recipe: list[str] | None = None  # `--model` and its options, when the job is our own
+
+    def changed(self, changes: Changes) -> Job:
+        return dataclasses.replace(self, changes={**self.changes, **changes})
+
+    def asking(self, **fields: Any) -> Job:
+        return dataclasses.replace(self, request=dataclasses.replace(self.request, **fields))
+
+    @property
+    def config(self) -> Config | None:
+        return find_config(self.command, self.cwd)
+
+    @property
+    def framework(self) -> str | None:
+        """Whose keys the command takes, where that shows before it has run."""
+        if self.recipe is not None:
+            return "recipe"
+        config = self.config
+        return config.framework if config else framework_of_program(self.command)
+
+    def split(self, changes: Changes) -> tuple[Changes, Changes]:
+        """The framework's own keys, and what is left for the agent to change from inside.
+
+        A framework is given its own keys, so that what is forecast is what will be pasted.
+        """
+        framework, config = self.framework, self.config
+        own: Changes = {}
+        inside: Changes = {}
+        for name, value in changes.items():
+            if name in OF_THE_LAUNCH:
+                continue
+            keys = own_keys(framework or "", name, value) if name in SETTINGS else {name: value}
+            if framework is None or keys is None:
+                inside[name] = value
+            else:
+                own |= config.respelled(keys) if config else keys
+        return own, inside
+
+    def relaunched(self, changes: Changes) -> list[str]:
+        """The command with another launcher or number of ranks."""
+        command = list(self.command)
+        if changes.get("ddp") and is_plain_python(command):
+            rest = command[1 + (command[1:2] == ["-u"]) :]
+            launcher = [command[0], "-m", "torch.distributed.run"]
+            command = [*launcher, "--nproc_per_node", str(changes["ddp"]), *rest]
+        return _with_ranks(command, changes["gpus"]) if "gpus" in changes else command
+
+    def variables(self, changes: Changes) -> dict[str, str]:
+        """What these changes add to the environment."""
+        found = {ALLOCATOR_VARIABLE: changes["allocator"]} if "allocator" in changes else {}
+        if "gpus" in changes and self.relaunched(changes) == self.command:
+            found["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(changes["gpus"])))
+            if "NPROC_PER_NODE" in (os.environ | (self.env or {})):  # ms-swift and LLaMA-Factory
+                found["NPROC_PER_NODE"] = str(changes["gpus"])
+        return found
+
+    def forecast(
+        self, on_progress: Progress | None, keep: Path | None = None, show_output: bool = False
+    ) -> Result:
+        own, inside = self.split(self.changes)
+        request = dataclasses.replace(
+            self.request,
+            overrides=inside,
+            guard=self.changes.get("guard", self.request.guard),
+            gpus=self.changes.get("gpus", self.request.gpus),
+        )
+        env = (self.env or {}) | self.variables(self.changes)
+        with tempfile.TemporaryDirectory(prefix="oomcast-") as folder:
+            command = self._with_keys(self.relaunched(self.changes), own, Path(folder))
+            capture = launch(
+                command,
+                request,
+                env=env,
+                cwd=self.cwd,
+                keep=keep,
+                on_progress=on_progress,
+                show_output=show_output,
+            )
+        return judge(capture)
+
+    def _with_keys(self, command: list[str], keys: Changes, folder: Path) -> list[str]:
+        if not keys:
+            return command
+        config = self.config
+        if config is None:
+            return [*command, *as_flags(keys, FRAMEWORKS[self.framework or "plain"].style)]
+        copy = folder / Path(config.path).name
+        copy.write_text(yaml.safe_dump(config.values | keys, sort_keys=False), encoding="utf-8")
+        return config.replaced_in(command, str(copy), keys)
+
+
+def _with_ranks(command: list[str], count: int) -> list[str]:
+    for index, word in enumerate(command):
+        if match := _RANKS.fullmatch(word):
+            after = index + (1 if match[2] is not None else 2)
+            return [*command[:index], match[1], str(count), *command[after:]]
+    if Path(command[0]).name == "accelerate":  # the count is in its config file
+        return [*command[:2], "--num_processes", str(count), *command[2:]]
+    return command
+
+
+def is_plain_python(command: list[str]) -> bool:
+    launched = any(word.startswith(("torch.distributed", "accelerate.")) for word in command)
+    return bool(_PYTHON.fullmatch(Path(command[0]).name)) and not launched

@@ -1,0 +1,69 @@
+"""The cards that a person names, and those of this machine. No card is opened for computing."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from typing import Any
+
+from oomcast.common.catalog.gpus import Card, UnknownCardError, find_card, find_cards
+from oomcast.common.errors import InputError
+from oomcast.common.messages.text import text
+
+
+def parse_gpu(words: str) -> tuple[Card, int | None]:
+    try:
+        return find_cards(words)
+    except UnknownCardError as error:
+        message = "question.card_nearest" if error.nearest else "question.card_unknown"
+        raise InputError(text(message, name=words, nearest=error.nearest)) from None
+
+
+def local_cards() -> list[Card]:
+    """Those that a job started from here would see; none without a driver."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return []
+    try:
+        count = pynvml.nvmlDeviceGetCount()
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(count)]
+        return [_card(pynvml, handle) for handle in _visible(pynvml, handles)]
+    except pynvml.NVMLError:
+        return []
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _visible(nvml: Any, handles: list[Any]) -> list[Any]:
+    names = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if names is None:
+        return handles
+    return [
+        handle
+        for name in filter(None, map(str.strip, names.split(",")))
+        for index, handle in enumerate(handles)
+        if name == str(index) or nvml.nvmlDeviceGetUUID(handle).startswith(name)
+    ]
+
+
+def _card(nvml: Any, handle: Any) -> Card:
+    name = nvml.nvmlDeviceGetName(handle)
+    capacity = nvml.nvmlDeviceGetMemoryInfo(handle).total
+    with contextlib.suppress(nvml.NVMLError):  # older drivers do not say what they keep back
+        capacity -= nvml.nvmlDeviceGetMemoryInfo(handle, nvml.nvmlMemory_v2).reserved
+    try:
+        like = find_card(name)
+    except UnknownCardError:
+        like = dataclasses.replace(find_card("4090"), name=name)
+    capability = tuple(nvml.nvmlDeviceGetCudaComputeCapability(handle))
+    return dataclasses.replace(
+        like, capacity=capacity, capability=capability, measured=True, source="NVML"
+    )
+
+
+def local_ram() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

@@ -1,0 +1,22 @@
+"""The oldest torch and transformers on which a job can be forecast."""
+
+from __future__ import annotations
+
+import re
+
+from oomcast.common.capture.job import Setup
+from oomcast.common.catalog.frameworks import OLDEST
+from oomcast.common.messages.text import Text, text
+
+
+def release(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
+
+
+def too_old(setup: Setup) -> Text | None:
+    for library, oldest in OLDEST.items():
+        version = setup.versions.get(library, "")
+        if () < release(version) < oldest:
+            needed = ".".join(map(str, oldest))
+            return text("plan.too_old", library=library, version=version, needed=needed)
+    return None

@@ -1,0 +1,81 @@
+"""The page for a forecast."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+
+from oomcast.common.capture.advice import Searched
+from oomcast.common.messages.text import format_size, text
+from oomcast.frontend.plan.verdict import Result
+from oomcast.frontend.report import plan_sentences as words
+from oomcast.frontend.report.html.charts import Words
+from oomcast.frontend.report.html.memory import largest_tensors, pictures
+from oomcast.frontend.report.html.page import Entry, Page, Panel, listed, render
+
+TONES = {"fits": "good", "tight": "warn", "unknown": "warn", "oom": "bad"}
+TRACEBACK_LINES = 40
+
+
+def to_html(result: Result, language: str = "en") -> str:
+    asked, (label, command) = result.asked, words.next_command(result)
+    host = words.host_memory(result)
+    most = [sentence for most in result.most for sentence in words.most_sentences(most)]
+    covered = [sentence.render(language) for sentence in words.covered(result)]
+    panels = [
+        *pictures(result),
+        _fixes(result),
+        _crash(result),
+        largest_tensors(result),
+        listed("most", text("plan.label_most"), most),
+        listed("found", text("plan.label_found"), [*words.findings(result), *filter(None, [host])]),
+        listed("futile", text("explain.heading_futile"), [n.text for n in result.notes("futile")]),
+        listed("assumed", text("plan.label_assumed"), words.assumptions(result)),
+        listed("covered", text("plan.label_covered"), [" ".join(covered)]),
+        Panel("next", text("explain.heading_next"), entries=[Entry(label, code=[command])]),
+    ]
+    page = Page(
+        tone=TONES[result.verdict],
+        headline=words.headline(result),
+        lead=words.why(result),
+        command=shlex.join(asked.recipe or asked.command),
+        figures=list(_figures(result)) if result.verdict != "unknown" else [],
+        panels=panels,
+    )
+    return render([page], language)
+
+
+def _figures(result: Result) -> Iterator[tuple[Words, Words]]:
+    if (usage := result.fullest) is None:
+        return
+    yield text("html.needs"), format_size(result.needs)
+    yield text("html.room"), format_size(result.room)
+    if usage.typical_allocated:
+        yield text("html.typical"), format_size(usage.typical_allocated + result.overhead)
+    if result.coverage.steps:
+        yield text("html.steps_forecast"), f"{result.coverage.steps:,}"
+
+
+def _fixes(result: Result) -> Panel:
+    entries = [
+        Entry(
+            text("html.fix", title=fix.title, summary=words.fix_summary(fix)),
+            fix.caveats,
+            fix.paste,
+        )
+        for fix in result.fixes
+    ]
+    if not entries and (searched := result.capture.last(Searched)):
+        return listed(
+            "fixes", text("plan.label_fixes"), [text("fixes.none", count=searched.forecasts)]
+        )
+    return Panel(
+        "fixes", text("plan.label_fixes"), text("fixes.heading"), entries=entries, numbered=True
+    )
+
+
+def _crash(result: Result) -> Panel:
+    crash = result.crash if result.verdict == "unknown" else None
+    lines = crash.traceback.splitlines()[-TRACEBACK_LINES:] if crash else []
+    entries = [Entry(text("plan.last_lines"), code=lines)] if lines else []
+    return Panel("output", text("plan.label_output"), entries=entries)

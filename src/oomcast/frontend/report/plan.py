@@ -1,0 +1,227 @@
+"""A forecast on the terminal: the verdict first, and a command last."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text as Styled
+
+from oomcast.common.capture.advice import Fix, Most, Searched
+from oomcast.common.capture.job import Crash, Ended
+from oomcast.common.capture.memory import TensorInfo, Usage
+from oomcast.common.messages.text import Text, format_size, text
+from oomcast.frontend.plan.max_fit import cards_that_would_do
+from oomcast.frontend.plan.verdict import Result
+from oomcast.frontend.report import plan_sentences as words
+from oomcast.frontend.report.terminal import chinese_lines, clean, console
+
+COLOURS = {
+    "fits": "bold green",
+    "tight": "bold yellow",
+    "oom": "bold red",
+    "unknown": "bold yellow",
+}
+MARGIN, BAR, TENSORS, TAIL, CARD_ROWS, ALIKE = 9, 24, 3, 14, 8, 3
+
+
+class Printer:
+    def __init__(self, language: str) -> None:
+        self._language, self._screen = language, console()
+        self._fixes = 0
+
+    def _say(self, *sentences: Text | str) -> str:
+        rendered = (s.render(self._language) if isinstance(s, Text) else s for s in sentences)
+        return clean(("" if self._language == "zh" else " ").join(rendered))
+
+    def _lines(self, sentences: Sequence[Text]) -> list[str]:
+        return [self._say(sentence) for sentence in _few(sentences)]
+
+    def _section(self, label: str, parts: Sequence[RenderableType]) -> None:
+        grid = Table.grid()
+        grid.add_column(width=MARGIN, style="bold", no_wrap=True)
+        grid.add_column(overflow="fold")
+        for index, part in enumerate(parts):
+            if isinstance(part, str) and self._language == "zh":
+                part = chinese_lines(part, self._screen.width - MARGIN)
+            grid.add_row(
+                self._say(text(f"plan.label_{label}")) if label and not index else "", part
+            )
+        for line in self._screen.render_lines(grid, pad=False):
+            styled = Styled.assemble(*((segment.text, segment.style or "") for segment in line))
+            styled.rstrip()
+            self._screen.print(styled, soft_wrap=True)
+
+    def _verbatim(self, lines: Iterable[str], style: str = "", margin: int = MARGIN) -> None:
+        """Never wrapped by us, so that it can be copied."""
+        for line in lines:
+            self._screen.print(" " * margin + clean(line), style=style, soft_wrap=True)
+
+    def verdict(self, result: Result) -> None:
+        self._screen.print(
+            self._say(words.headline(result)), style=COLOURS[result.verdict], soft_wrap=True
+        )
+        self._screen.print()
+        if why := words.why(result):
+            apart = result.verdict == "unknown"
+            self._section("why", self._lines(why) if apart else [self._say(*why)])
+        if result.verdict == "unknown":
+            self._output(result)
+            return
+        if result.fullest and result.fullest.peak:
+            self._peak(result, result.fullest)
+        if host := words.host_memory(result):
+            self._section("ram", [self._say(host)])
+        self._section("guard", [self._say(means) for means in words.guard_means(result)])
+        self._section("found", self._lines(words.findings(result)))
+        self._section("assumed", self._lines(words.assumptions(result)))
+        self._section("covered", [self._say(*words.covered(result))])
+        self._section("futile", [self._say(note.text) for note in result.notes("futile")])
+        if result.notes("no-card"):
+            self._cards(result)
+
+    def _output(self, result: Result) -> None:
+        crash, ended = result.crash, result.capture.last(Ended)
+        failed = crash is not None or (ended and (ended.exit_code or not result.needs))
+        output = (crash and _frames(crash)) or (ended.output_tail if ended and failed else "")
+        if lines := [line for line in output.splitlines() if line.strip()][-TAIL:]:
+            self._section("output", [self._say(text("plan.last_lines"))])
+            self._verbatim((line[:300] for line in lines), "dim")
+
+    def _peak(self, result: Result, usage: Usage) -> None:
+        assert usage.peak is not None
+        parts = words.breakdown(usage, result)
+        outside = [(kind, parts.pop(kind)) for kind in ("cached", "overhead")]
+        rows = sorted(parts.items(), key=lambda part: -part[1]) + outside
+        longest = max(size for _, size in rows) or 1
+        grid = Table.grid(padding=(0, 2))
+        for justify in ("left", "left", "right"):
+            grid.add_column(justify=justify, no_wrap=True)
+        for kind, size in rows:
+            if size >= longest / 1000:
+                bar = Styled(
+                    "█" * round(BAR * size / longest) or "▏", "cyan" if kind in parts else "dim"
+                )
+                grid.add_row(self._say(text(f"plan.kind_{kind}")), bar, format_size(size))
+        moment = text(
+            "plan.peak_at" if usage.peak.step else "plan.peak_setup",
+            size=usage.peak.allocated,
+            step=usage.peak.step,
+            phase=text(f"plan.phase_{usage.peak.phase}"),
+        )
+        self._section("peak", [self._say(moment, *self._reserved(result, usage)), grid])
+        passing = [tensor for tensor in usage.peak.tensors if tensor.kind != "weights"]
+        tensors = sorted(passing or usage.peak.tensors, key=lambda t: -t.size * t.count)
+        self._section("largest", [_hanging(map(_tensor, tensors[:TENSORS]))] if tensors else [])
+        if len({format_size(card.needed_allocated) for card in result.usages}) > 1:
+            fullest = sorted(result.usages, key=lambda card: -card.needed_allocated)[:CARD_ROWS]
+            each = (
+                f"GPU {c.gpu} {format_size(c.needed_allocated + result.overhead)}" for c in fullest
+            )
+            self._section("each", [", ".join(each)])
+
+    def _reserved(self, result: Result, usage: Usage) -> list[Text]:
+        if not result.fits:
+            return []
+        least, most = usage.reserved_range or (usage.peak_reserved, usage.peak_reserved)
+        return [
+            text(
+                "plan.reserved" if least == most else "plan.reserved_range", least=least, most=most
+            )
+        ]
+
+    def _cards(self, result: Result) -> None:
+        assert result.fullest is not None
+        comfortable = result.fullest.needed_reserved + result.overhead
+        grid = Table.grid(padding=(0, 2))
+        sizes = itertools.groupby(
+            cards_that_would_do(result), lambda card: round(card.capacity / 2**32)
+        )
+        for _, group in itertools.islice(sizes, CARD_ROWS // 2):
+            alike = list(group)
+            outlook = "plan.would_do" if alike[0].capacity >= comfortable else "plan.might_do"
+            names = ", ".join(card.name for card in alike)
+            grid.add_row(format_size(alike[0].capacity), self._say(text(outlook)), names)
+        self._section(
+            "cards", [grid if grid.row_count else self._say(text("plan.no_card_would_do"))]
+        )
+
+    def found(self, record: Fix | Most | Searched) -> None:
+        if isinstance(record, Fix):
+            self._fix(record)
+        elif isinstance(record, Most):
+            self._section("most", [self._say(*words.most_sentences(record))])
+        elif not self._fixes:
+            self._screen.print()
+            self._section("fixes", [self._say(text("fixes.none", count=record.forecasts))])
+
+    def _fix(self, fix: Fix) -> None:
+        if not self._fixes:
+            self._screen.print()
+            self._section("fixes", [self._say(text("fixes.heading"))])
+        self._fixes += 1
+        about = self._say("", words.fix_summary(fix), *fix.caveats)
+        title = self._say(fix.title)
+        whole, width = title + about, self._screen.width - MARGIN - 3
+        line = Styled(chinese_lines(whole, width) if self._language == "zh" else whole)
+        line.stylize("bold", 0, len(title))
+        self._section("", [_hanging([(f"{self._fixes}.", line)], gap=1)])
+        self._verbatim(fix.paste, "green", MARGIN + 3)
+
+    def finish(self, result: Result) -> None:
+        label, command = words.next_command(result)
+        self._screen.print()
+        self._screen.print(self._say(label))
+        self._verbatim([command], "bold", margin=2)
+
+
+def _frames(crash: Crash) -> str:
+    """The message has been shown already, and a long one would push the frames out of sight."""
+    before, message, _ = crash.traceback.rpartition(crash.message.strip() or "\0")
+    return before.rstrip(": ") if message else crash.traceback
+
+
+def _hanging(rows: Iterable[tuple[str, RenderableType]], gap: int = 2) -> Table:
+    """Two columns, so that a wrapped line stays under its own start."""
+    grid = Table.grid(padding=(0, gap))
+    grid.add_column(justify="right", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for row in rows:
+        grid.add_row(*row)
+    return grid
+
+
+def _few(sentences: Sequence[Text]) -> list[Text]:
+    """A script may set off the same remark at dozens of lines."""
+    seen = collections.Counter[str]()
+    kept = []
+    for sentence in sentences:
+        kind = sentence.values["what"] if sentence.id == "plan.at" else sentence
+        seen[kind.id] += 1
+        if seen[kind.id] <= ALIKE:
+            kept.append(sentence)
+    more = len(sentences) - len(kept)
+    return [*kept, text("plan.more_alike", count=more)] if more else kept
+
+
+def _tensor(tensor: TensorInfo) -> tuple[str, str]:
+    """Short enough for one line. The JSON has the whole of each name."""
+    size = (f"{tensor.count} x " if tensor.count > 1 else "") + format_size(tensor.size)
+    site = tensor.site and "/".join(tensor.site.split("/")[-2:])
+    module = re.sub(r"^.*\.\d+\.|^(base_model\.|model\.|module\.)+", "", tensor.module)
+    return size, clean("  ".join(filter(None, (f"{tensor.dtype}{tensor.shape}", module, site))))
+
+
+def print_result(result: Result, language: str) -> None:
+    """All at once, as from a capture."""
+    printer = Printer(language)
+    printer.verdict(result)
+    searched = result.capture.all(Searched)
+    records: list[Fix | Searched | Most] = [*result.fixes, *searched, *result.most]
+    for record in records:
+        printer.found(record)
+    printer.finish(result)

@@ -1,0 +1,82 @@
+"""A forecast as JSON. docs/formats.md describes each field."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from oomcast.common.capture.job import HostMemory
+from oomcast.common.capture.memory import KINDS, Failure, Leak, Usage
+from oomcast.common.messages.text import Text
+from oomcast.frontend.plan.max_fit import cards_that_would_do
+from oomcast.frontend.plan.verdict import Result
+from oomcast.frontend.report import plan_sentences
+
+
+def to_json(result: Result, language: str = "en") -> dict[str, Any]:
+    host = result.capture.last(HostMemory)
+    answer = {
+        "verdict": result.verdict,
+        "fits": result.fits,
+        "cause": result.cause,
+        "summary": plan_sentences.headline(result),
+        "reasons": result.reasons,
+        "causes": result.causes,
+        "oom": result.failure and _failure(result.failure),
+        "needs_bytes": result.needs or None,
+        "card": result.card,
+        "gpu_count": result.gpus,
+        "gpus": [_usage(usage, result) for usage in result.usages],
+        "leak": result.capture.last(Leak),
+        "host_memory": host,
+        "node_ram": result.node_ram,
+        "fixes": result.fixes,
+        "will_not_help": [note.text for note in result.notes("futile")],
+        "most": result.most,
+        "cards_that_would_do": [card.name for card in cards_that_would_do(result)]
+        if result.verdict != "unknown"
+        else [],
+        "findings": plan_sentences.findings(result),
+        "assumptions": plan_sentences.assumptions(result),
+        "coverage": result.coverage,
+        "setup": result.setup,
+        "crash": result.crash,
+        "command": result.asked.command,
+    }
+    return {key: _plain(value, language) for key, value in answer.items()}
+
+
+def _failure(failure: Failure) -> dict[str, Any]:
+    return {
+        "steps_done": failure.steps_done,
+        "gpu": failure.gpu,
+        "phase": failure.moment.phase,
+        "requested_bytes": failure.requested,
+        "step_needs_bytes": failure.step_needs,
+        "later_failures": failure.later_failures,
+        "batch": failure.moment.batch,
+        "tensor": failure.tensor,
+    }
+
+
+def _usage(usage: Usage, result: Result) -> dict[str, Any]:
+    parts = dict.fromkeys(KINDS, 0) | plan_sentences.breakdown(usage, result)
+    return {
+        **{name: value for name, value in vars(usage).items() if name != "peak"},
+        "breakdown": parts,
+        "peak_step": usage.peak and usage.peak.step,
+        "peak_phase": usage.peak and usage.peak.phase,
+        "largest_tensors": usage.peak.tensors if usage.peak else [],
+    }
+
+
+def _plain(value: Any, language: str) -> Any:
+    if isinstance(value, Text):
+        return value.render(language)
+    if dataclasses.is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, dict):
+        return {key: _plain(item, language) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_plain(item, language) for item in value]
+    return value

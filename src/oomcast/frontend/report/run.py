@@ -1,0 +1,211 @@
+"""What `oomcast run` prints: events as they happen, and a summary once the job has gone."""
+
+from __future__ import annotations
+
+import collections
+import shlex
+import signal
+from collections.abc import Callable, Iterator
+from typing import Any, TextIO
+
+from oomcast.common.capture.file import Capture
+from oomcast.common.capture.guard import Growth, GuardEvent, GuardTotals
+from oomcast.common.capture.job import Ended, Note, Started
+from oomcast.common.capture.memory import Failure, Leak, Step, Usage
+from oomcast.common.catalog.gpus import option_name
+from oomcast.common.messages.text import Text, text
+from oomcast.frontend.diagnosis import diagnose_run, title
+from oomcast.frontend.report.terminal import clean
+
+MEANS = ("chunked", "split", "cached", "fused", "recompute", "offload", "evaluation", "host")
+_PER_RANK = ("redo", "skipped", "fault")  # the rest is said once for all ranks
+_MOST_ROWS, _MOST_EVENTS = 8, 100
+
+
+class Follower:
+    def __init__(self, say: Callable[[Text], None]) -> None:
+        self._say = say
+        self._read = {GuardEvent: 0, Growth: 0}
+        self._said: set[str] = set()
+
+    def __call__(self, capture: Capture) -> None:
+        for kind, start in self._read.items():
+            records: list[Any] = capture.all(kind)
+            self._read[kind] = len(records)
+            for record in records[start:]:
+                self._show(record)
+
+    def _show(self, record: GuardEvent | Growth) -> None:
+        rank = record.rank if isinstance(record, GuardEvent) else 0
+        if record.kind == "stopped":  # the job's own error says it, and then the summary
+            return
+        if record.kind in _PER_RANK:
+            self._say(text("run.rank", rank=rank, message=record.text) if rank else record.text)
+        elif record.text.id not in self._said:
+            self._said.add(record.text.id)
+            self._say(record.text)
+
+
+def exit_code(capture: Capture) -> int:
+    ended = capture.last(Ended)
+    return ended.exit_code if ended else 1
+
+
+def _steps(capture: Capture) -> int:
+    return max((step.step for step in capture.all(Step)), default=0)
+
+
+def _events(capture: Capture, kind: str) -> list[GuardEvent]:
+    return [event for event in capture.all(GuardEvent) if event.kind == kind]
+
+
+def _failure(capture: Capture) -> Failure | None:
+    return min(capture.all(Failure), key=lambda f: (f.steps_done, f.gpu), default=None)
+
+
+def ran_out(capture: Capture) -> bool:
+    stops = (event.text.id == "guard.stopped" for event in _events(capture, "stopped"))
+    return exit_code(capture) != 0 and (_failure(capture) is not None or any(stops))
+
+
+def counts(capture: Capture) -> dict[str, int]:
+    """For each means the most steps of any rank, and the redos and skips of all ranks."""
+    found: collections.Counter[str] = collections.Counter()
+    for totals in {totals.rank: totals for totals in capture.all(GuardTotals)}.values():
+        for name, count in totals.counts.items():
+            found[name] = max(found[name], count) if name in MEANS else found[name] + count
+    return dict(found)
+
+
+def blamed_rows(capture: Capture) -> list[int]:
+    named = [row for event in _events(capture, "stopped") for row in event.rows]
+    failure = _failure(capture)
+    passing = failure and failure.moment.phase in ("forward", "backward", "evaluation")
+    return named or (
+        failure.moment.batch.rows if failure and passing and failure.moment.batch else []
+    )
+
+
+def summary(capture: Capture) -> list[Text]:
+    if capture.last(Ended) is None:
+        return [text("report.unfinished", steps=_steps(capture))]
+    guesses = [note.text for note in capture.all(Note) if note.kind == "guess"]
+    lines = _diagnosis(capture) if ran_out(capture) else _ending(capture)
+    if usage := max(capture.all(Usage), key=lambda usage: usage.peak_allocated, default=None):
+        sizes = {"allocated": usage.peak_allocated, "reserved": usage.peak_reserved}
+        lines.append(text("run.peak", limit=usage.limit, **sizes))
+    return [*lines, *_help_given(capture), *guesses[:1]]
+
+
+def headline(capture: Capture) -> Text:
+    return summary(capture)[0]
+
+
+def sections(capture: Capture) -> Iterator[tuple[Text, list[Text]]]:
+    """The summary under its headline, and all that was said on the way."""
+    said = [growth.text for growth in capture.all(Growth)]
+    said += [event.text for event in capture.all(GuardEvent)]
+    once = list({str(message): message for message in said}.values())[:_MOST_EVENTS]
+    for name, lines in (("summary", summary(capture)[1:]), ("events", once)):
+        if lines:
+            yield text(f"run.section_{name}"), lines
+
+
+def print_summary(capture: Capture, language: str, file: TextIO | None = None) -> None:
+    lines = [line.render(language) for line in summary(capture)]
+    if found := next_step(capture):
+        lines.append(f"{found[0].render(language)}\n  {found[1]}")
+    print("\n".join(f"oomcast: {clean(line)}" for line in lines), file=file, flush=True)
+
+
+def _ending(capture: Capture) -> list[Text]:
+    code, steps = exit_code(capture), _steps(capture)
+    if code == 0 and (not steps or _events(capture, "fault")):
+        return [text("run.finished_unseen")]
+    if code >= 0:
+        return [text("run.failed" if code else "run.finished", code=code, steps=steps)]
+    name = next((known.name for known in signal.Signals if known == -code), str(-code))
+    hints = [text("run.killed")] if name == "SIGKILL" else []
+    return [text("run.signalled", signal=name, steps=steps), *hints]
+
+
+def _diagnosis(capture: Capture) -> list[Text]:
+    failure, steps = _failure(capture), _steps(capture)
+    if failure is None:
+        return [text("run.oom", steps=steps), *(e.text for e in _events(capture, "stopped"))]
+    phase = text(f"run.phase_{failure.moment.phase}")
+    lines = [text("run.oom_at", steps=steps, gpu=failure.gpu, phase=phase, size=failure.requested)]
+    for place, cause in enumerate(diagnose_run(capture)[:3]):
+        line = "run.also" if place else "run.cause"
+        lines.append(text(line, title=title(cause.id), evidence=cause.evidence[0]))
+    lines += [growth.text for growth in capture.all(Growth) if growth.kind == "leak"][:1]
+    if stops := _events(capture, "stopped"):
+        lines.append(stops[0].text)
+    elif (rows := blamed_rows(capture)) and failure.moment.batch:
+        lines.append(text("run.blame", rows=rows[:_MOST_ROWS], length=failure.moment.batch.length))
+    return [*lines, *(event.text for event in _events(capture, "saved")[:1])]
+
+
+def _help_given(capture: Capture) -> list[Text]:
+    started, used, lines = capture.last(Started), counts(capture), []
+    if not started or not started.guard or _events(capture, "aside"):
+        return [event.text for event in _events(capture, "aside")[:1]]
+    if not capture.all(GuardTotals):
+        return [text("run.unguarded")] if _steps(capture) or ran_out(capture) else []
+    names = [(text(f"guard.name_{name}"), used[name]) for name in MEANS if used.get(name)]
+    if means := [text("run.count", name=name, count=count) for name, count in names]:
+        lines.append(text("run.means", means=means))
+    if used.get("redo"):
+        lines.append(text("run.redone", count=used["redo"]))
+    if skips := _events(capture, "skipped"):
+        rows = [row for event in skips for row in event.rows][:_MOST_ROWS]
+        lines.append(text("run.skipped", count=len(skips), rows=rows or "?"))
+    return lines or ([] if exit_code(capture) else [text("run.unneeded")])
+
+
+def next_step(capture: Capture) -> tuple[Text, str] | None:
+    started = capture.last(Started)
+    if ran_out(capture) and started:
+        words = ["oomcast", "plan"]
+        words += ["--gpu", option_name(started.card)] if started.card else []
+        words += ["--memory-limit", _size(started.memory_limit)] if started.memory_limit else []
+        return text("run.next_plan"), shlex.join([*words, "--", *started.command])
+    if capture.path and capture.all(Step):
+        return text("run.next_report"), shlex.join(["oomcast", "report", str(capture.path)])
+    return None
+
+
+def _size(size: int) -> str:
+    units = ((2**30, "GiB"), (2**20, "MiB"), (1, ""))
+    return next(f"{size // scale}{unit}" for scale, unit in units if size % scale == 0)
+
+
+def to_json(capture: Capture) -> dict[str, Any]:
+    failure = _failure(capture) if ran_out(capture) else None
+    causes = diagnose_run(capture) if failure else []
+    oom = failure and {
+        "steps_done": failure.steps_done,
+        "gpu": failure.gpu,
+        "phase": failure.moment.phase,
+        "requested_bytes": failure.requested,
+        "rows": blamed_rows(capture),
+    }
+    usages = {usage.gpu: usage for usage in capture.all(Usage)}
+    return {
+        "exit_code": exit_code(capture),
+        "steps": _steps(capture),
+        "oom": oom,
+        "cause": causes[0].id if causes else None,
+        "causes": causes,
+        "means": {name: count for name, count in counts(capture).items() if name in MEANS},
+        "redos": counts(capture).get("redo", 0),
+        "skipped_rows": [row for event in _events(capture, "skipped") for row in event.rows],
+        "growth": capture.all(Growth),
+        "leak": capture.last(Leak),
+        "events": capture.all(GuardEvent),
+        "gpus": [
+            {key: getattr(usages[gpu], key) for key in ("peak_allocated", "peak_reserved", "limit")}
+            for gpu in sorted(usages)
+        ],
+        "capture": capture.path,
+    }

@@ -1,0 +1,131 @@
+"""A scan, for the terminal and as JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from rich.table import Table
+from rich.text import Text as Styled
+
+from oomcast.common.messages.text import Text, text
+from oomcast.frontend.report.terminal import chinese_lines, clean, console
+from oomcast.frontend.scan.result import Fit, Row, Rows, Scan, place
+
+SHOWN = 5
+BAR = 30
+Section = tuple[str, list[Text | str]]
+LABEL_WIDTH = 10  # four Chinese characters, and the gap
+
+
+def headline(result: Scan) -> Text:
+    lengths = result.lengths
+    values = {"median": lengths.median, "p99": lengths.p99, "longest": lengths.max}
+    name = "scan.headline" if result.rows > 1 else "scan.headline_one"
+    return text(name, rows=result.rows, path=result.path, **values)
+
+
+def sections(result: Scan) -> Iterator[Section]:
+    """Each is the name of a label in the catalog, and its lines."""
+    if result.broken_count:
+        lines = [text("scan.at", place=row.place, what=row.reason) for row in result.broken]
+        count = text("scan.broken", count=result.broken_count)
+        yield "broken", [count, *_first(lines, result.broken_count)]
+    yield "lengths", _histogram(result)
+    if result.outliers.count:
+        yield "outliers", _rows("scan.outliers", result.outliers)
+    else:
+        yield "outliers", [text("scan.no_outliers", longest=_row(result.longest[0]))]
+    yield "padding", _padding(result)
+    if result.over_cutoff and result.regrown:
+        cut = text("scan.cut", count=result.over_cutoff.count, above=result.over_cutoff.above)
+        grown = _rows("scan.regrown", result.regrown) if result.regrown.count else None
+        yield "cutoff", [cut, *(grown or [text("scan.none_regrown")])]
+    if result.fit:
+        yield "gpu", _fit(result.fit)
+    if result.copy:
+        yield "copy", [text("scan.copied", **vars(result.copy))]
+    read = ", ".join(filter(None, (result.layout, result.format, result.encoding)))
+    yield "assumed", [text("scan.read_as", how=read, model=result.model), *result.assumptions]
+
+
+def _first(lines: list[Text], count: int) -> list[Text | str]:
+    more = [text("scan.more", count=count - SHOWN)] if count > SHOWN else []
+    return [*lines[:SHOWN], *more]
+
+
+def _row(row: Row) -> Text:
+    size = text("scan.tokens_media" if row.media else "scan.tokens", **vars(row))
+    return text("scan.at", place=place(row.index, row.line), what=size)
+
+
+def _rows(message: str, rows: Rows, **values: Any) -> list[Text | str]:
+    opening = text(message, count=rows.count, above=rows.above, **values)
+    return [opening, *_first([_row(row) for row in rows.rows[:SHOWN]], rows.count)]
+
+
+def _histogram(result: Scan) -> list[Text | str]:
+    most = max(bin.rows for bin in result.histogram)
+    width = len(f"{result.histogram[-1].high:,}")
+    lines: list[Text | str] = [
+        f"≤ {bin.high:>{width},}  {'█' * -(-BAR * bin.rows // most):<{BAR}}  {bin.rows:,}"
+        for bin in result.histogram
+    ]
+    if result.media_tokens:
+        lines.append(text("scan.media_share", share=result.media_tokens / result.lengths.total))
+    return lines
+
+
+def _padding(result: Scan) -> list[Text | str]:
+    shares = [text("scan.waste", batch=size.batch, waste=size.waste) for size in result.padding]
+    return [text("scan.padding", shares=shares)]
+
+
+def _fit(fit: Fit) -> list[Text | str]:
+    job = text("scan.fit_job", command=fit.command)
+    if fit.too_long is None:
+        return [text("scan.fit_unknown", gpu=fit.gpu), *fit.reasons, job]
+    if not fit.too_long.above:
+        return [text("scan.fit_none", gpu=fit.gpu), job]
+    if not fit.too_long.count:
+        return [text("scan.fit_all", gpu=fit.gpu), job]
+    return [*_rows("scan.fit_some", fit.too_long, gpu=fit.gpu), job]
+
+
+def next_step(result: Scan) -> str:
+    longest = result.copy.limit if result.copy else result.lengths.max
+    if result.fit:
+        return f"{result.fit.command} --length {longest}"
+    words = ["--model", result.model, "--lora", "16", "--length", str(longest)]
+    return shlex.join(["oomcast", "plan", *words])
+
+
+def show(result: Scan, language: str) -> None:
+    def say(line: Text | str) -> str:
+        return clean(line if isinstance(line, str) else line.render(language)).replace("\n", " ")
+
+    screen, table = console(), Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for name, lines in sections(result):
+        body = "\n".join(map(say, lines))
+        if language == "zh":
+            body = chinese_lines(body, screen.width - LABEL_WIDTH)
+        table.add_row(say(text(f"scan.label_{name}")), Styled(body))
+    screen.print(say(headline(result)), style="bold", end="\n\n", soft_wrap=True)
+    screen.print(table)
+    screen.print(f"\n{say(text('scan.next', command=next_step(result)))}", soft_wrap=True)
+
+
+def to_json(result: Scan, language: str = "en") -> dict[str, Any]:
+    return {"summary": headline(result).render(language), **_plain(result, language)}
+
+
+def _plain(value: Any, language: str) -> Any:
+    if isinstance(value, Text):
+        return value.render(language)
+    if dataclasses.is_dataclass(value):
+        return {name: _plain(item, language) for name, item in vars(value).items()}
+    return [_plain(item, language) for item in value] if isinstance(value, list) else value

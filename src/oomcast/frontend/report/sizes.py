@@ -1,0 +1,23 @@
+"""Sizes as people type them."""
+
+from __future__ import annotations
+
+import re
+
+from oomcast.common.errors import InputError
+from oomcast.common.messages.text import text
+
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?|\.\d+)\s*(?:([kmgt])(?:i?b)?|b|bytes)?", re.IGNORECASE)
+SMALLEST = 2**20
+
+
+def parse_size(size: str | int) -> int:
+    """`24GiB`, `24G` or a number of bytes. GB means 2**30, as it does on a card's box."""
+    match = _SIZE.fullmatch(str(size).strip())
+    if match is None:
+        raise InputError(text("cli.size", value=str(size)))
+    power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
+    value = int(float(match[1]) * 1024**power)
+    if value < SMALLEST:  # a bare `24` is a forgotten unit
+        raise InputError(text("cli.size_tiny", value=str(size)))
+    return value

@@ -1,0 +1,80 @@
+"""Chooses the reader for a data file."""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from oomcast.common.errors import InputError
+from oomcast.common.messages.text import text
+from oomcast.frontend.scan import encoding as encodings
+from oomcast.frontend.scan.json_files import OPENING, Lines, Values
+from oomcast.frontend.scan.records import Reader
+from oomcast.frontend.scan.tables import Csv, Parquet
+
+
+def open_data(
+    path: Path, encoding: str | None, known: Callable[[Sequence[str]], bool]
+) -> tuple[Reader, str | None]:
+    """Returns the reader and the encoding. JSON is told by content: its suffix is often wrong."""
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise InputError(text("scan.not_a_file", path=str(path)))
+        with path.open("rb") as file:
+            if file.read(4) == b"PAR1" or path.suffix.lower() == ".parquet":
+                return Parquet(path), None
+    except OSError as error:
+        raise InputError(text("scan.unreadable", path=str(path), reason=error.strerror)) from error
+    encoding = encodings.named(encoding) if encoding else encodings.detect(path)
+    return _text_reader(path, encoding, known), encoding
+
+
+def _text_reader(path: Path, encoding: str, known: Callable[[Sequence[str]], bool]) -> Reader:
+    with encodings.open_text(path, encoding) as file:
+        head = file.read(2**16).lstrip()
+    suffix = path.suffix.lower()
+    if suffix in (".csv", ".tsv"):
+        return Csv(path, encoding, known)
+    if suffix == ".txt" and not head.startswith('{"'):
+        return Lines(path, encoding, "text")
+    first, _, rest = head.partition("\n")
+    if OPENING.match(head) and not (rest.strip() and _is_json(first)):
+        return Values(path, encoding)
+    if head.startswith("{") and rest[:1] in (" ", "\t", '"') and not _is_json(first):
+        return Values(path, encoding)
+    if head.startswith(("{", "[")) or suffix in (".json", ".jsonl", ".ndjson"):
+        return Lines(path, encoding, "jsonl")
+    table = Csv(path, encoding, known)
+    return table if known(table.columns) else Lines(path, encoding, "text")
+
+
+def _is_json(line: str) -> bool:
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def check_new(target: Path) -> None:
+    if os.path.lexists(target):
+        raise InputError(text("scan.output_exists", path=str(target)))
+    if not target.parent.is_dir():
+        reason = text("cli.no_folder", folder=str(target.parent))
+        raise InputError(text("cli.unwritable", path=str(target), reason=reason))
+
+
+def write_copy(reader: Reader, keep: Iterable[bool], target: Path) -> None:
+    """The copy appears whole or not at all, and never in place of another file."""
+    try:
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".oomcast-") as folder:
+            draft = Path(folder, target.name)
+            reader.copy(keep, draft)
+            check_new(target)
+            draft.rename(target)
+    except OSError as error:
+        raise InputError(text("cli.unwritable", path=str(target), reason=error.strerror)) from error

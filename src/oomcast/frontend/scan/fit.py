@@ -1,0 +1,31 @@
+"""The longest row that a card can train on, found by forecasting the built-in recipe."""
+
+from __future__ import annotations
+
+import dataclasses
+import shlex
+
+from oomcast.common.messages.text import text
+from oomcast.frontend.plan.answer import Listener, Question, plan
+from oomcast.frontend.plan.recipe import Recipe
+from oomcast.frontend.plan.verdict import Result
+from oomcast.frontend.scan.result import Fit, Summary
+from oomcast.frontend.scan.tally import Longest
+
+
+def fit(gpu: str, recipe: Recipe, rows: Longest, lengths: Summary, listener: Listener) -> Fit:
+    def forecast(length: int, *most: str) -> Result:
+        job = dataclasses.replace(recipe, length=max(length, 2))
+        return plan(Question(recipe=job, gpu=gpu, fixes=False, most=most), listener)
+
+    result, limit = forecast(lengths.max), lengths.max
+    if result.verdict == "oom":
+        result = forecast(lengths.median, "length")
+        limit = int(result.most[0].value or 0) if result.most else 0
+    card = result.card.name if result.card else gpu
+    job = shlex.join(["oomcast", "plan", "--gpu", gpu, *recipe.words()])
+    if result.verdict == "unknown":
+        return Fit(card, job, None, result.reasons)
+    if result.most and result.most[0].note:
+        return Fit(card, job, None, [result.most[0].note, text("scan.fit_stopped", length=limit)])
+    return Fit(card, job, rows.above(limit))

@@ -1,0 +1,130 @@
+"""CSV and Parquet."""
+
+from __future__ import annotations
+
+import csv
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+from oomcast.common.errors import InputError
+from oomcast.common.messages.text import Text, text
+from oomcast.frontend.scan.encoding import open_text
+from oomcast.frontend.scan.records import (
+    ROW_LIMIT,
+    TOO_LARGE,
+    Record,
+    bounded_lines,
+    create_text,
+    kept_text,
+)
+
+DELIMITERS = ",;\t|"
+_TITLE_LINES = 20
+_BATCH = 256
+
+
+class Csv:
+    format = "csv"
+
+    def __init__(self, path: Path, encoding: str, known: Callable[[Sequence[str]], bool]) -> None:
+        """`known` says whether column names make up a layout, which tells a header from a title."""
+        self.path, self.encoding = path, encoding
+        with open_text(path, encoding, newline="") as file:
+            lines = [file.readline(2**16) for _ in range(_TITLE_LINES)]
+        choices = [
+            (number, line, delimiter, next(csv.reader([line], delimiter=delimiter)))
+            for number, line in enumerate(lines, 1)
+            for delimiter in sorted(DELIMITERS, key=line.count, reverse=True)
+            if line.strip()
+        ]
+        if not choices:
+            raise InputError(text("scan.empty", path=str(path)))
+        found = next((choice for choice in choices if known(choice[3])), choices[0])
+        self.header_line, self.header, self.delimiter, self.columns = found
+        self.width = len([name for name in self.columns if name])
+
+    def records(self) -> Iterator[Record]:
+        csv.field_size_limit(max(csv.field_size_limit(), 2 * ROW_LIMIT))
+        with open_text(self.path, self.encoding, newline="") as file:
+            taken: list[str] = []
+            line = self.header_line + 1
+            rows = csv.reader(self._lines(file, taken), delimiter=self.delimiter, strict=True)
+            while True:
+                try:
+                    value = self._value(next(rows))
+                except StopIteration:
+                    return
+                except csv.Error as error:
+                    value = text("scan.invalid_csv", reason=str(error), last=line + len(taken) - 1)
+                except OverflowError:  # inside quotes, nothing shows where the next row starts
+                    stop = text("scan.cannot_go_on", path=str(self.path), line=line, why=TOO_LARGE)
+                    raise InputError(stop) from None
+                if value is not None:
+                    yield Record(line, value, "".join(taken))
+                line += len(taken)
+                taken.clear()
+
+    def _lines(self, file: TextIO, taken: list[str]) -> Iterator[str]:
+        size = 0
+        for line in itertools.islice(bounded_lines(file), self.header_line, None):
+            if isinstance(line, Text) or (size := (size if taken else 0) + len(line)) > ROW_LIMIT:
+                raise OverflowError
+            taken.append(line)
+            yield line.rstrip("\r\n") + "\n"
+
+    def _value(self, cells: list[str]) -> dict[str, str] | Text | None:
+        if not any(cell.strip() for cell in cells):
+            return None
+        if len(cells) < self.width or any(cells[len(self.columns) :]):
+            return text("scan.cell_count", cells=len(cells), columns=self.width)
+        return dict(zip(self.columns, cells, strict=False))
+
+    def copy(self, keep: Iterable[bool], target: Path) -> None:
+        with create_text(target) as file:
+            file.write(self.header)
+            file.writelines(kept_text(self, keep))
+
+
+@dataclass
+class Parquet:
+    path: Path
+    format: str = "parquet"
+
+    def _open(self) -> Any:
+        try:
+            import pyarrow.parquet
+        except ImportError as error:
+            raise InputError(text("scan.needs_pyarrow")) from error
+        return pyarrow.parquet.ParquetFile(self.path, buffer_size=2**20, pre_buffer=False)
+
+    def _batches(self) -> Iterator[Any]:
+        try:
+            yield from self._open().iter_batches(_BATCH, use_threads=False)
+        except (OSError, ValueError, NotImplementedError) as error:
+            raise InputError(
+                text("scan.unreadable", path=str(self.path), reason=str(error))
+            ) from error
+
+    def records(self) -> Iterator[Record]:
+        for batch in self._batches():
+            size = batch.nbytes
+            for row in batch.to_pylist():
+                large = size > ROW_LIMIT and _characters(row) > ROW_LIMIT
+                yield Record(None, TOO_LARGE if large else row, size=size // batch.num_rows)
+
+    def copy(self, keep: Iterable[bool], target: Path) -> None:
+        import pyarrow.parquet
+
+        choices = iter(keep)
+        with pyarrow.parquet.ParquetWriter(target, self._open().schema_arrow) as writer:
+            for batch in self._batches():
+                writer.write_batch(batch.filter(list(itertools.islice(choices, batch.num_rows))))
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, (dict, list)):
+        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 0

@@ -1,0 +1,71 @@
+"""Runs a test in a process of its own, since the virtual GPU cannot be switched off again."""
+
+import functools
+import multiprocessing
+import os
+import runpy
+import traceback
+from multiprocessing import forkserver
+from unittest import mock
+
+import pytest
+
+from oomcast.common.capture.request import Request
+from oomcast.common.catalog.gpus import find_card
+
+_context = multiprocessing.get_context("forkserver")
+_server = forkserver.ForkServer()  # not the shared one, into which other tests load transformers
+_server.set_forkserver_preload(["torch", "torch._refs", "torch._dynamo"])
+records = []  # in that process: what the virtual GPU wrote
+
+
+class _Writer:
+    def write(self, *written):
+        records.extend(written)
+
+
+def notes(kind=None):
+    found = [record for record in records if type(record).__name__ == "Note"]
+    return [note.text.id for note in found if kind in (None, note.kind)]
+
+
+def on_gpu(card="h100", **request):
+    def decorate(test):
+        @functools.wraps(test)
+        def outside(**arguments):
+            ours, theirs = _context.Pipe()
+            job = test.__code__.co_filename, test.__name__, arguments, card, request, theirs
+            process = _context.Process(target=_inside, args=job)
+            with mock.patch.object(
+                forkserver, "connect_to_new_process", _server.connect_to_new_process
+            ):
+                process.start()
+            theirs.close()
+            failure = ours.recv() if ours.poll(600) else "it hung"
+            process.kill()
+            if failure:
+                pytest.fail(failure, pytrace=False)
+
+        return outside
+
+    return decorate
+
+
+def _inside(file, name, arguments, card, request, pipe):
+    try:
+        for variable in ("CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF"):
+            os.environ.pop(variable, None)
+        os.environ["HF_HUB_OFFLINE"] = "1"
+        from oomcast.agent import virtual_gpu
+
+        virtual_gpu.install(
+            Request(card=find_card(arguments.get("card", card)), **request), _Writer()
+        )
+        from oomcast.agent.forecast.record import owners
+        from oomcast.agent.virtual_gpu.machine import machine
+
+        owners.models.install(machine.journal)
+        runpy.run_path(file)[name].__wrapped__(**arguments)
+        pipe.send(None)
+    except BaseException:
+        pipe.send(traceback.format_exc())

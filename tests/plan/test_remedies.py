@@ -1,0 +1,100 @@
+"""Which remedies each kind of failure is offered, and how they are written down."""
+
+import json
+
+import pytest
+from plan.toy import GIB, Toy
+
+from oomcast.common.capture.memory import Leak, Usage
+from oomcast.common.capture.request import Request
+from oomcast.common.catalog.gpus import find_card
+from oomcast.frontend.plan.job import Job
+from oomcast.frontend.plan.paste import mended_command, paste
+from oomcast.frontend.plan.remedies import remedies
+from oomcast.frontend.plan.verdict import judge
+
+PYTHON = ["python", "train.py", "--output_dir", "o"]
+TORCHRUN = ["torchrun", "--nproc_per_node=4", "train.py", "--output_dir", "o"]
+FULL = {"trainable": 7 * 10**9, "lora_rank": None}
+
+
+def failed(command=PYTHON, records=(), phase="forward", **setup):
+    job = Job(command, Request(card=find_card("4090")))
+    toy = Toy(weights=20 * GIB, setup=setup, records=list(records))
+    result = judge(toy(command, job.request))
+    result.fullest.peak.phase = phase
+    return job, result
+
+
+@pytest.mark.parametrize(
+    ("given", "offered"),
+    [
+        ({"attention": "eager"}, {"attention": "sdpa"}),
+        ({"dtype": "float32"}, {"precision": "bf16", "dtype": "bfloat16"}),
+        (FULL, {"optimizer": "adamw_bnb_8bit"}),
+        (FULL, {"lora": 16}),
+        (FULL, {"lora": 16, "quantization": "4bit"}),
+        ({"phase": "evaluation"}, {"eval_batch_size": 1, "eval_accumulation": 1}),
+        ({"records": [Leak(0, GIB, holder="T.history (list)")]}, {"release": "T.history"}),
+        ({"parallelism": "zero2", "world_size": 4}, {"zero": 3}),
+        ({"parallelism": "zero3", "world_size": 4}, {"zero": 3, "offload": "all"}),
+        (
+            {"parallelism": "fsdp2", "world_size": 4, "accumulation": 2},
+            {"gpus": 8, "accumulation": 1},
+        ),
+        ({"parallelism": "data-parallel", "records": [Usage(1, 0, 1, 1, 1, 1)]}, {"ddp": 2}),
+    ],
+)
+def test_a_remedy_is_offered_only_where_it_applies(given, offered):
+    assert offered in [remedy.changes for remedy in remedies(*failed(**given))]
+    assert offered not in [remedy.changes for remedy in remedies(*failed())]
+
+
+@pytest.mark.parametrize(
+    ("command", "changes", "mended"),
+    [
+        (
+            PYTHON,
+            {"ddp": 4},
+            "python -m torch.distributed.run --nproc_per_node 4 train.py --output_dir o",
+        ),
+        (PYTHON, {"gpus": 1}, "CUDA_VISIBLE_DEVICES=0 python train.py --output_dir o"),
+        (TORCHRUN, {"gpus": 8}, "torchrun --nproc_per_node 8 train.py --output_dir o"),
+        (
+            [*PYTHON, "--per_device_train_batch_size=4", "--fp16", "--seed", "1"],
+            {"batch_size": 1, "precision": "bf16"},
+            "python train.py --output_dir o --seed 1 --per_device_train_batch_size 1"
+            " --bf16 true --fp16 false",
+        ),
+    ],
+)
+def test_the_mended_command(command, changes, mended):
+    assert mended_command(*failed(command), changes) == mended.split()
+
+
+def test_a_higher_stage_is_written_for_the_deepspeed_config():
+    job, result = failed(TORCHRUN, parallelism="zero2", world_size=4)
+
+    (line,) = paste(job, result, {"zero": 3})
+
+    assert json.loads(f"{{{line}}}")["zero_optimization"]["stage"] == 3
+    assert mended_command(job, result, {"zero": 3}) is None
+
+
+@pytest.mark.parametrize(
+    ("program", "content", "lines"),
+    [
+        (
+            "llamafactory-cli",
+            "model_name_or_path: m",
+            ["per_device_train_batch_size: 1", "cutoff_len: 512"],
+        ),
+        ("axolotl", "base_model: m", ["micro_batch_size: 1", "sequence_len: 512"]),
+    ],
+)
+def test_a_fix_for_a_file_is_in_its_own_keys(tmp_path, program, content, lines):
+    (path := tmp_path / "train.yaml").write_text(content)
+
+    found = paste(*failed([program, "train", str(path)]), {"batch_size": 1, "max_length": 512})
+
+    assert found == lines

@@ -1,0 +1,110 @@
+import json
+
+import torch
+from on_virtual_gpu import notes, on_gpu
+
+CONFIG = {
+    "model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 3000,
+    "hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 2,
+    "num_attention_heads": 8, "num_key_value_heads": 2, "torch_dtype": "bfloat16",
+}  # fmt: skip
+BLOCKS = 2 * (2 * 512 * 512 + 2 * 512 * 128 + 3 * 512 * 1024)  # parameters in linear layers
+REST = 2 * 3000 * 512
+
+
+def folder(root, name, **changes):
+    (root / name).mkdir()
+    (root / name / "config.json").write_text(json.dumps(CONFIG | changes))
+    return root / name
+
+
+def train(model, length=64):
+    ids = torch.randint(5, 999, (2, length)).cuda()
+    mask = torch.ones_like(ids)
+    mask[0, length // 2 :] = 0
+    model.train()(input_ids=ids, attention_mask=mask, labels=ids).loss.backward()
+
+
+def held_by(load):
+    before = torch.cuda.memory_allocated()
+    model = load()
+    return model, torch.cuda.memory_allocated() - before
+
+
+@on_gpu(gpus=2)
+def test_transformers_loads_any_kind_of_checkpoint_without_reading_it(tmp_path):
+    import peft
+    import transformers
+
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    for name in ("nothing", "pytorch_model.bin", "model.safetensors"):
+        path = folder(tmp_path, name)
+        (path / name).write_text("version https://git-lfs.github.com/spec/v1")
+        model, size = held_by(lambda path=path: load(path, device_map={"": 0}))
+        assert model.dtype is torch.bfloat16 and abs(size / (2 * (BLOCKS + REST)) - 1) < 0.06
+        del model
+
+    gated = transformers.AutoConfig.from_pretrained("meta-llama/Llama-3.1-8B-Instruct")
+    assert gated.hidden_size == 4096 and "virtual.bundled" in notes()
+
+    lora = peft.LoraConfig(target_modules=["q_proj"])
+    for method in ("gptq", "awq", "bitsandbytes"):
+        settings = {"quant_method": method, "bits": 4, "group_size": 128, "load_in_4bit": True}
+        path = folder(tmp_path, method, quantization_config=settings)
+        model, size = held_by(lambda path=path: load(path, device_map={"": 0}))
+        assert abs(size / (BLOCKS * 0.55 + 2 * REST) - 1) < 0.1, method
+        model = peft.get_peft_model(model, lora)
+        train(model)
+        assert all(p.grad.is_cuda for p in model.parameters() if p.requires_grad)
+        del model
+
+    spread = load(tmp_path / "nothing", device_map="auto", max_memory={0: "10MB", 1: "30MB"})
+    train(spread)
+    assert {p.grad.device.index for p in spread.parameters()} == {0, 1}
+
+    flash = load(tmp_path / "nothing", attn_implementation="flash_attention_2").cuda()
+    train(flash)
+    assert "virtual.flash" in notes()
+
+    prompt = torch.tensor([[1, 5, 6]], device="cuda")
+    for sampling in (False, True):
+        assert flash.eval().generate(prompt, max_new_tokens=9, do_sample=sampling).shape == (1, 12)
+    assert notes("guess") == []
+
+
+@on_gpu()
+def test_torch_load_puts_weights_on_the_card_and_keeps_data_real(tmp_path):
+    from oomcast.agent.virtual_gpu.tensor.storage_info import is_hollow
+
+    torch.save({"weight": torch.ones(2**18), "features": torch.ones(2**18)}, tmp_path / "file.pt")
+    loaded = torch.load(tmp_path / "file.pt", map_location="cuda")
+    assert torch.cuda.memory_allocated() == 2**21
+    assert is_hollow(loaded["weight"]) and loaded["features"].sum() == 2**18
+
+
+@on_gpu()
+def test_safetensors_gives_hollow_weights_and_real_token_ids(tmp_path):
+    import numpy
+    import safetensors.numpy
+    import safetensors.torch
+
+    from oomcast.agent.virtual_gpu.tensor.storage_info import is_hollow
+
+    arrays = {"weight": numpy.ones((99, 99), "float32"), "ids": numpy.arange(9999)}
+    safetensors.numpy.save_file(arrays, tmp_path / "file")
+    loaded = safetensors.torch.load_file(tmp_path / "file", device="cuda")
+    assert is_hollow(loaded["weight"]) and loaded["weight"].is_cuda and loaded["ids"][-1] == 9998
+
+
+@on_gpu()
+def test_an_autotuned_triton_kernel_is_skipped_and_its_output_is_unknown():
+    import triton
+
+    @triton.autotune([triton.Config({}, num_warps=4), triton.Config({}, num_warps=8)], key=[])
+    @triton.jit
+    def kernel(output):
+        pass
+
+    output = torch.empty(4, device="cuda")
+    kernel[(1,)](output)
+    assert output.tolist() == [1.0] * 4 and notes() == ["virtual.read"]
