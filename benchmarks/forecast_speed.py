@@ -15,9 +15,9 @@ LORA = ["--lora", "16", "--batch", "2", "--length", "2048", "--checkpointing", "
 STEPS = 6
 
 
-def forecast(model: str, card: str) -> tuple[float, float]:
+def forecast(model: str, gpu_spec: str) -> tuple[float, float]:
     """Seconds, and the GiB of the largest process."""
-    command = [sys.executable, "-m", "oomcast", "plan", "--gpu", card, "--model", model, *LORA]
+    command = [sys.executable, "-m", "oomcast", "plan", "--gpu", gpu_spec, "--model", model, *LORA]
     start = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
@@ -31,10 +31,10 @@ def step_seconds() -> float:
 
     from oomcast.agent import virtual_gpu
     from oomcast.common.capture.request import Request
-    from oomcast.common.catalog.gpus import find_card
+    from oomcast.common.catalog.gpus import find_gpu
     from oomcast.common.catalog.models import find_model
 
-    virtual_gpu.install(Request(card=find_card("h100")))
+    virtual_gpu.install(Request(gpu_spec=find_gpu("h100")))
     import peft
     import transformers
 

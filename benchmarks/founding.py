@@ -38,7 +38,7 @@ def main():
         if re.search("".join(sys.argv[1:]), command):
             print(f"\n$ oomcast plan --gpu {gpu} -- {command}\n", flush=True)
             with Timed("en") as live:
-                plan(Question(shlex.split(command), gpu=gpu, cwd=str(ROOT), most_fixes=1), live)
+                plan(Question(shlex.split(command), gpu=gpu, cwd=str(ROOT), max_fixes=1), live)
             waits.append(live.wait)
     print("\nSeconds from verdict to first fix:", [wait and round(wait) for wait in waits])
     sys.exit(0 if waits and all(waits) else 1)

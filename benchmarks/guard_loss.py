@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from oomcast.agent import virtual_gpu
 from oomcast.common.capture.request import Request
-from oomcast.common.catalog.gpus import find_card
+from oomcast.common.catalog.gpus import find_gpu
 
 
 def stock(head, hidden, labels):
@@ -44,19 +44,19 @@ def cut_cross_entropy(head, hidden, labels):
 
 def measure(loss, head, hidden, labels, repeats):
     """The most bytes held beyond the inputs, and the median seconds after a first call."""
-    on_card, seconds = hidden.is_cuda, []
+    on_gpu, seconds = hidden.is_cuda, []
     for _ in range(repeats + 1):
         hidden.grad = None
-        if on_card:
+        if on_gpu:
             torch.cuda.synchronize()
             torch.cuda.reset_peak_memory_stats()
-        before, clock = on_card and torch.cuda.memory_allocated(), time.perf_counter
-        began = clock() if on_card else time.process_time()
+        before, clock = on_gpu and torch.cuda.memory_allocated(), time.perf_counter
+        began = clock() if on_gpu else time.process_time()
         loss(head, hidden, labels).backward()
-        if on_card:
+        if on_gpu:
             torch.cuda.synchronize()
-        seconds.append((clock() if on_card else time.process_time()) - began)
-    held = torch.cuda.max_memory_allocated() - before if on_card else None
+        seconds.append((clock() if on_gpu else time.process_time()) - began)
+    held = torch.cuda.max_memory_allocated() - before if on_gpu else None
     return held, statistics.median(seconds[1:])
 
 
@@ -68,7 +68,7 @@ def main():
     options = parser.parse_args()
     real = torch.cuda.is_available() and not options.virtual
     if options.virtual:
-        virtual_gpu.install(Request(card=find_card("h100")), None)
+        virtual_gpu.install(Request(gpu_spec=find_gpu("h100")), None)
     device, dtype = ("cuda", torch.bfloat16) if real or options.virtual else ("cpu", torch.float32)
     head = torch.nn.Linear(options.hidden, 128_256, False, device, dtype).requires_grad_(False)
     hidden = torch.randn(options.tokens, options.hidden, device=device, dtype=dtype)

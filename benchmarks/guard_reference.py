@@ -46,11 +46,11 @@ def run(name, real, folder):
     command = [sys.executable, "-m", "oomcast", *map(str, [*words, "--", *job])]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     found = json.loads(answer.read_text())
-    means = sorted({event.kind for event in Capture.load(capture).all(GuardEvent)})
+    technique = sorted({event.kind for event in Capture.load(capture).all(GuardEvent)})
     peak = max((gpu["peak_allocated"] for gpu in found["gpus"]), default=0)
-    verdict = found.get("verdict") or f"{found['steps']} of {case['training']['max_steps']} steps"
-    line = f"{verdict:8} {found['cause'] or '-':12} {peak / 2**30:5.1f} of "
-    line += f"{case['limit_bytes'] / 2**30:4.1f} GiB  {' '.join(means)}"
+    policy = found.get("verdict") or f"{found['steps']} of {case['training']['max_steps']} steps"
+    line = f"{policy:8} {found['cause'] or '-':12} {peak / 2**30:5.1f} of "
+    line += f"{case['limit_bytes'] / 2**30:4.1f} GiB  {' '.join(technique)}"
     return line, done.stdout + done.stderr if done.returncode else ""
 
 

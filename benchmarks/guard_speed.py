@@ -21,12 +21,12 @@ import torch
 
 from oomcast.agent import guard, virtual_gpu
 from oomcast.agent.guard import trainer
-from oomcast.agent.guard.step import Stepper
-from oomcast.agent.monitor.watch import Watch
+from oomcast.agent.guard.step import StepRunner
+from oomcast.agent.monitor.watch import Monitor
 from oomcast.agent.observe.steps import tracker
 from oomcast.common.capture.file import Writer
 from oomcast.common.capture.request import Request
-from oomcast.common.catalog.gpus import find_card
+from oomcast.common.catalog.gpus import find_gpu
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 REAL = torch.cuda.is_available()
@@ -89,8 +89,8 @@ def own_time():
     """What the guard and watching add to a step on the host, which does not depend on the model."""
     spent = []
     with (
-        timing(Stepper, "micro_batch", spent),
-        timing(Watch, "step_ended", spent),
+        timing(StepRunner, "micro_batch", spent),
+        timing(Monitor, "step_ended", spent),
         timing(trainer._Training, "_run", spent, -1),
     ):
         train(data([32] * ROWS * STEPS), 4, True)
@@ -122,7 +122,7 @@ def uneven():
 
 
 def main():
-    request = Request(mode="run", card=None if REAL else find_card("h100"), compute=not REAL)
+    request = Request(mode="run", gpu_spec=None if REAL else find_gpu("h100"), compute=not REAL)
     if not REAL:
         virtual_gpu.install(request, None)
     guard.install(request, Writer(os.devnull))

@@ -48,7 +48,7 @@ def trl_trainer(name, model, folder):
     )
 
 
-def gradients(name, means):
+def gradients(name, technique):
     kind, found = name if name.islower() else "text", {}
     model = jobs.build(kind, attention="eager")
 
@@ -56,9 +56,12 @@ def gradients(name, means):
         named = model.named_parameters()
         found.update({(len(found), n): p.grad.clone() for n, p in named if p.grad is not None})
 
-    with tempfile.TemporaryDirectory() as folder, jobs.listening(watch_only=not means) as events:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        jobs.listening(watch_only=not technique) as events,
+    ):
         make = jobs.make_trainer if name.islower() else trl_trainer
-        trainer = make(name, jobs.wall(model, means) if means else model, folder)
+        trainer = make(name, jobs.wall(model, technique) if technique else model, folder)
         trainer.add_callback(GuardCallback())
         with register_optimizer_step_pre_hook(keep):
             trainer.train()
@@ -68,7 +71,7 @@ def gradients(name, means):
 if __name__ == "__main__":
     print("torch", torch.__version__, "transformers", transformers.__version__)
     for scenario in sys.argv[1:]:
-        name, means = scenario.split(":")
-        (plain, _), (guarded, kinds) = gradients(name, ""), gradients(name, means)
+        name, technique = scenario.split(":")
+        (plain, _), (guarded, kinds) = gradients(name, ""), gradients(name, technique)
         error = jobs.worst_error(guarded, plain)
         print(f"{scenario:20} gradient error {error:.1e}  {' '.join(sorted(kinds))}")

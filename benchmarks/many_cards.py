@@ -1,4 +1,4 @@
-"""Time and RAM for a forecast of a 70B full tuning on 64 cards. The marks are 120 s and 2 GiB.
+"""Time and RAM for a forecast of a 70B full tuning on 64 GPUs. The marks are 120 s and 2 GiB.
 
     python benchmarks/many_cards.py [zero3] [fsdp]
 

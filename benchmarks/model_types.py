@@ -17,7 +17,7 @@ import torch
 
 from oomcast.agent import virtual_gpu
 from oomcast.common.capture.request import Request
-from oomcast.common.catalog.gpus import find_card
+from oomcast.common.catalog.gpus import find_gpu
 
 LAYERS, MARK, SECONDS = 2, 150, 120
 DEPTHS = "num_hidden_layers num_layers n_layer n_layers decoder_layers encoder_layers depth"
@@ -69,7 +69,7 @@ def step(transformers: Any, model_type: str) -> int:
 
 def main(only: str = "") -> int:
     notes: Any = Notes()
-    virtual_gpu.install(Request(card=find_card("h100")), notes)
+    virtual_gpu.install(Request(gpu_spec=find_gpu("h100")), notes)
     import transformers
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 

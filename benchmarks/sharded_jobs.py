@@ -1,8 +1,8 @@
-"""Does each way of using several cards get a forecast that covers evaluation and saving?
+"""Does each way of using several GPUs get a forecast that covers evaluation and saving?
 
     python benchmarks/sharded_jobs.py [REGEX]
 
-Each set-up trains a small Llama with Trainer on four virtual cards. Exits 0 if all are forecast.
+Each set-up trains a small Llama with Trainer on four virtual GPUs. Exits 0 if all are forecast.
 """
 
 import json

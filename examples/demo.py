@@ -1,4 +1,4 @@
-"""`make demo`: forecasts one job on a card where it fits, and on one where it does not."""
+"""`make demo`: forecasts one job on a GPU where it fits, and on one where it does not."""
 
 import shlex
 import subprocess
@@ -13,7 +13,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SCRIPT = "-- python examples/finetune.py --output_dir out --bf16 --num_train_epochs 1"
 SCRIPT += " --per_device_train_batch_size 8"
 BUNDLED = "--model SmolLM2-135M --lora 16 --batch 8 --length 768"
-CARDS = (("4090", 0), ("4060", 1))  # with the exit code that each should give
+GPUS = (("4090", 0), ("4060", 1))  # with the exit code that each should give
 
 
 def tokenizer_is_at_hand():
@@ -30,8 +30,8 @@ def main():
     job = SCRIPT if tokenizer_is_at_hand() else BUNDLED
     if job is BUNDLED:
         print("The Hub cannot be reached, so a bundled model stands in for examples/finetune.py.")
-    for card, expected in CARDS:
-        words = shlex.split(f"oomcast plan --gpu {card} {job}")
+    for gpu_spec, expected in GPUS:
+        words = shlex.split(f"oomcast plan --gpu {gpu_spec} {job}")
         print(f"\n$ {shlex.join(words)}\n", flush=True)
         code = subprocess.run([sys.executable, "-m", *words], cwd=ROOT).returncode
         if code != expected:

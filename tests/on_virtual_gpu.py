@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from oomcast.common.capture.request import Request
-from oomcast.common.catalog.gpus import find_card
+from oomcast.common.catalog.gpus import find_gpu
 
 _context = multiprocessing.get_context("forkserver")
 _server = forkserver.ForkServer()  # not the shared one, into which other tests load transformers
@@ -29,12 +29,12 @@ def notes(kind=None):
     return [note.text.id for note in found if kind in (None, note.kind)]
 
 
-def on_gpu(card="h100", **request):
+def on_gpu(gpu_spec="h100", **request):
     def decorate(test):
         @functools.wraps(test)
         def outside(**arguments):
             ours, theirs = _context.Pipe()
-            job = test.__code__.co_filename, test.__name__, arguments, card, request, theirs
+            job = test.__code__.co_filename, test.__name__, arguments, gpu_spec, request, theirs
             process = _context.Process(target=_inside, args=job)
             with mock.patch.object(
                 forkserver, "connect_to_new_process", _server.connect_to_new_process
@@ -51,7 +51,7 @@ def on_gpu(card="h100", **request):
     return decorate
 
 
-def _inside(file, name, arguments, card, request, pipe):
+def _inside(file, name, arguments, gpu_spec, request, pipe):
     try:
         for variable in ("CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF"):
             os.environ.pop(variable, None)
@@ -59,7 +59,7 @@ def _inside(file, name, arguments, card, request, pipe):
         from oomcast.agent import virtual_gpu
 
         virtual_gpu.install(
-            Request(card=find_card(arguments.get("card", card)), **request), _Writer()
+            Request(gpu_spec=find_gpu(arguments.get("gpu_spec", gpu_spec)), **request), _Writer()
         )
         from oomcast.agent.forecast.record import owners
         from oomcast.agent.virtual_gpu.machine import machine

@@ -1,4 +1,4 @@
-"""Why does memory grow out of control? An 8B vision model, LoRA, a device map over four cards.
+"""Why does memory grow out of control? An 8B vision model, LoRA, a device map over four GPUs.
 
 Each row passes the length check while its images are one placeholder each. Then every slice of
 every image becomes 64 tokens. Attention is eager, as it was on the reporter's torch 2.1.

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from oomcast.common.catalog.gpus import CARDS, find_card, find_cards, option_name
+from oomcast.common.catalog.gpus import GPUS, find_gpu, find_gpus, option_name
 
 
 @pytest.mark.parametrize(
@@ -23,20 +23,22 @@ from oomcast.common.catalog.gpus import CARDS, find_card, find_cards, option_nam
     ],
 )
 def test_names_as_people_type_them(words, name, count):
-    card, found = find_cards(words)
+    gpu_spec, found = find_gpus(words)
 
-    assert (card.name, found) == (name, count)
+    assert (gpu_spec.name, found) == (name, count)
 
 
-@pytest.mark.parametrize("card", [*CARDS, find_card("4090-48GB"), find_card("20GB")])
-def test_the_name_that_is_printed_can_be_typed(card):
-    assert find_cards(option_name(card, 4)) == (card, 4)
+@pytest.mark.parametrize("gpu_spec", [*GPUS, find_gpu("4090-48GB"), find_gpu("20GB")])
+def test_the_name_that_is_printed_can_be_typed(gpu_spec):
+    assert find_gpus(option_name(gpu_spec, 4)) == (gpu_spec, 4)
 
 
 def test_the_table_in_json_and_in_chinese(oomcast):
-    cards = json.loads(oomcast("gpus", "--json", "-").stdout)["gpus"]
+    gpu_specs = json.loads(oomcast("gpus", "--json", "-").stdout)["gpus"]
     chinese = oomcast("gpus", "mi250", "--lang", "zh").stdout
 
-    assert len(cards) == len(CARDS)
-    assert {card["measured"] for card in cards if card["vendor"] == "amd"} == {False}
+    assert len(gpu_specs) == len(GPUS)
+    assert {gpu_spec["measured"] for gpu_spec in gpu_specs if gpu_spec["vendor"] == "amd"} == {
+        False
+    }
     assert "未实测" in chinese

@@ -9,7 +9,7 @@ GIB = 2**30
 
 
 def failed(*more, phase="forward", length=1000, needs=30, typical=30, asked="activations", **held):
-    """A failure at step 11 on a card with room for 24 GiB. Sizes are GiB."""
+    """A failure at step 11 on a GPU with room for 24 GiB. Sizes are GiB."""
     breakdown = {kind: size * GIB for kind, size in {"weights": 10, **held}.items()}
     moment = Moment(11, phase, 22 * GIB, 24 * GIB, breakdown, batch=Batch(length=length))
     failure = Failure(0, 10, GIB, moment, TensorInfo(GIB, asked), step_needs=needs * GIB)
@@ -17,7 +17,7 @@ def failed(*more, phase="forward", length=1000, needs=30, typical=30, asked="act
     return Capture(records=[failure, usage, *more])
 
 
-SECOND_CARD = Usage(1, 24 * GIB, 0, 0, 12 * GIB, 12 * GIB)
+SECOND_GPU = Usage(1, 24 * GIB, 0, 0, 12 * GIB, 12 * GIB)
 
 
 @pytest.mark.parametrize(
@@ -36,10 +36,10 @@ SECOND_CARD = Usage(1, 24 * GIB, 0, 0, 12 * GIB, 12 * GIB)
         (failed(needs=23, typical=23), ["fragmentation", "activations"]),
         (failed(logits=7, activations=5), ["logits", "activations"]),
         (
-            failed(Setup(parallelism="data-parallel", trainable=1000), SECOND_CARD, gradients=20),
+            failed(Setup(parallelism="data-parallel", trainable=1000), SECOND_GPU, gradients=20),
             ["data-parallel", "activations"],
         ),
-        (failed(Setup(parallelism="device-map"), SECOND_CARD, logits=9), ["logits", "placement"]),
+        (failed(Setup(parallelism="device-map"), SECOND_GPU, logits=9), ["logits", "placement"]),
     ],
 )
 def test_the_first_cause_that_holds_leads_and_the_others_follow(capture, expected):
@@ -50,7 +50,7 @@ def test_the_first_cause_that_holds_leads_and_the_others_follow(capture, expecte
 
 
 def test_a_run_that_fits_has_no_cause():
-    assert diagnose_run(Capture(records=[SECOND_CARD, Leak(1, GIB)])) == []
+    assert diagnose_run(Capture(records=[SECOND_GPU, Leak(1, GIB)])) == []
 
 
 def test_evidence_gives_the_figures():

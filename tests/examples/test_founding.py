@@ -1,4 +1,4 @@
-"""Each public failure, at its real size and on the reporter's cards, by the README's commands.
+"""Each public failure, at its real size and on the reporter's GPUs, by the README's commands.
 
 The search for their fixes takes minutes, so that is in benchmarks/founding.py.
 """
@@ -24,8 +24,10 @@ def failure(oomcast):
         done = oomcast("plan", "--no-fixes", "--json", "-", *words, cwd=ROOT)
         assert done.returncode == 1, done.stdout + done.stderr
         answer = json.loads(done.stdout)
-        (card,) = [card for card in answer["gpus"] if card["gpu"] == answer["oom"]["gpu"]]
-        return answer | {"parts": card["breakdown"], "tensors": card["largest_tensors"]}
+        (gpu_spec,) = [
+            gpu_spec for gpu_spec in answer["gpus"] if gpu_spec["gpu"] == answer["oom"]["gpu"]
+        ]
+        return answer | {"parts": gpu_spec["breakdown"], "tensors": gpu_spec["largest_tensors"]}
 
     return forecast
 
@@ -46,7 +48,7 @@ def test_glm4_runs_in_float32_and_without_checkpointing(failure):
     assert any("no layer was recomputed" in finding for finding in answer["findings"])
 
 
-def test_minicpm_v_holds_quadratic_scores_on_one_card_of_a_device_map(failure):
+def test_minicpm_v_holds_quadratic_scores_on_one_gpu_of_a_device_map(failure):
     answer = failure("minicpm_v")
 
     assert (answer["cause"], answer["oom"]["phase"]) == ("long-batch", "backward")
@@ -63,7 +65,7 @@ def test_embeddings_do_not_leak_and_cannot_accumulate(failure):
     assert not answer["setup"]["counts_items"]
 
 
-def test_chatglm_piles_copies_of_frozen_weights_on_the_first_card(failure):
+def test_chatglm_piles_copies_of_frozen_weights_on_the_first_gpu(failure):
     answer = failure("chatglm")
 
     assert (answer["cause"], answer["oom"]["gpu"]) == ("data-parallel", 0)

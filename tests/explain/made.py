@@ -10,7 +10,7 @@ SITE = "/env/lib/python3.11/site-packages"
 
 
 def oom(request="2.00 GiB", allocated=21.5, idle=0.4, free=1.1, gpu=0, others=""):
-    """The message of torch 2.2 and later, on a card of 23.50 GiB."""
+    """The message of torch 2.2 and later, on a GPU of 23.50 GiB."""
     return (
         f"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {request}. GPU {gpu} has a "
         f"total capacity of 23.50 GiB of which {free:.2f} GiB is free. {others}Including "

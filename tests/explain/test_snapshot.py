@@ -24,10 +24,10 @@ def snapshot(activations, kept=0, fails=True, hole=0):
         return address
 
     for size in activations[: -1 if fails else None]:
-        passing = [allocate(size, FORWARD)]
+        transient = [allocate(size, FORWARD)]
         if kept:
             allocate(kept, KEPT)
-        for address in [*passing, allocate(1, [])]:
+        for address in [*transient, allocate(1, [])]:
             trace.append(
                 {"action": "free_completed", "addr": address, "size": live.pop(address)[0]}
             )

@@ -8,7 +8,7 @@ import pytest
 from oomcast.common.capture.codec import dumps
 from oomcast.common.capture.file import Capture
 from oomcast.common.capture.request import Request
-from oomcast.common.catalog.gpus import find_card
+from oomcast.common.catalog.gpus import find_gpu
 
 PATIENT = 3600.0  # so that no outcome depends on how busy the machine is
 
@@ -29,7 +29,7 @@ def forecast(server, tmp_path_factory):
         folder = tmp_path_factory.mktemp("job")
         path, log = folder / "capture.jsonl", folder / "log"
         if request is not None:
-            asked = {"card": find_card("A100 80GB"), "time_budget": PATIENT, **dict(request)}
+            asked = {"gpu_spec": find_gpu("A100 80GB"), "time_budget": PATIENT, **dict(request)}
             request = Request(capture=str(path), scratch=str(folder), **asked)
         options["folder"] = str(folder)
         order = {"job": job, "request": request, "options": options, "env": env or {}}

@@ -34,8 +34,8 @@ TEXT = {
 }
 
 
-def language_model(window=None, attention="sdpa"):
-    config = transformers.MistralConfig(**TEXT, sliding_window=window)
+def language_model(prefetcher=None, attention="sdpa"):
+    config = transformers.MistralConfig(**TEXT, sliding_window=prefetcher)
     config._attn_implementation = attention
     return MistralForCausalLM(config).to(torch.bfloat16)
 
@@ -222,13 +222,16 @@ def own_loss(folder, lengths, style):
             optimizer.step()
 
 
-def generate(folder, window=None, **options):
-    model, prompt = language_model(window).cuda(), torch.full((8, 20), 7).cuda()
+def generate(folder, prefetcher=None, **options):
+    model, prompt = language_model(prefetcher).cuda(), torch.full((8, 20), 7).cuda()
     model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
 
 
-def load(folder, cards=1):
-    return [nn.Linear(4096, 4096 * (1 + card), device=f"cuda:{card}") for card in range(cards)]
+def load(folder, gpu_specs=1):
+    return [
+        nn.Linear(4096, 4096 * (1 + gpu_spec), device=f"cuda:{gpu_spec}")
+        for gpu_spec in range(gpu_specs)
+    ]
 
 
 def nothing(folder):

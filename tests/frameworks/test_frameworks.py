@@ -24,7 +24,7 @@ JOBS = {
     "oldest": ("oldest", f"{TRAINER} --per_device_train_batch_size 2"),
     "newest": ("newest", f"{TRAINER} --per_device_train_batch_size 2"),
 }
-# What makes a job too large for a 24 GiB card.
+# What makes a job too large for a 24 GiB GPU.
 GREEDY = {
     "llama-factory-sft": {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1},
     "ms-swift-sft": {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1},

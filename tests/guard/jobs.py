@@ -179,7 +179,7 @@ def listening(**options):
     """Collects what the guard says, as `oomcast run` would."""
     events, before = [], session.installed
     session.installed = dataclasses.replace(
-        before or session.Session(), write=events.append, **options
+        before or session.GuardSession(), write=events.append, **options
     )
     try:
         yield events
@@ -249,7 +249,7 @@ def out_of_memory():
     return torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
 
 
-def wall(model, means):
+def wall(model, technique):
     """Makes a model run out of memory in every pass that does not use `means`."""
     stack = max(
         (m for m in model.modules() if isinstance(m, torch.nn.ModuleList)),
@@ -262,7 +262,7 @@ def wall(model, means):
         "fused": lambda hidden: model.config.get_text_config()._attn_implementation == "sdpa",
         "recompute": lambda hidden: "forward" in vars(stack[1]),
         "offload": lambda hidden: torch._C._autograd._top_saved_tensors_default_hooks(True),
-    }[means]
+    }[technique]
 
     def hook(module, args, kwargs):
         hidden = args[0] if args else kwargs["hidden_states"]
@@ -276,6 +276,6 @@ def wall(model, means):
 def _rehearsing():
     """The guard's own checks run on a few short rows, which a real limit would let through."""
     return any(
-        type(mode).__name__ in ("Wary", "_Tracer")
+        type(mode).__name__ in ("ToleranceMode", "_Tracer")
         for mode in torch.overrides._get_current_function_mode_stack()
     )

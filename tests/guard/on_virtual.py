@@ -16,13 +16,13 @@ from oomcast.agent import guard, virtual_gpu
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.common.capture.file import Writer
 from oomcast.common.capture.request import Request
-from oomcast.common.catalog.gpus import find_card
+from oomcast.common.catalog.gpus import find_gpu
 
-CARD = find_card("h100")
+GPU = find_gpu("h100")
 
 
 def start():
-    request = Request(mode="run", card=CARD, compute=True, guard=True)
+    request = Request(mode="run", gpu_spec=GPU, compute=True, guard=True)
     virtual_gpu.install(request, Writer(os.devnull))
     guard.install(request, Writer(os.devnull))
 
@@ -60,7 +60,7 @@ def limit_to(size):
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    torch.cuda.set_per_process_memory_fraction(min(1.0, size / CARD.capacity))
+    torch.cuda.set_per_process_memory_fraction(min(1.0, size / GPU.capacity))
 
 
 def limited(kind, share, rows="4", length="256", layers="4", words="300", attention="sdpa"):
@@ -76,7 +76,7 @@ def limited(kind, share, rows="4", length="256", layers="4", words="300", attent
         outcome.trainer.model.cpu()
         return outcome, torch.cuda.memory_allocated(), sum(p.nbytes for p in model.parameters())
 
-    limit_to(CARD.capacity)
+    limit_to(GPU.capacity)
     plain, others, weights = train(False)
     peak = torch.cuda.max_memory_allocated()
     limit = others + weights + float(share) * (peak - others - weights)
@@ -90,7 +90,7 @@ def skipped_in_fp16():
     """The first step is left with no row at all, which a loss scaler does not expect."""
     from guard import jobs
 
-    limit_to(CARD.capacity)
+    limit_to(GPU.capacity)
     model, rows = jobs.build("text"), jobs.samples("text", 3, 20)
     rows[0]["ids"] = torch.randint(2, 200, (40,))
 
@@ -113,7 +113,7 @@ def deepspeed(stage):
     from guard import jobs
     from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-    from oomcast.agent.guard.planning.memory import Gauge
+    from oomcast.agent.guard.planning.memory import MemoryGauge
 
     if not torch.distributed.is_initialized():
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo")
@@ -126,7 +126,7 @@ def deepspeed(stage):
         "gradient_accumulation_steps": "auto",
         "zero_allow_untested_optimizer": True,
     }
-    limit_to(CARD.capacity)
+    limit_to(GPU.capacity)
     unset_hf_deepspeed_config()  # under which a model would be built in shards
     updates, models = [], [jobs.build("text") for _ in range(2)]
 
@@ -137,7 +137,7 @@ def deepspeed(stage):
         return {n: safe_get_full_fp32_param(p).detach().cpu().clone() for n, p in weights}, outcome
 
     plain, _ = train(False)
-    with mock.patch.object(Gauge, "allocated", lambda gauge: int(0.98 * gauge.limit - 5e6)):
+    with mock.patch.object(MemoryGauge, "allocated", lambda gauge: int(0.98 * gauge.limit - 5e6)):
         weights, outcome = train(True)
     counts = [updates.count(False), updates.count(True)]
     return {

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from oomcast.agent.guard.loop import Guard
-from oomcast.agent.guard.planning.memory import Gauge
+from oomcast.agent.guard.planning.memory import MemoryGauge
 
 RANK = int(os.environ["RANK"])
 DDP = {"ddp_backend": "gloo", "ddp_bucket_cap_mb": 0}  # many buckets, so some are left unreduced
@@ -23,11 +23,11 @@ def injected(count, unused="1", seed="0"):
     return list(faults.trials(int(count), rank=1, seed=int(seed), **settings))
 
 
-def one_rank_needs(kind, means, **settings):
+def one_rank_needs(kind, technique, **settings):
     settings = {**DDP, "max_steps": 3, **settings}
     plain = jobs.train(kind, jobs.build(kind), guard=False, **settings)
     model = jobs.build(kind)
-    guarded = jobs.train(kind, jobs.wall(model, means) if RANK else model, **settings)
+    guarded = jobs.train(kind, jobs.wall(model, technique) if RANK else model, **settings)
     return {"error": jobs.difference(guarded, plain), "kinds": sorted(guarded.kinds)}
 
 
@@ -82,9 +82,9 @@ def _sharded(guarded, prepare=lambda model: None):
 def sharded_split():
     """Rank 1 believes that it has room for one row at a time. Rank 0 has fewer rows than that."""
     plain, _ = _sharded(False)
-    Gauge.limit = property(lambda _: 1e6 if RANK else 1e12, lambda *_: None)
+    MemoryGauge.limit = property(lambda _: 1e6 if RANK else 1e12, lambda *_: None)
     weights, counts = _sharded(True)
-    del Gauge.limit
+    del MemoryGauge.limit
     return {"error": jobs.worst_error(weights, plain), **counts}
 
 

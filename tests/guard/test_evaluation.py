@@ -4,7 +4,7 @@ import transformers
 from guard import jobs
 
 from oomcast.agent.guard.callback import GuardCallback
-from oomcast.agent.guard.planning.memory import Gauge
+from oomcast.agent.guard.planning.memory import MemoryGauge
 
 
 def evaluate(tmp_path, kind, model, guard, extra=None, **settings):
@@ -63,7 +63,7 @@ def test_generation_is_split_and_its_loss_stays_a_mean(tmp_path):
 def test_predictions_that_move_to_the_host_halfway_keep_their_order(tmp_path, monkeypatch, joined):
     settings = {"eval_do_concat_batches": joined}
     plain, _ = evaluate(tmp_path, "text", jobs.build("text"), False, **settings)
-    monkeypatch.setattr(Gauge, "room", lambda _: 4e6)
+    monkeypatch.setattr(MemoryGauge, "room", lambda _: 4e6)
 
     guarded, kinds = evaluate(tmp_path, "text", jobs.build("text"), True, **settings)
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from oomcast.agent.monitor.growth import Trend
+from oomcast.agent.monitor.growth import GrowthTrend
 from oomcast.common.capture.memory import Batch, Step
 
 MIB, LIMIT = 2**20, 24_000 * 2**20
@@ -10,7 +10,7 @@ MIB, LIMIT = 2**20, 24_000 * 2**20
 
 def trend(kept=lambda step: 0, length=lambda step: 500, cache=lambda step: 0, steps=20):
     """A job that holds 8,000 MiB, and 8 MiB more for each token while a step runs."""
-    found, reserved = Trend(), 0
+    found, reserved = GrowthTrend(), 0
     for step in range(1, steps + 1):
         allocated = (8000 + kept(step)) * MIB + 100 * length(step)
         peak = allocated + 8 * MIB * length(step)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from guard import jobs
 
-# kind:share of memory:rows:length:layers:vocabulary:attention, and a means that it takes.
+# kind:share of memory:rows:length:layers:vocabulary:attention, and a technique that it takes.
 LIMITED = {
     "limited:text:0.5:4:128:1:30000": "chunked",
     "limited:vision:0.5:8:320:3": "split",

@@ -57,7 +57,7 @@ def two_towers(model, batch):
 
 
 @pytest.mark.parametrize(
-    ("loss", "middle", "means"),
+    ("loss", "middle", "technique"),
     [
         (mean, nn.Identity, "split"),
         (total, nn.Identity, "split"),
@@ -66,7 +66,7 @@ def two_towers(model, batch):
         (mean, Centre, "recompute"),
     ],
 )
-def test_the_means_suits_the_loss_and_the_model(loss, middle, means):
+def test_the_means_suits_the_loss_and_the_model(loss, middle, technique):
     plain, model = Net(middle), Net(middle, most=5)
     expected = sum(loss(plain, batch) for batch in batches()) / 2
     expected.backward()
@@ -74,7 +74,7 @@ def test_the_means_suits_the_loss_and_the_model(loss, middle, means):
 
     actual = guard.backward(lambda batch: loss(model, batch), *batches())
 
-    assert {"split", "cached", means} & guard.counts.keys() == {means}
+    assert {"split", "cached", technique} & guard.counts.keys() == {technique}
     assert float(actual) == pytest.approx(float(expected.detach()), rel=1e-6)
     assert jobs.worst_error(gradients(model), gradients(plain)) < jobs.TOLERANCE
 

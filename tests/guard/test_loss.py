@@ -74,18 +74,18 @@ def test_with_every_label_ignored_the_sum_is_zero():
 
 def test_a_frozen_head_costs_two_products_over_the_labelled_positions():
     class Products(TorchDispatchMode):
-        work = 0
+        micro_batch = 0
 
         def __torch_dispatch__(self, func, types, args, kwargs=None):
             if func is torch.ops.aten.mm.default:
-                self.work += args[0].numel() * args[1].shape[1]
+                self.micro_batch += args[0].numel() * args[1].shape[1]
             return func(*args, **(kwargs or {}))
 
     labelled = []
     with Products() as products:
         outcome(lambda x, y: labelled.append((y >= 0).sum()) or entropy(x, y), True, False, False)
 
-    assert products.work == 2 * labelled[0] * 16 * VOCABULARY
+    assert products.micro_batch == 2 * labelled[0] * 16 * VOCABULARY
 
 
 def test_logits_that_are_kept_are_those_of_the_weights_that_made_them():

@@ -6,15 +6,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oomcast.agent.guard.planning.planner import Planner, stretch
+from oomcast.agent.guard.planning.planner import PartPlanner, stretch
 from oomcast.agent.guard.splitting import comparison
-from oomcast.agent.guard.splitting.rows import SIDES, Rows
+from oomcast.agent.guard.splitting.rows import SIDES, BatchRows
 from oomcast.agent.guard.techniques.levels import Level
 
 
 def padded(lengths):
     mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
-    return Rows({"input_ids": mask, "attention_mask": mask, "labels": mask * 101 - 100})
+    return BatchRows({"input_ids": mask, "attention_mask": mask, "labels": mask * 101 - 100})
 
 
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -25,7 +25,7 @@ def test_parts_fit_and_cover_the_batch(lengths, room, paired):
     def fits(level, shape):
         return shape[0] * shape[1] <= room
 
-    parts = Planner([Level()], fits, fits).divide(rows, rows.units(paired), SIDES)
+    parts = PartPlanner([Level()], fits, fits).divide(rows, rows.units(paired), SIDES)
 
     assert sorted(row for part in parts for row in part.rows) == list(range(rows.count))
     assert all(part.smallest or fits(None, part.shape) for part in parts)
@@ -46,7 +46,7 @@ def test_flattened_patches_follow_their_rows_by_the_grid():
     ids = torch.tensor([[9, 9, 1, 9], [1, 1, 1, 1], [9, 9, 9, 1]])
     grid = torch.tensor([[1, 2, 4], [1, 2, 2], [1, 6, 2]])
     batch = {"input_ids": ids, "pixel_values": torch.arange(24.0)[:, None], "image_grid_thw": grid}
-    rows = Rows(batch, types.SimpleNamespace(image_token_id=9))
+    rows = BatchRows(batch, types.SimpleNamespace(image_token_id=9))
 
     assert rows.take([2])["pixel_values"].flatten().tolist() == list(range(12, 24))
     assert rows.take([0, 1])["image_grid_thw"].tolist() == grid[:2].tolist()
@@ -54,4 +54,6 @@ def test_flattened_patches_follow_their_rows_by_the_grid():
 
 
 def test_a_value_that_belongs_to_no_row_forbids_splitting():
-    assert not Rows({"input_ids": torch.ones(4, 6).long(), "cu_seqlens": torch.arange(7)}).separable
+    assert not BatchRows(
+        {"input_ids": torch.ones(4, 6).long(), "cu_seqlens": torch.arange(7)}
+    ).separable

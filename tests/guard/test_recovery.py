@@ -7,7 +7,7 @@ import torch
 import transformers
 from guard import faults, jobs
 
-from oomcast.agent.guard.splitting.rows import Rows
+from oomcast.agent.guard.splitting.rows import BatchRows
 
 
 def test_a_failure_anywhere_in_forward_or_backward_leaves_the_same_training():
@@ -140,7 +140,7 @@ def test_the_jobs_own_error_is_not_hidden_by_the_means_in_use():
 
 
 def test_a_fault_of_the_guards_own_costs_a_means_and_not_the_job(monkeypatch):
-    monkeypatch.setattr(Rows, "units", lambda *_: _raise(ZeroDivisionError("ours")))
+    monkeypatch.setattr(BatchRows, "units", lambda *_: _raise(ZeroDivisionError("ours")))
     model = jobs.wall(jobs.build("text"), "recompute")
 
     plain, guarded = jobs.train("text", jobs.build("text"), guard=False), jobs.train("text", model)

@@ -5,21 +5,21 @@ import torch
 from guard import jobs
 
 
-def compare(kind, means, model=None, **settings):
+def compare(kind, technique, model=None, **settings):
     model = model or {}
     plain = jobs.train(kind, jobs.build(kind, **model), guard=False, **settings)
-    guarded = jobs.train(kind, jobs.wall(jobs.build(kind, **model), means), **settings)
-    assert means in guarded.kinds
+    guarded = jobs.train(kind, jobs.wall(jobs.build(kind, **model), technique), **settings)
+    assert technique in guarded.kinds
     assert jobs.difference(guarded, plain) < jobs.TOLERANCE
     return guarded
 
 
 @pytest.mark.parametrize("kind", ["text", "vision", "contrastive"])
-@pytest.mark.parametrize("means", ["chunked", "divided", "fused", "recompute", "offload"])
-def test_every_means_on_every_kind_of_job(kind, means):
+@pytest.mark.parametrize("technique", ["chunked", "divided", "fused", "recompute", "offload"])
+def test_every_means_on_every_kind_of_job(kind, technique):
     divided = "cached" if kind == "contrastive" else "split"
-    attention = "eager" if means == "fused" else "sdpa"
-    compare(kind, divided if means == "divided" else means, {"attention": attention})
+    attention = "eager" if technique == "fused" else "sdpa"
+    compare(kind, divided if technique == "divided" else technique, {"attention": attention})
 
 
 @pytest.mark.parametrize("kind", ["capped", "biased", "absolute", "own"])
@@ -27,10 +27,10 @@ def test_the_chunked_loss_follows_each_head(kind):
     compare(kind, "chunked")
 
 
-@pytest.mark.parametrize("means", ["chunked", "split"])
+@pytest.mark.parametrize("technique", ["chunked", "split"])
 @pytest.mark.parametrize("lora", [False, True])
-def test_label_smoothing(means, lora):
-    assert "chunked" in compare("text", means, {"lora": lora}, label_smoothing_factor=0.1).kinds
+def test_label_smoothing(technique, lora):
+    assert "chunked" in compare("text", technique, {"lora": lora}, label_smoothing_factor=0.1).kinds
 
 
 @pytest.mark.parametrize("kind", ["classification", "seq2seq", "preference", "own"])
@@ -44,10 +44,10 @@ def test_padding_on_the_left_is_trimmed_only_where_positions_do_not_matter(kind)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize(("kind", "means"), [("text", "split"), ("contrastive", "cached")])
-def test_the_jobs_own_checkpointing(kind, means, reentrant):
+@pytest.mark.parametrize(("kind", "technique"), [("text", "split"), ("contrastive", "cached")])
+def test_the_jobs_own_checkpointing(kind, technique, reentrant):
     options = {"use_reentrant": reentrant}
-    compare(kind, means, gradient_checkpointing=True, gradient_checkpointing_kwargs=options)
+    compare(kind, technique, gradient_checkpointing=True, gradient_checkpointing_kwargs=options)
 
 
 def test_recomputation_does_not_fill_a_key_value_cache_twice():

@@ -146,7 +146,7 @@ def test_a_job_sent_to_the_background_is_followed_and_then_not_waited_for(tmp_pa
     assert seen[-1] is capture
 
 
-def test_a_dry_run_keeps_the_count_of_cards_and_turns_trackers_and_shutdown_off():
+def test_a_dry_run_keeps_the_count_of_gpus_and_turns_trackers_and_shutdown_off():
     code = "import os, shutil, json; print(json.dumps([dict(os.environ), shutil.which('halt')]))"
     env = {"CUDA_VISIBLE_DEVICES": "2,3", "WANDB_MODE": "online"}
     code = code.replace("dict(os.environ)", f"[os.environ[name] for name in {list(env)}]")

@@ -7,7 +7,7 @@ from plan.toy import GIB, Toy
 
 from oomcast.common.capture.memory import Leak, Usage
 from oomcast.common.capture.request import Request
-from oomcast.common.catalog.gpus import find_card
+from oomcast.common.catalog.gpus import find_gpu
 from oomcast.frontend.plan.job import Job
 from oomcast.frontend.plan.paste import mended_command, paste
 from oomcast.frontend.plan.remedies import remedies
@@ -19,7 +19,7 @@ FULL = {"trainable": 7 * 10**9, "lora_rank": None}
 
 
 def failed(command=PYTHON, records=(), phase="forward", **setup):
-    job = Job(command, Request(card=find_card("4090")))
+    job = Job(command, Request(gpu_spec=find_gpu("4090")))
     toy = Toy(weights=20 * GIB, setup=setup, records=list(records))
     result = judge(toy(command, job.request))
     result.fullest.peak.phase = phase

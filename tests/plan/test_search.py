@@ -86,7 +86,7 @@ def test_remedies_are_combined_when_none_is_enough(ask):
     assert len(changes(seen)[0]) > 1
 
 
-def test_when_nothing_helps_it_says_so_and_why_more_cards_will_not(ask):
+def test_when_nothing_helps_it_says_so_and_why_more_gpus_will_not(ask):
     seen = ask(Toy(weights=200 * GIB, setup={"world_size": 4, "parallelism": "ddp"}))
 
     assert changes(seen) == []
@@ -125,11 +125,11 @@ def test_set_without_effect_gives_no_verdict(ask, how, key):
     assert "did not take effect" in seen.screen
 
 
-def test_the_largest_batch_and_smallest_card(ask):
-    batch, card = ask(Toy(), "--max", "batch,card").answer["most"]
+def test_the_largest_batch_and_smallest_gpu(ask):
+    batch, gpu_spec = ask(Toy(), "--max", "batch,card").answer["most"]
 
     assert (batch["value"], batch["fails_at"]) == (6, 7)  # 14 GiB, and 1.5 GiB a row, in 23.03
-    assert card["value"] == "A10"
+    assert gpu_spec["value"] == "A10"
 
 
 def test_the_longest_length(ask):

@@ -129,7 +129,7 @@ def test_only_one_rank_holds_the_gathered_model(ask):
         ("single", "only one of the 4 cards"),
     ],
 )
-def test_what_plain_python_does_with_four_cards_is_said(ask, parallelism, words):
+def test_what_plain_python_does_with_four_gpus_is_said(ask, parallelism, words):
     seen = ask(Toy(setup={"parallelism": parallelism, "devices": 4}), gpu="4x4090")
 
     assert words in seen.screen
@@ -157,12 +157,12 @@ def test_amd_figures_are_marked(ask):
     assert "not measured" not in ask(Toy()).screen
 
 
-def test_without_a_card_it_lists_those_that_would_do(ask):
+def test_without_a_gpu_it_lists_those_that_would_do(ask):
     seen = ask(Toy(), gpu=None)
 
-    cards = seen.answer["cards_that_would_do"]
-    assert cards[0] == "A10"
-    assert "RTX 4080" not in cards
+    gpu_specs = seen.answer["cards_that_would_do"]
+    assert gpu_specs[0] == "A10"
+    assert "RTX 4080" not in gpu_specs
     assert "RTX 4090" in seen.screen
     assert "oomcast plan --gpu A10 --" in seen.screen
 

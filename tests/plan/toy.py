@@ -35,7 +35,7 @@ class Toy:
         changes = {key: value for key, value in applied.items() if key not in self.undoes}
         setup = self._setup(changes, env or {})
         started = Started(
-            "plan", command, "", request.card, request.gpus, request.memory_limit, request.guard
+            "plan", command, "", request.gpu_spec, request.gpus, request.memory_limit, request.guard
         )
         records = [
             started,
@@ -75,7 +75,7 @@ class Toy:
         return Moment(step, "forward", total, total, parts, [logits], batch)
 
     def _memory(self, request, setup, cap):
-        limit = request.memory_limit or request.card.capacity - request.card.overhead
+        limit = request.memory_limit or request.gpu_spec.capacity - request.gpu_spec.overhead
         lengths = [min(length, cap) for length in self.lengths]
         moments = [self._moment(i, n, setup, request.guard) for i, n in enumerate(lengths, 1)]
         for at in moments:

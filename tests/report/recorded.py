@@ -1,4 +1,4 @@
-"""Captures made by arithmetic: two cards, uneven batches, and one step that is too long."""
+"""Captures made by arithmetic: two GPUs, uneven batches, and one step that is too long."""
 
 import random
 
@@ -15,7 +15,7 @@ from oomcast.common.capture.memory import (
     Timeline,
     Usage,
 )
-from oomcast.common.catalog.gpus import find_card
+from oomcast.common.catalog.gpus import find_gpu
 from oomcast.common.messages.text import text
 
 GIB, MIB = 2**30, 2**20
@@ -26,7 +26,7 @@ def write(path, steps=200, failing=140, word="train.py", mode="plan"):
     """`word` goes wherever the person's own text can."""
     chance, writer = random.Random(0), Writer(path)
     writer.write(
-        Started(mode, ["python", word], "", find_card("4090"), 2),
+        Started(mode, ["python", word], "", find_gpu("4090"), 2),
         Setup({"torch": word}, dtype="bfloat16", optimizer=word, batch_size=2, devices=2),
     )
     for number in range(1, steps + 1):

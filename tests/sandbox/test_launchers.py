@@ -4,7 +4,7 @@ import pytest
 
 from oomcast.common.capture.job import Ended, Note
 from oomcast.common.capture.request import Request
-from oomcast.common.catalog.gpus import find_cards
+from oomcast.common.catalog.gpus import find_gpus
 from oomcast.frontend.launch import launch
 
 FILES = {
@@ -36,8 +36,8 @@ torchrun --nnodes 8 --node_rank 3 --nproc_per_node gpu --rdzv_endpoint a.invalid
 def run(folder, gpu, command):
     for name, content in FILES.items():
         (folder / name).write_text(content)
-    card, count = find_cards(gpu)
-    return launch(command.split(), Request(card=card, gpus=count), cwd=folder)
+    gpu_spec, count = find_gpus(gpu)
+    return launch(command.split(), Request(gpu_spec=gpu_spec, gpus=count), cwd=folder)
 
 
 def started(capture):
@@ -69,7 +69,7 @@ def test_a_launcher_starts_one_rank_and_reaches_no_other_node(tmp_path, gpu, com
     assert not [note for note in capture.all(Note) if note.kind == "guess"]
 
 
-def test_too_few_cards_are_reported_and_the_ranks_exit_code_comes_through(tmp_path):
+def test_too_few_gpus_are_reported_and_the_ranks_exit_code_comes_through(tmp_path):
     command = "python -m torch.distributed.run --nproc_per_node 4 job.py fail"
 
     capture = run(tmp_path, "2x4090", command)

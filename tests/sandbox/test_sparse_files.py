@@ -3,7 +3,7 @@ import sys
 
 from oomcast.common.capture.job import Ended
 from oomcast.common.capture.request import Request
-from oomcast.common.catalog.gpus import find_card
+from oomcast.common.catalog.gpus import find_gpu
 from oomcast.frontend.launch import launch
 
 JOB = """
@@ -34,7 +34,7 @@ def test_saving_8_gib_takes_no_disk_and_no_memory_and_loads_back(tmp_path):
     for name in ("old.bin", "old.safetensors"):
         (tmp_path / name).write_text("precious")
 
-    capture = launch([sys.executable, "-c", JOB], Request(card=find_card("4090")), cwd=tmp_path)
+    capture = launch([sys.executable, "-c", JOB], Request(gpu_spec=find_gpu("4090")), cwd=tmp_path)
 
     assert capture.last(Ended).exit_code == 0, capture.last(Ended).output_tail
     seen = json.loads(capture.last(Ended).output_tail.splitlines()[-1])

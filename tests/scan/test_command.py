@@ -54,7 +54,7 @@ def test_the_datas_own_words_stay_text(scan, capsys, language):
     assert "scan." not in printed
 
 
-def test_with_a_card_it_names_the_rows_that_will_not_fit(scan, tokenizer, tmp_path):
+def test_with_a_gpu_it_names_the_rows_that_will_not_fit(scan, tokenizer, tmp_path):
     folder = tmp_path / "model"
     tokenizer.save_pretrained(folder)
     config = find_model("Qwen2.5-0.5B").config() | {"num_hidden_layers": 1, "model_type": "llama"}

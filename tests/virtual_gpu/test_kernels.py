@@ -6,7 +6,7 @@ from torch.nn import functional
 MIB = 2**20
 
 
-def hollow(*shape, dtype=torch.float32, grad=False):
+def fake(*shape, dtype=torch.float32, grad=False):
     return torch.empty(*shape, dtype=dtype, device="cuda", requires_grad=grad)
 
 
@@ -19,7 +19,7 @@ def peak_of(function):
 
 @on_gpu()
 def test_autocast_follows_the_lists_of_cuda_and_caches_weights():
-    layer, states = torch.nn.Linear(2048, 2048, bias=False).cuda(), hollow(8, 2048)
+    layer, states = torch.nn.Linear(2048, 2048, bias=False).cuda(), fake(8, 2048)
     with torch.autocast("cuda", torch.bfloat16):
         output = layer(states)
         assert peak_of(lambda: layer(states)) < MIB  # the cast weight is 8 MiB
@@ -31,7 +31,7 @@ def test_autocast_follows_the_lists_of_cuda_and_caches_weights():
 
 @on_gpu()
 def test_dropout_keeps_a_boolean_mask_and_does_nothing_at_zero():
-    states = hollow(4 * MIB, grad=True)
+    states = fake(4 * MIB, grad=True)
     assert peak_of(lambda: functional.dropout(states, 0.1)) == 20 * MIB
     assert peak_of(lambda: functional.dropout(states, 0.0)) == 0
     with torch.inference_mode():
@@ -41,33 +41,33 @@ def test_dropout_keeps_a_boolean_mask_and_does_nothing_at_zero():
 @on_gpu()
 def test_softmax_widens_float16_without_a_copy_but_not_bfloat16():
     for dtype, needed in ((torch.float16, 16 * MIB), (torch.bfloat16, 32 * MIB)):
-        scores = hollow(2048, 2048, dtype=dtype)
+        scores = fake(2048, 2048, dtype=dtype)
         assert peak_of(lambda scores=scores: scores.softmax(-1, dtype=torch.float32)) == needed
 
 
 @on_gpu()
 def test_a_reduction_has_the_staging_buffer_that_an_h100_showed():
-    rows = hollow(2000, 1024)
+    rows = fake(2000, 1024)
     assert peak_of(lambda: rows.sum(0)) == 4096 + 16 * MIB + 512
     assert peak_of(lambda: rows.sum(1)) == 8192
 
 
 @on_gpu()
 def test_gradients_of_a_tensor_that_is_used_twice_are_added_in_place():
-    states = hollow(4 * MIB, grad=True)
+    states = fake(4 * MIB, grad=True)
     loss = (states * 2).sum() + (states * 3).sum()
     assert peak_of(loss.backward) < 33 * MIB
 
 
 @on_gpu()
 def test_forward_and_backward_each_keep_a_cublas_workspace():
-    weight = hollow(8, 8, grad=True)
+    weight = fake(8, 8, grad=True)
     (weight @ weight).sum().backward()
     assert torch.cuda.memory_allocated() == 64 * MIB + 1024
 
 
 @pytest.mark.parametrize(
-    ("card", "dtype", "masked", "groups", "kernel"),
+    ("gpu_spec", "dtype", "masked", "groups", "kernel"),
     [
         ("h100", "bfloat16", True, 1, "cudnn"),
         ("4090", "bfloat16", False, 4, "flash"),
@@ -79,10 +79,10 @@ def test_forward_and_backward_each_keep_a_cublas_workspace():
     ],
 )
 @on_gpu()
-def test_the_attention_kernel_follows_the_card(card, dtype, masked, groups, kernel):
+def test_the_attention_kernel_follows_the_gpu(gpu_spec, dtype, masked, groups, kernel):
     from oomcast.agent.virtual_gpu.machine import machine
 
-    query = hollow(1, 8, 2001, 64, dtype=getattr(torch, dtype), grad=True)
+    query = fake(1, 8, 2001, 64, dtype=getattr(torch, dtype), grad=True)
     key = query[:, : 8 // groups]
     mask = torch.ones(2001, 2001, dtype=torch.bool, device="cuda") if masked else None
     attend = functional.scaled_dot_product_attention
@@ -93,8 +93,8 @@ def test_the_attention_kernel_follows_the_card(card, dtype, masked, groups, kern
 
 @on_gpu()
 def test_an_attention_mask_can_have_a_gradient():
-    query = hollow(2, 8, 64, 64, dtype=torch.bfloat16)
-    bias = hollow(1, 8, 64, 64, dtype=torch.bfloat16, grad=True)
+    query = fake(2, 8, 64, 64, dtype=torch.bfloat16)
+    bias = fake(1, 8, 64, 64, dtype=torch.bfloat16, grad=True)
     functional.scaled_dot_product_attention(query, query, query, bias).sum().backward()
     assert bias.grad.shape == bias.shape and bias.grad.is_cuda
 
@@ -118,7 +118,7 @@ def test_with_computation_on_the_numbers_are_those_of_the_cpu():
 
 
 @on_gpu(compute=True, memory_limit=64 * MIB)
-def test_with_computation_on_the_limit_raises_and_the_card_recovers():
+def test_with_computation_on_the_limit_raises_and_the_gpu_recovers():
     kept = torch.ones(10 * MIB, device="cuda")
     with pytest.raises(torch.OutOfMemoryError, match=r"Tried to allocate 40\.00 MiB"):
         kept * 2
@@ -130,9 +130,9 @@ def test_with_computation_on_the_limit_raises_and_the_card_recovers():
 def test_a_gradient_is_traced_to_the_line_that_ran_in_forward():
     import inspect
 
-    from oomcast.agent.virtual_gpu.tensor.storage_info import tag_of
+    from oomcast.agent.virtual_gpu.tensor.storage_info import info_of
 
-    states = hollow(MIB, grad=True)
+    states = fake(MIB, grad=True)
     output, line = states.sin(), inspect.currentframe().f_lineno
     output.sum().backward()
-    assert tag_of(states.grad).allocation.site == (__file__, line)
+    assert info_of(states.grad).allocation.site == (__file__, line)

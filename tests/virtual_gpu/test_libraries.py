@@ -73,27 +73,27 @@ def test_transformers_loads_any_kind_of_checkpoint_without_reading_it(tmp_path):
 
 
 @on_gpu()
-def test_torch_load_puts_weights_on_the_card_and_keeps_data_real(tmp_path):
-    from oomcast.agent.virtual_gpu.tensor.storage_info import is_hollow
+def test_torch_load_puts_weights_on_the_gpu_and_keeps_data_real(tmp_path):
+    from oomcast.agent.virtual_gpu.tensor.storage_info import is_fake
 
     torch.save({"weight": torch.ones(2**18), "features": torch.ones(2**18)}, tmp_path / "file.pt")
     loaded = torch.load(tmp_path / "file.pt", map_location="cuda")
     assert torch.cuda.memory_allocated() == 2**21
-    assert is_hollow(loaded["weight"]) and loaded["features"].sum() == 2**18
+    assert is_fake(loaded["weight"]) and loaded["features"].sum() == 2**18
 
 
 @on_gpu()
-def test_safetensors_gives_hollow_weights_and_real_token_ids(tmp_path):
+def test_safetensors_gives_fake_weights_and_real_token_ids(tmp_path):
     import numpy
     import safetensors.numpy
     import safetensors.torch
 
-    from oomcast.agent.virtual_gpu.tensor.storage_info import is_hollow
+    from oomcast.agent.virtual_gpu.tensor.storage_info import is_fake
 
     arrays = {"weight": numpy.ones((99, 99), "float32"), "ids": numpy.arange(9999)}
     safetensors.numpy.save_file(arrays, tmp_path / "file")
     loaded = safetensors.torch.load_file(tmp_path / "file", device="cuda")
-    assert is_hollow(loaded["weight"]) and loaded["weight"].is_cuda and loaded["ids"][-1] == 9998
+    assert is_fake(loaded["weight"]) and loaded["weight"].is_cuda and loaded["ids"][-1] == 9998
 
 
 @on_gpu()

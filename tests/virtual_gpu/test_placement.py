@@ -10,7 +10,7 @@ allocated = torch.cuda.memory_allocated
 
 
 @on_gpu()
-def test_every_way_to_a_card_says_cuda_and_is_charged():
+def test_every_way_to_a_gpu_says_cuda_and_is_charged():
     anchor, host = torch.zeros(0, device="cuda"), torch.ones(MIB // 4)
     ways = [
         lambda: host.cuda(),
@@ -41,15 +41,15 @@ def test_every_way_to_a_card_says_cuda_and_is_charged():
 
 @on_gpu()
 def test_the_host_stays_real_and_uncharged():
-    on_card = torch.ones(3, device="cuda")
+    on_device = torch.ones(3, device="cuda")
     assert torch.randperm(5_000_000).max() == 4_999_999
     assert torch.zeros(2**20).add_(2).sum() == 2**21
-    assert torch.full((2,), on_card[0]).is_cpu and on_card.new_zeros(2, device="cpu").is_cpu
+    assert torch.full((2,), on_device[0]).is_cpu and on_device.new_zeros(2, device="cpu").is_cpu
     assert allocated() == 512
 
 
 @on_gpu()
-def test_the_default_device_and_threads_reach_the_card():
+def test_the_default_device_and_threads_reach_the_gpu():
     made = []
     with torch.device("cuda"):
         made += [torch.nn.Linear(8, 8).weight, torch.tensor([1.0])]
@@ -73,7 +73,7 @@ def test_what_cuda_refuses_is_refused():
 
 
 @on_gpu(gpus=2)
-def test_a_gradient_goes_back_to_the_card_that_its_tensor_came_from():
+def test_a_gradient_goes_back_to_the_gpu_that_its_tensor_came_from():
     weight = torch.ones(MIB, device="cuda:0", requires_grad=True)
     (weight.to(1) * 2).sum().backward()
     assert weight.grad.device.index == 0
@@ -81,21 +81,21 @@ def test_a_gradient_goes_back_to_the_card_that_its_tensor_came_from():
 
 
 @on_gpu(gpus=4)
-def test_data_parallel_gathers_every_output_on_the_first_card():
+def test_data_parallel_gathers_every_output_on_the_first_gpu():
     model = torch.nn.DataParallel(torch.nn.Linear(256, 2**14, bias=False).cuda())
     output = model(torch.ones(4096, 256, device="cuda"))
     output.sum().backward()
-    peaks = [torch.cuda.max_memory_allocated(card) for card in range(4)]
+    peaks = [torch.cuda.max_memory_allocated(gpu_spec) for gpu_spec in range(4)]
     assert output.shape == (4096, 2**14) and model.module.weight.grad.device.index == 0
     assert peaks[1] == peaks[2] == peaks[3] and peaks[0] >= peaks[1] + 192 * MIB
 
 
 @on_gpu(gpus=2)
-def test_data_parallel_makes_zero_gradients_for_frozen_weights_on_each_card():
+def test_data_parallel_makes_zero_gradients_for_frozen_weights_on_each_gpu():
     frozen = torch.nn.Embedding(2**18, 256).requires_grad_(False)
     model = torch.nn.DataParallel(torch.nn.Sequential(frozen, torch.nn.LayerNorm(256)).cuda())
     model(torch.ones(2, 4, dtype=torch.int64, device="cuda")).sum().backward()
-    copies = [torch.cuda.max_memory_allocated(card) // (256 * MIB) for card in range(2)]
+    copies = [torch.cuda.max_memory_allocated(gpu_spec) // (256 * MIB) for gpu_spec in range(2)]
     assert copies[0] >= 3 and copies[1] in (1, 2)
 
 
@@ -119,7 +119,7 @@ def test_tensors_larger_than_ram_exist_and_the_process_can_still_fork():
 
 
 @on_gpu()
-def test_activations_that_a_hook_offloads_leave_the_card():
+def test_activations_that_a_hook_offloads_leave_the_gpu():
     states = torch.ones(MIB, device="cuda", requires_grad=True)
     with torch.autograd.graph.save_on_cpu(pin_memory=True):
         loss = states.exp().sin().sum()

@@ -2,7 +2,7 @@ import torch
 from on_virtual_gpu import notes, on_gpu
 
 
-def hollow(*shape):
+def fake(*shape):
     return torch.randn(*shape, device="cuda")
 
 
@@ -26,7 +26,7 @@ def test_ids_masks_and_pixels_keep_their_values():
 @on_gpu()
 def test_a_loss_is_finite_and_checking_that_is_no_guess():
     def checks():
-        states = hollow(512, 512)
+        states = fake(512, 512)
         finite = torch.isfinite(states).all() and torch.isfinite(states.mean())
         return bool(finite and not states.isnan().any() and not states.isinf().any())
 
@@ -38,7 +38,7 @@ def test_a_loss_is_finite_and_checking_that_is_no_guess():
 def test_a_model_that_branches_on_a_computed_value_is_a_guess_with_its_line():
     from on_virtual_gpu import records
 
-    Calls()(lambda: bool(hollow(512, 512).mean() > 0))
+    Calls()(lambda: bool(fake(512, 512).mean() > 0))
     assert notes("guess") == ["virtual.branch"] and "test_values.py:" in records[0].site
 
 
@@ -47,7 +47,7 @@ def test_a_known_tensor_stops_being_known_when_an_unknown_one_is_added():
     total = torch.zeros(3, device="cuda")
     total.tolist()
     assert notes() == []
-    total += hollow(3, 5000).sum(1)
+    total += fake(3, 5000).sum(1)
     assert torch.isfinite(total).all()
     total.tolist()
     assert notes() == ["virtual.read"]
@@ -55,7 +55,7 @@ def test_a_known_tensor_stops_being_known_when_an_unknown_one_is_added():
 
 @on_gpu()
 def test_a_selection_by_unknown_values_takes_the_largest_size():
-    values = hollow(300, 300)
+    values = fake(300, 300)
     assert values[values < 0].shape == values.masked_select(values < 0).shape == (90_000,)
     assert set(notes()) == {"virtual.largest"}
     assert values[torch.arange(300, device="cuda") < 7].shape == (7, 300)
@@ -64,7 +64,7 @@ def test_a_selection_by_unknown_values_takes_the_largest_size():
 @on_gpu()
 def test_routing_is_even_at_any_size():
     def route(tokens):
-        chosen = hollow(tokens, 64).topk(2).indices
+        chosen = fake(tokens, 64).topk(2).indices
         counts = torch.nn.functional.one_hot(chosen, 64).sum((0, 1))
         assert torch.histc(chosen.int(), 64, 0, 63).tolist() == counts.tolist()
         gates = torch.zeros(tokens, 64, device="cuda").scatter(1, chosen, 1)
@@ -78,7 +78,7 @@ def test_routing_is_even_at_any_size():
 def shuffled():
     torch.manual_seed(3)
     model = torch.nn.Sequential(torch.nn.Embedding(999, 77), torch.nn.Linear(77, 300))
-    if torch.cuda.is_available():  # a card's draws leave the host's generator alone
+    if torch.cuda.is_available():  # a GPU's draws leave the host's generator alone
         torch.nn.functional.dropout(model.cuda()[1].bias, 0.5)
     return torch.randperm(50).tolist()
 
@@ -94,5 +94,5 @@ def test_skipping_initialisation_leaves_the_host_generator_where_it_would_be():
 
 @on_gpu()
 def test_compiled_code_runs_eagerly_and_says_so():
-    assert torch.compile(torch.nn.Linear(4, 4).cuda())(hollow(2, 4)).is_cuda
+    assert torch.compile(torch.nn.Linear(4, 4).cuda())(fake(2, 4)).is_cuda
     assert notes() == ["virtual.compile"]

@@ -15,5 +15,5 @@ def start() -> None:
     writer = Writer(request.capture)
     if request.mode == "plan":
         sandbox.install(request, writer)
-    crashes.install(writer, hide_frames=request.card is not None)
+    crashes.install(writer, hide_frames=request.gpu_spec is not None)
     startup.install(request, writer)

@@ -17,8 +17,8 @@ from oomcast.common.capture.file import Writer
 from oomcast.common.capture.job import Crash
 
 _PACKAGE = os.path.dirname(oomcast.__file__) + os.sep
-# What only a machine with no card would say.
-_NO_CARD = re.compile(
+# What only a machine with no GPU would say.
+_NO_GPU = re.compile(
     r"not compiled with CUDA|not linked with support for cuda|no NVIDIA driver|libcuda|"
     r"'(?:CUDA|Meta)' backend|[Mm]eta (?:kernel|tensors)|fake impl|torch\._C' has no attribute|"
     r"dummy base class|SparseTensorImpl|"
@@ -53,7 +53,7 @@ def _is_plumbing(file: str) -> bool:
 
 
 def _is_ours(error: BaseException) -> bool:
-    if isinstance(error, MissingTargetError) or _NO_CARD.search(str(error)):
+    if isinstance(error, MissingTargetError) or _NO_GPU.search(str(error)):
         return True
     if error.__cause__ is not None:
         return _is_ours(error.__cause__)

@@ -16,7 +16,7 @@ from oomcast.common.catalog.frameworks import OLDEST
 
 
 def install(request: Request, writer: Writer) -> None:
-    if request.card:
+    if request.gpu_spec:
         for name in OLDEST:
             patching.when_imported(name)(lambda module: _refuse_if_old(module, writer))
     patching.when_imported("torch")(lambda torch: _wire(request, writer))
@@ -31,16 +31,16 @@ def _refuse_if_old(module: Any, writer: Writer) -> None:
 
 
 def _wire(request: Request, writer: Writer) -> None:
-    virtual = request.card is not None
+    virtual = request.gpu_spec is not None
     if virtual:
         _start_virtual(request, writer)
     # Whatever goes wrong in watching, a real job goes on.
     with contextlib.suppress(*(() if virtual else (Exception,))):
         from oomcast.agent import overrides
-        from oomcast.agent.observe.setup import Describer
+        from oomcast.agent.observe.setup import SetupRecorder
 
         overrides.install(request.overrides, writer)
-        Describer(writer, virtual).install()
+        SetupRecorder(writer, virtual).install()
         if request.mode == "plan":
             from oomcast.agent.forecast import record
             from oomcast.agent.virtual_gpu.machine import machine

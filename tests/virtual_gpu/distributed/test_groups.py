@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from on_virtual_gpu import notes, on_gpu
 
-from oomcast.agent.virtual_gpu.tensor.storage_info import is_hollow
+from oomcast.agent.virtual_gpu.tensor.storage_info import is_fake
 
 MIB = 2**20
 
@@ -41,7 +41,7 @@ def test_a_gather_moves_nothing_and_a_list_costs_a_flat_copy():
 
     dist.all_gather(parts, shard)
 
-    assert all(map(is_hollow, parts))
+    assert all(map(is_fake, parts))
     assert torch.cuda.memory_allocated() == 5 * 1024 * MIB
     assert torch.cuda.max_memory_allocated() == 9 * 1024 * MIB
 

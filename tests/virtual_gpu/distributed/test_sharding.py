@@ -1,4 +1,4 @@
-"""The real DDP, FSDP and ZeRO on four cards, with 256 MiB of weights in four layers."""
+"""The real DDP, FSDP and ZeRO on four GPUs, with 256 MiB of weights in four layers."""
 
 import os
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from oomcast.agent import patching
 from oomcast.agent.guard import allocator, session, trainer
-from oomcast.agent.monitor.watch import Watch
+from oomcast.agent.monitor.watch import Monitor
 from oomcast.common.capture.file import Writer
 from oomcast.common.capture.guard import GuardEvent
 from oomcast.common.capture.request import Request
@@ -17,10 +17,10 @@ from oomcast.common.messages.text import text
 
 def install(request: Request, writer: Writer) -> None:
     """Watches the job, and guards its Trainer unless only watching was asked for."""
-    found = session.Session.of(request)
+    found = session.GuardSession.of(request)
     found.write = writer.write
     session.installed = found
-    _safely(writer, Watch(request, found).install)
+    _safely(writer, Monitor(request, found).install)
     _safely(writer, allocator.install, request, found)
     if not found.watch_only:
         patch = functools.partial(_safely, writer, trainer.patch)

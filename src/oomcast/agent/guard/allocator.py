@@ -11,14 +11,14 @@ import torch
 
 from oomcast.agent import patching
 from oomcast.agent.guard import torch_private
-from oomcast.agent.guard.session import Log, Session
+from oomcast.agent.guard.session import GuardLog, GuardSession
 from oomcast.common.capture.request import Request
 from oomcast.common.messages.text import text
 
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 
-def install(request: Request, session: Session) -> None:
+def install(request: Request, session: GuardSession) -> None:
     chosen: list[bool] = []
 
     def note_choice(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -31,7 +31,7 @@ def install(request: Request, session: Session) -> None:
         if usable and not chosen and not any(map(os.environ.get, _VARIABLES)):
             with contextlib.suppress(RuntimeError):  # an error here would fail CUDA's start
                 torch_private.configure_allocator("expandable_segments:True")
-                Log(session).once("expandable", text("guard.expandable"))
+                GuardLog(session).once("expandable", text("guard.expandable"))
 
     def cap() -> None:
         for device in range(torch.cuda.device_count()):
@@ -43,5 +43,5 @@ def install(request: Request, session: Session) -> None:
         for owner, name in torch_private.allocator_setters():
             patching.wrap(owner, name)(note_choice)
         torch_private.when_cuda_starts(expand)
-    if request.memory_limit and request.card is None:
+    if request.memory_limit and request.gpu_spec is None:
         torch_private.when_cuda_starts(cap)

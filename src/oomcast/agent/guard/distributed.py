@@ -26,7 +26,7 @@ class Vote(enum.IntEnum):
     ABORT = 4  # the others cannot be reached in good order
 
 
-class Alone:
+class SingleProcess:
     """One process."""
 
     redoes = True  # a failed pass leaves nothing behind but gradients
@@ -34,7 +34,7 @@ class Alone:
     whole_weights = True
     splits = True
     reduces_lazy_outputs = True
-    talks = False  # the loss has been seen to issue collectives of its own
+    loss_uses_collectives = False  # the loss has been seen to issue collectives of its own
 
     def begin_step(self) -> None:
         pass
@@ -46,7 +46,7 @@ class Alone:
         """For passes that the other ranks know nothing of."""
         return contextlib.nullcontext()
 
-    def passing(self, reduce: bool) -> contextlib.AbstractContextManager[Any]:
+    def during_pass(self, reduce: bool) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
     def backward_begins(self) -> None:
@@ -66,35 +66,35 @@ class Alone:
         pass
 
 
-class Apart(Alone):
+class DistributedEval(SingleProcess):
     """One of several ranks in evaluation, where a pass is its own affair unless the job talks."""
 
     def __init__(self, ddp: Any) -> None:
-        self.talks = ddp is not None and ddp.broadcast_buffers
+        self.loss_uses_collectives = ddp is not None and ddp.broadcast_buffers
 
     def silence(self) -> contextlib.AbstractContextManager[Any]:
         return _refusing(self)
 
     @contextlib.contextmanager
-    def passing(self, reduce: bool) -> Iterator[None]:
+    def during_pass(self, reduce: bool) -> Iterator[None]:
         before = torch_private.collectives_issued(None)
         try:
             yield
         finally:
-            self.talks |= torch_private.collectives_issued(None) != before
+            self.loss_uses_collectives |= torch_private.collectives_issued(None) != before
 
 
-def _refusing(ranks: Alone) -> contextlib.AbstractContextManager[Any]:
+def _refusing(ranks: SingleProcess) -> contextlib.AbstractContextManager[Any]:
     def caught() -> Exception:
-        ranks.talks = True
+        ranks.loss_uses_collectives = True
         return UnsuitableError("split")
 
     return torch_private.refusing_collectives(caught)
 
 
-class Together(Alone):
-    def __init__(self, hollow: bool) -> None:
-        self._peers = peers() if not hollow and dist.get_world_size() > 1 else None
+class Distributed(SingleProcess):
+    def __init__(self, fake: bool) -> None:
+        self._peers = peers() if not fake and dist.get_world_size() > 1 else None
 
     def agree(self, values: Sequence[int]) -> list[int]:
         return self._peers.maximum(values) if self._peers else list(values)
@@ -104,26 +104,26 @@ class Together(Alone):
             self._peers.sound_alarm()
 
 
-class Sharded(Together):
+class Sharded(Distributed):
     """FSDP and ZeRO. Gradients are reduced and freed during backward, so nothing can be redone."""
 
     redoes = False
     lockstep = True
 
-    def __init__(self, hollow: bool, whole_weights: bool, splits: bool = True) -> None:
-        super().__init__(hollow)
+    def __init__(self, fake: bool, whole_weights: bool, splits: bool = True) -> None:
+        super().__init__(fake)
         self.whole_weights, self.splits = whole_weights, splits
 
 
-class Replicated(Together):
+class Replicated(Distributed):
     """DDP. A step's only collectives are one for each bucket, in its last backward pass.
 
     A rank that fails before issuing any redoes the step by itself, while the others wait. One that
     fails later issues the rest with zeros, and then every rank redoes it.
     """
 
-    def __init__(self, ddp: Any, hollow: bool) -> None:
-        super().__init__(hollow)
+    def __init__(self, ddp: Any, fake: bool) -> None:
+        super().__init__(fake)
         self._ddp, self._reducer = ddp, torch_private.Reducer(ddp)
         # Looking for unused parameters copies every output, and so would make lazy logits.
         self.reduces_lazy_outputs = not ddp.find_unused_parameters
@@ -131,7 +131,9 @@ class Replicated(Together):
         self._issued = 0  # by this attempt's passes
         self._armed = self._was_reset = self._in_backward = False
         self._quiet = False  # a whole forward pass has been seen to issue none
-        self._talks_between = False  # the loop issues its own between a step's micro-batches
+        self._uses_collectives_between = (
+            False  # the loop issues its own between a step's micro-batches
+        )
 
     def _since(self) -> int:
         """The collectives issued since this was last asked."""
@@ -146,14 +148,14 @@ class Replicated(Together):
 
     @contextlib.contextmanager
     def silence(self) -> Iterator[None]:
-        with self.passing(False), _refusing(self):
+        with self.during_pass(False), _refusing(self):
             yield
 
     @contextlib.contextmanager
-    def passing(self, reduce: bool) -> Iterator[None]:
+    def during_pass(self, reduce: bool) -> Iterator[None]:
         ddp, self._in_backward = self._ddp, False
         self._armed |= reduce
-        self._talks_between |= self._since() > 0
+        self._uses_collectives_between |= self._since() > 0
         try:
             with (
                 setting(ddp, "require_backward_grad_sync", reduce),
@@ -167,7 +169,7 @@ class Replicated(Together):
     def _count(self, reductions: bool) -> None:
         count = self._since()
         self._issued += count
-        self.talks |= count > 0 and not reductions
+        self.loss_uses_collectives |= count > 0 and not reductions
 
     def backward_begins(self) -> None:
         self._count(reductions=False)
@@ -196,7 +198,11 @@ class Replicated(Together):
                 self._armed, self._was_reset = False, True
             return Vote.REDO
         if self._peers:
-            in_step = self._quiet and not self.talks and (self._issued or not self._talks_between)
+            in_step = (
+                self._quiet
+                and not self.loss_uses_collectives
+                and (self._issued or not self._uses_collectives_between)
+            )
             if not in_step or not self._reducer.predictable:
                 return Vote.ABORT
             self._reducer.complete(self._issued)
@@ -227,20 +233,24 @@ class _Touch(torch.autograd.Function):
         return tuple(zeros.get(index) for index in range(ctx.count))
 
 
-def ranks_of(model: Any, hollow: bool, training: bool = True) -> Alone:
+def ranks_of(model: Any, fake: bool, training: bool = True) -> SingleProcess:
     """`model` is the outermost wrapper."""
     modules = list(model.modules())
     kinds = {kind.__name__ for module in modules for kind in type(module).__mro__}
     partitioned = any(hasattr(parameter, "ds_id") for parameter in model.parameters())
     if "DeepSpeedEngine" in kinds or partitioned:
-        return Sharded(hollow or not training, whole_weights=not partitioned)
+        return Sharded(fake or not training, whole_weights=not partitioned)
     if kinds & {"FullyShardedDataParallel", "FSDPModule"}:
         # With its weights on the host, FSDP 1 replaces a reduced gradient and does not add to it.
         offloads = (getattr(vars(m).get("cpu_offload"), "offload_params", False) for m in modules)
-        return Sharded(hollow or not training, whole_weights=False, splits=not any(offloads))
+        return Sharded(fake or not training, whole_weights=False, splits=not any(offloads))
     ddp = next((m for m in modules if isinstance(m, DistributedDataParallel)), None)
     if not training:
-        return Apart(ddp) if dist.is_available() and dist.is_initialized() else Alone()
+        return (
+            DistributedEval(ddp)
+            if dist.is_available() and dist.is_initialized()
+            else SingleProcess()
+        )
     if ddp is not None and ddp.static_graph:  # which must be the same graph in every pass
-        return Sharded(hollow, whole_weights=False, splits=False)
-    return Alone() if ddp is None else Replicated(ddp, hollow)
+        return Sharded(fake, whole_weights=False, splits=False)
+    return SingleProcess() if ddp is None else Replicated(ddp, fake)

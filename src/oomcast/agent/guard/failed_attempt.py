@@ -9,25 +9,25 @@ from typing import Any, NoReturn
 
 import torch
 
-from oomcast.agent.guard.context import Kit
+from oomcast.agent.guard.context import GuardContext
 from oomcast.agent.guard.planning.planner import Part
-from oomcast.agent.guard.splitting.rows import Rows
+from oomcast.agent.guard.splitting.rows import BatchRows
 from oomcast.agent.guard.techniques import chunked_loss, deferred, logits
 from oomcast.common.messages.text import Text, locale_language, text
 
 Blame = tuple[Text, list[int]]  # in words, and as indices into the dataset
-_MOST_NAMED = 8
+_MAX_NAMED = 8
 
 
 @dataclass
-class Setback:
+class FailedAttempt:
     """Holds the error as words, since the error itself holds the failed pass's tensors."""
 
     summary: str
     trace: str
     part: Part | None = None
     memory: bool = False
-    means: str = ""  # the one that turned out not to suit the job
+    technique: str = ""  # the one that turned out not to suit the job
     reason: Text = field(default_factory=lambda: text("guard.why_nothing"))  # if the job stops
     report: Callable[[], None] = lambda: None  # writes what was alive at the failure
 
@@ -36,7 +36,7 @@ class Setback:
         return text("guard.inexact") if self.summary.startswith("UnsuitableError") else self.summary
 
     @classmethod
-    def of(cls, error: Exception, part: Part | None = None, **fields: Any) -> Setback:
+    def of(cls, error: Exception, part: Part | None = None, **fields: Any) -> FailedAttempt:
         summary = f"{type(error).__name__}: {error}".splitlines()[0][:200]
         return cls(summary, "".join(traceback.format_exception(error)), part, **fields)
 
@@ -48,7 +48,7 @@ def through_lazy_logits(error: Exception) -> bool:
     return bool(modules & {module.__name__ for module in (deferred, logits, chunked_loss)})
 
 
-def blame(rows: Rows, chosen: list[int] | None, indices: list[int], number: int) -> Blame:
+def blame(rows: BatchRows, chosen: list[int] | None, indices: list[int], number: int) -> Blame:
     """`chosen` of a step's batch `number`, or else all its rows, longest first.
 
     `indices` are the dataset's. A preference pair is two rows of a batch, and one of those.
@@ -58,32 +58,36 @@ def blame(rows: Rows, chosen: list[int] | None, indices: list[int], number: int)
     size = text("guard.tokens", length=length) if length else ""
     if indices and rows.count % len(indices) == 0:
         found = [*dict.fromkeys(indices[row % len(indices)] for row in places)]
-        return text("guard.rows", rows=found[:_MOST_NAMED], size=size), found
-    return text("guard.places", rows=places[:_MOST_NAMED], batch=number, size=size), []
+        return text("guard.rows", rows=found[:_MAX_NAMED], size=size), found
+    return text("guard.places", rows=places[:_MAX_NAMED], batch=number, size=size), []
 
 
 def stop(
-    kit: Kit, setback: Setback | None, blamed: Blame, saved: str | None, orderly: bool
+    context: GuardContext,
+    failed: FailedAttempt | None,
+    blamed: Blame,
+    saved: str | None,
+    orderly: bool,
 ) -> NoReturn:
     """Without a setback, this rank stops because another has to."""
-    log, (what, rows) = kit.log, blamed
+    log, (what, rows) = context.log, blamed
     if saved:
         log.event("saved", text("guard.saved", path=saved))
-    if setback is None:
+    if failed is None:
         message = text("guard.stopped_elsewhere", step=log.step)
-    elif setback.memory:
-        setback.report()
-        message = text("guard.stopped", step=log.step, rows=what, why=setback.reason)
+    elif failed.memory:
+        failed.report()
+        message = text("guard.stopped", step=log.step, rows=what, why=failed.reason)
     else:
-        why = setback.reason
-        message = text("guard.stopped_by", step=log.step, error=setback.cause, why=why)
-    if setback:
+        why = failed.reason
+        message = text("guard.stopped_by", step=log.step, error=failed.cause, why=why)
+    if failed:
         log.event("stopped", message, rows)
     log.write_totals()
     if not orderly:
-        kit.ranks.abort()
+        context.ranks.abort()
     words = f"oomcast: {message.render(locale_language())}"
-    kind = RuntimeError if setback and not setback.memory else torch.cuda.OutOfMemoryError
-    error = kind(f"{words}\n\n{setback.trace}" if setback else words)
+    kind = RuntimeError if failed and not failed.memory else torch.cuda.OutOfMemoryError
+    error = kind(f"{words}\n\n{failed.trace}" if failed else words)
     vars(error)["oomcast_reported"] = True
     raise error

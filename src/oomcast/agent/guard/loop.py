@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from oomcast.agent.guard import nested, session, torch_private
-from oomcast.agent.guard.context import Kit
-from oomcast.agent.guard.micro_batch import Work
-from oomcast.agent.guard.session import Log
-from oomcast.agent.guard.step import Stepper
+from oomcast.agent.guard.context import GuardContext
+from oomcast.agent.guard.micro_batch import MicroBatch
+from oomcast.agent.guard.session import GuardLog
+from oomcast.agent.guard.step import StepRunner
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import text
 
@@ -48,7 +48,7 @@ class Guard:
         self._model, self._save = model, save
         self._backward = backward or (lambda loss: loss.backward())
         self._session = session.current(skip_rows)
-        self._log = Log(self._session)
+        self._log = GuardLog(self._session)
 
     @property
     def counts(self) -> dict[str, int]:
@@ -56,14 +56,16 @@ class Guard:
         return dict(self._log.counts)
 
     @functools.cached_property
-    def _stepper(self) -> Stepper | None:
+    def _runner(self) -> StepRunner | None:
         if self._session.watch_only:
             return None
-        kit = Kit(self._model, self._session, self._log)
-        if not kit.ranks.lockstep and any(map(torch_private.updates_in_backward, kit.parameters())):
+        context = GuardContext(self._model, self._session, self._log)
+        if not context.ranks.lockstep and any(
+            map(torch_private.updates_in_backward, context.parameters())
+        ):
             self._log.once("aside", text("guard.aside", why=text("guard.aside_updates")))
             return None
-        return Stepper(kit, self._save)
+        return StepRunner(context, self._save)
 
     def backward(self, loss_of: Callable[[Any], Any], *batches: Any) -> Any:
         """Adds the gradient of the mean of `loss_of(batch)` over `batches`, and returns that mean.
@@ -73,32 +75,32 @@ class Guard:
         """
         if not batches or not all(map(nested.tensors, batches)):
             raise InputError(text("guard.no_batch"))
-        stepper, losses = self._stepper, []
+        runner, losses = self._runner, []
 
         def run(batch: Any, weight: float, final: bool) -> Any:
             loss = loss_of(batch)
             if not torch.is_tensor(loss) or loss.numel() != 1:
                 raise InputError(text("guard.not_a_loss", kind=type(loss).__name__))
             loss = loss * (weight / len(batches))
-            if stepper:
-                stepper.kit.ranks.backward_begins()
+            if runner:
+                runner.context.ranks.backward_begins()
             self._backward(loss)
             return loss.detach()
 
-        if stepper is None:
+        if runner is None:
             return sum(run(batch, 1.0, True) for batch in batches)
-        with _earlier_gradients_aside(stepper.kit):
+        with _earlier_gradients_aside(runner.context):
             for place, batch in enumerate(batches, -len(batches)):
-                work = Work(batch, run, loss_of, place=place)
-                losses.append(stepper.micro_batch(work, last=place == -1))
+                micro_batch = MicroBatch(batch, run, loss_of, place=place)
+                losses.append(runner.micro_batch(micro_batch, last=place == -1))
         return sum((loss for loss in losses if loss is not None), torch.zeros(()))
 
 
 @contextlib.contextmanager
-def _earlier_gradients_aside(kit: Kit) -> Iterator[None]:
+def _earlier_gradients_aside(context: GuardContext) -> Iterator[None]:
     """A redo discards gradients, and must not lose those that the loop has not yet applied."""
     earlier = []
-    for parameter in kit.parameters() if kit.ranks.redoes else ():
+    for parameter in context.parameters() if context.ranks.redoes else ():
         if (gradient := parameter.grad) is not None:
             shared = torch_private.base(gradient) is not gradient  # with DDP's bucket
             earlier.append((parameter, gradient.clone() if shared else gradient))

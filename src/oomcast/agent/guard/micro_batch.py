@@ -16,11 +16,11 @@ from oomcast.agent.guard.state import RandomState, UnsuitableError
 
 _WORTH_COPYING = 2**20  # bytes; a larger input is only checked for changes in place
 _DEPTH = 3  # TRL keeps its metrics as lists in a dict of dicts
-_MOST_ENTRIES = 256  # a larger dict is data, and not a tally
+_MAX_ENTRIES = 256  # a larger dict is data, and not a tally
 
 
 @dataclass
-class Work:
+class MicroBatch:
     batch: Any
     # Forward and backward with the loss times a weight, which is returned. The flag says that
     # no more of this micro-batch follows.
@@ -31,7 +31,7 @@ class Work:
     place: int | None = None  # back from -1 among the batches fetched; None in a Trainer
 
 
-class Kept:
+class BatchBackup:
     """A batch as it was before the job's code could change it."""
 
     def __init__(self, batch: Any) -> None:
@@ -54,7 +54,7 @@ def _copy(batch: Any) -> Any:
     return nested.rebuild(batch, [copied(value) for _, value in nested.leaves(batch)])
 
 
-class Snapshot:
+class StateSnapshot:
     """Random state, running statistics, and the counters and logs that a trainer keeps."""
 
     def __init__(self, devices: Sequence[int], statistics: Sequence[Any], owner: Any) -> None:
@@ -87,7 +87,7 @@ def _lists(values: Any, depth: int) -> Iterator[list[Any]]:
         kind = type(value)
         if kind is list:
             yield value
-        elif depth and kind in (dict, collections.defaultdict) and len(value) <= _MOST_ENTRIES:
+        elif depth and kind in (dict, collections.defaultdict) and len(value) <= _MAX_ENTRIES:
             yield from _lists(value.values(), depth - 1)
 
 

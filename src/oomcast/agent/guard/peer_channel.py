@@ -23,7 +23,7 @@ _POLL_SECONDS, _GRACE_SECONDS = 1.0, 10.0
 _VOTE_TIMEOUT = datetime.timedelta(hours=2)  # the job's own collectives time out long before
 
 
-class Peers:
+class PeerChannel:
     """A group on the host for votes, and a thread that ends this rank when another has to stop."""
 
     def __init__(self) -> None:
@@ -65,8 +65,8 @@ class Peers:
 
 
 @functools.cache
-def peers() -> Peers:
-    return Peers()
+def peers() -> PeerChannel:
+    return PeerChannel()
 
 
 def stop_all() -> None:

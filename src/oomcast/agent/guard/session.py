@@ -15,7 +15,7 @@ from oomcast.common.capture.job import Note
 from oomcast.common.capture.request import Request
 from oomcast.common.messages.text import Text, locale_language, text
 
-_MOST_REDONE = 20  # steps that are named; the totals count the rest
+_MAX_REDONE = 20  # steps that are named; the totals count the rest
 
 
 def _print(record: Any) -> None:
@@ -24,38 +24,38 @@ def _print(record: Any) -> None:
 
 
 @dataclasses.dataclass
-class Session:
+class GuardSession:
     write: Callable[[Any], None] = _print
     skip_rows: bool = False
     watch_only: bool = False
-    hollow: bool = False  # a dry run: tensors have no values, and the other ranks do not exist
+    fake: bool = False  # a dry run: tensors have no values, and the other ranks do not exist
     memory_limit: int | None = None
-    # The dataset's rows in the micro-batch at a `Work.place`, if they are known.
+    # The dataset's rows in the micro-batch at a `MicroBatch.place`, if they are known.
     locate: Callable[[int], list[int]] = lambda place: []
     # Notes what is alive at a failure. The result writes that down, should the job then stop.
     examine: Callable[[BaseException], Callable[[], None]] = lambda error: lambda: None
     on_redo: Callable[[], None] = lambda: None
 
     @classmethod
-    def of(cls, request: Request) -> Session:
+    def of(cls, request: Request) -> GuardSession:
         return cls(
             skip_rows=bool(request.guard_options.get("skip_rows")),
             watch_only=bool(request.guard_options.get("watch_only")),
-            hollow=request.card is not None and not request.compute,
+            fake=request.gpu_spec is not None and not request.compute,
             memory_limit=request.memory_limit,
         )
 
 
-installed: Session | None = None
+installed: GuardSession | None = None
 
 
-def current(skip_rows: bool = False) -> Session:
-    session = installed or Session()
+def current(skip_rows: bool = False) -> GuardSession:
+    session = installed or GuardSession()
     return dataclasses.replace(session, skip_rows=session.skip_rows or skip_rows)
 
 
-class Log:
-    def __init__(self, session: Session) -> None:
+class GuardLog:
+    def __init__(self, session: GuardSession) -> None:
         self.step = 1
         self.counts: collections.Counter[str] = collections.Counter()
         self._session = session
@@ -65,9 +65,9 @@ class Log:
         self._redone: set[int] = set()
         self._steps = 0
 
-    def used(self, means: str, message: Text) -> None:
-        self._in_step.add(means)
-        self.once(means, message)
+    def used(self, technique: str, message: Text) -> None:
+        self._in_step.add(technique)
+        self.once(technique, message)
 
     def once(self, kind: str, message: Text) -> None:
         if message.id not in self._said:
@@ -80,7 +80,7 @@ class Log:
 
     def redo(self) -> None:
         self.counts["redo"] += 1
-        if self.step not in self._redone and len(self._redone) < _MOST_REDONE:
+        if self.step not in self._redone and len(self._redone) < _MAX_REDONE:
             self._redone.add(self.step)
             self._write(
                 GuardEvent("redo", text("guard.redo", step=self.step), self.step, self._rank)

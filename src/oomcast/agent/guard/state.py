@@ -28,11 +28,11 @@ def discard_gradients(model: Any) -> None:
 
 
 class UnsuitableError(RuntimeError):
-    """The job did something that a means cannot keep exact. The step is redone without it."""
+    """The job did something that a technique cannot keep exact. The step is redone without it."""
 
-    def __init__(self, means: str) -> None:
-        super().__init__(f"oomcast cannot use its means '{means}' on this job")
-        self.means = means
+    def __init__(self, technique: str) -> None:
+        super().__init__(f"oomcast cannot use its means '{technique}' on this job")
+        self.technique = technique
 
 
 class RandomState:
@@ -43,14 +43,14 @@ class RandomState:
         self._python = random.getstate()
         self._numpy = numpy.random.get_state() if numpy else None
         self._host = torch.get_rng_state()
-        self._cards = [(device, torch.cuda.get_rng_state(device)) for device in devices]
+        self._gpus = [(device, torch.cuda.get_rng_state(device)) for device in devices]
 
     def restore(self) -> None:
         random.setstate(self._python)
         if self._numpy is not None:
             sys.modules["numpy"].random.set_state(self._numpy)
         torch.set_rng_state(self._host)
-        for device, state in self._cards:
+        for device, state in self._gpus:
             torch.cuda.set_rng_state(state, device)
 
 

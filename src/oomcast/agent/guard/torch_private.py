@@ -113,8 +113,8 @@ class Reducer:
         """Issues, with zeros, the collectives of a backward pass that stopped after `issued`."""
         reducer = self._ddp.reducer
         buckets = reducer._get_zeros_like_grad_buckets()
-        for work in [reducer._run_comm_hook(bucket) for bucket in buckets[issued:]]:
-            work.wait()
+        for micro_batch in [reducer._run_comm_hook(bucket) for bucket in buckets[issued:]]:
+            micro_batch.wait()
         if self._ddp.find_unused_parameters and issued <= len(buckets):
             self._ddp.process_group.allreduce([reducer._get_local_used_map()]).wait()
 

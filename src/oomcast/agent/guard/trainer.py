@@ -14,16 +14,16 @@ from torch.nn import functional
 
 from oomcast.agent import patching
 from oomcast.agent.guard import evaluation, nested, session, torch_private
-from oomcast.agent.guard.context import Kit
-from oomcast.agent.guard.micro_batch import Kept, Work
-from oomcast.agent.guard.session import Log, Session
-from oomcast.agent.guard.splitting.rows import Rows
+from oomcast.agent.guard.context import GuardContext
+from oomcast.agent.guard.micro_batch import BatchBackup, MicroBatch
+from oomcast.agent.guard.session import GuardLog, GuardSession
+from oomcast.agent.guard.splitting.rows import BatchRows
 from oomcast.agent.guard.state import UnsuitableError, setting
-from oomcast.agent.guard.step import Stepper
+from oomcast.agent.guard.step import StepRunner
 from oomcast.agent.guard.techniques.logits import LazyLogits
 from oomcast.common.messages.text import Text, text
 
-_logs: weakref.WeakKeyDictionary[Any, Log] = weakref.WeakKeyDictionary()
+_logs: weakref.WeakKeyDictionary[Any, GuardLog] = weakref.WeakKeyDictionary()
 
 
 def patch(module: Any) -> None:
@@ -59,7 +59,7 @@ def _patch_steps(kind: type) -> None:
             patching.wrap(kind, name)(functools.partial(step, name))
 
 
-def _session_of(trainer: Any) -> Session | None:
+def _session_of(trainer: Any) -> GuardSession | None:
     asked = [c for c in trainer.callback_handler.callbacks if hasattr(c, "oomcast_skip_rows")]
     found = session.current(any(callback.oomcast_skip_rows for callback in asked))
     if found.watch_only or not (asked or session.installed):
@@ -71,7 +71,7 @@ def _session_of(trainer: Any) -> Session | None:
 def _train(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     if (found := _session_of(trainer)) is None:
         return original(trainer, *args, **kwargs)
-    log = _logs.setdefault(trainer, Log(found))
+    log = _logs.setdefault(trainer, GuardLog(found))
     try:
         with setting(trainer, "_oomcast_training_step", _Training(trainer, found, log).step):
             return original(trainer, *args, **kwargs)
@@ -83,7 +83,7 @@ def _evaluate(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     found = _session_of(trainer)
     if found is None or evaluation.under_way():
         return original(trainer, *args, **kwargs)
-    log = _logs.setdefault(trainer, Log(found))
+    log = _logs.setdefault(trainer, GuardLog(found))
     try:
         with evaluation.guarding(trainer, found, log):
             return original(trainer, *args, **kwargs)
@@ -92,61 +92,61 @@ def _evaluate(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 class _Training:
-    def __init__(self, trainer: Any, found: Session, log: Log) -> None:
+    def __init__(self, trainer: Any, found: GuardSession, log: GuardLog) -> None:
         self._trainer, self._session, self._log = trainer, found, log
         self._step = 0
         self._model: Any = None
-        self._stepper: Stepper | None = None
+        self._runner: StepRunner | None = None
 
     def step(self, original: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
         self._log.step = trainer.state.global_step + 1
         if model is not self._model:
-            self._model, self._stepper = model, self._prepare(model, inputs)
-        if self._stepper is None:
+            self._model, self._runner = model, self._prepare(model, inputs)
+        if self._runner is None:
             return original(model, inputs, *args, **kwargs)
 
         if self._step != self._log.step:  # a callback may have ended the last one early
             self._step = self._log.step
-            self._stepper.forget()
+            self._runner.reset()
 
         def call(batch: Any) -> Any:
             return original(model, batch, *args, **kwargs)
 
         constant = args[0] if args else kwargs.get("num_items_in_batch")
         run, forward = functools.partial(self._run, call), functools.partial(self._forward, call)
-        work = Work(inputs, run, forward, constant, trainer)
-        loss = self._stepper.micro_batch(work, trainer.accelerator.sync_gradients)
-        return self._nothing(self._stepper.kit) if loss is None else loss
+        micro_batch = MicroBatch(inputs, run, forward, constant, trainer)
+        loss = self._runner.micro_batch(micro_batch, trainer.accelerator.sync_gradients)
+        return self._nothing(self._runner.context) if loss is None else loss
 
-    def _nothing(self, kit: Kit) -> Any:
+    def _nothing(self, context: GuardContext) -> Any:
         """The loss of a batch that was skipped. A loss scaler refuses a step with no gradient."""
         zero, scaler = (
             torch.zeros((), device=self._trainer.args.device),
             self._trainer.accelerator.scaler,
         )
-        if scaler is not None and all(weight.grad is None for weight in kit.parameters()):
-            smallest = min(kit.parameters(), key=torch.numel)
+        if scaler is not None and all(weight.grad is None for weight in context.parameters()):
+            smallest = min(context.parameters(), key=torch.numel)
             smallest.grad = torch.zeros_like(smallest)
             scaler.scale(zero)
         return zero
 
-    def _prepare(self, model: Any, inputs: Any) -> Stepper | None:
+    def _prepare(self, model: Any, inputs: Any) -> StepRunner | None:
         try:
             model.train()
-            Rows(Kept(inputs).batch())  # some batches cannot be taken apart
-            kit = Kit(model, self._session, self._log)
-            if (why := _unguardable(self._trainer, kit, inputs)) is None:
-                kit.ranks.splits &= _accumulates_freely(self._trainer.accelerator)
-                return Stepper(kit, self._save)
+            BatchRows(BatchBackup(inputs).batch())  # some batches cannot be taken apart
+            context = GuardContext(model, self._session, self._log)
+            if (why := _unguardable(self._trainer, context, inputs)) is None:
+                context.ranks.splits &= _accumulates_freely(self._trainer.accelerator)
+                return StepRunner(context, self._save)
         except Exception as error:  # the job may well fit without us
             why = text("guard.aside_fault", error=f"{type(error).__name__}: {error}")
         self._log.once("aside", text("guard.aside", why=why))
         return None
 
     def _run(self, call: Any, batch: Any, weight: float, final: bool) -> Any:
-        assert self._stepper is not None
-        accelerator, ranks = self._trainer.accelerator, self._stepper.kit.ranks
+        assert self._runner is not None
+        accelerator, ranks = self._trainer.accelerator, self._runner.context.ranks
         original, weighted = accelerator.backward, weight == 1
 
         def backward(loss: Any, **kwargs: Any) -> Any:
@@ -177,10 +177,10 @@ class _Training:
         """The state after the last finished step. No other checkpoint is replaced or removed."""
         trainer, args = self._trainer, self._trainer.args
         path = os.path.join(args.output_dir, f"checkpoint-{trainer.state.global_step}")
-        if self._session.hollow or not trainer.state.global_step or trainer.hp_search_backend:
+        if self._session.fake or not trainer.state.global_step or trainer.hp_search_backend:
             return None
-        assert self._stepper is not None
-        if self._stepper.kit.ranks.agree([os.path.exists(path)])[0]:
+        assert self._runner is not None
+        if self._runner.context.ranks.agree([os.path.exists(path)])[0]:
             self._log.event("saved", text("guard.not_replaced", path=path))
             return None
         try:
@@ -205,14 +205,14 @@ def _accumulates_freely(accelerator: Any) -> bool:
     return not (asks and optimizer.cpu_offload and optimizer.gradient_accumulation_steps == 1)
 
 
-def _unguardable(trainer: Any, kit: Kit, inputs: Any) -> Text | None:
+def _unguardable(trainer: Any, context: GuardContext, inputs: Any) -> Text | None:
     """Why this job's passes can be neither divided nor repeated, if that is so."""
     spread = getattr(trainer.accelerator, "parallelism_config", None)
-    hooked = not kit.ranks.lockstep and any(
-        map(torch_private.updates_in_backward, kit.parameters())
+    hooked = not context.ranks.lockstep and any(
+        map(torch_private.updates_in_backward, context.parameters())
     )
     reasons = {
-        "data_parallel": isinstance(kit.model, torch.nn.DataParallel),
+        "data_parallel": isinstance(context.model, torch.nn.DataParallel),
         "spread": getattr(spread, "non_data_parallel_size", 1) > 1,
         "updates": hooked or "lomo" in str(trainer.args.optim).lower(),
         "raw": not isinstance(inputs, (Mapping, tuple, list)) or not nested.tensors(inputs),

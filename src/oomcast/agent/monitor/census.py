@@ -1,4 +1,4 @@
-"""What was alive on a real card when an allocation failed."""
+"""What was alive on a real GPU when an allocation failed."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _PURPOSES = (
     ("attention", re.compile(r"attn_weights|attention_scores|scaled_dot_product|causal_mask")),
 )
 _INNERMOST = 6
-_LEAST_SCORES = 256  # positions
+_MIN_SCORES = 256  # positions
 
 
 def request(error: BaseException, phase: str, tokens: int) -> TensorInfo:
@@ -82,5 +82,5 @@ def _tensors() -> Iterator[tuple[str, Any]]:
             continue
         if tensor.shape[-1] == vocabulary:
             yield "logits", tensor
-        elif tensor.dim() > 2 and tensor.shape[-1] == tensor.shape[-2] >= _LEAST_SCORES:
+        elif tensor.dim() > 2 and tensor.shape[-1] == tensor.shape[-2] >= _MIN_SCORES:
             yield "attention", tensor

@@ -17,7 +17,7 @@ _ASSUMED_STEPS = 10_000  # in a loop that does not say how long it is
 _REMEMBERED = 512
 
 
-class Trend:
+class GrowthTrend:
     def __init__(self) -> None:
         self.steps: collections.deque[Step] = collections.deque(maxlen=_REMEMBERED)
         self._settled: Step | None = None
@@ -50,8 +50,8 @@ class Trend:
 
     def fatal_step(self, growth: int, limit: int) -> int:
         last = self.steps[-1]
-        passing = max(step.peak_allocated - step.allocated for step in self._recent(WINDOW))
-        return last.step + 1 + max(0, limit - last.allocated - passing) // growth
+        transient = max(step.peak_allocated - step.allocated for step in self._recent(WINDOW))
+        return last.step + 1 + max(0, limit - last.allocated - transient) // growth
 
     def harmless(self) -> tuple[str, Step, Step] | None:
         """Why more is reserved although no more survives a step: the kind, then and now."""

@@ -22,7 +22,7 @@ _STANDARD = sysconfig.get_path("stdlib")
 _NEAR = 12  # frames; a script further up than this only started the library's loop
 
 
-class Origins(TorchFunctionMode):
+class OriginTracker(TorchFunctionMode):
     """Slows a step down, so it is on for only one, and only once a leak is certain."""
 
     def __init__(self) -> None:

@@ -19,13 +19,13 @@ import torch
 
 from oomcast.agent import patching
 from oomcast.agent.guard import peer_channel
-from oomcast.agent.guard.session import Session
+from oomcast.agent.guard.session import GuardSession
 from oomcast.agent.guard.state import is_out_of_memory
 from oomcast.agent.monitor import census
-from oomcast.agent.monitor.growth import Trend
-from oomcast.agent.monitor.origins import Origins
+from oomcast.agent.monitor.growth import GrowthTrend
+from oomcast.agent.monitor.origins import OriginTracker
 from oomcast.agent.observe import peaks
-from oomcast.agent.observe.batches import Fetched
+from oomcast.agent.observe.batches import BatchInfo
 from oomcast.agent.observe.holders import holder_of
 from oomcast.agent.observe.steps import Listener, tracker
 from oomcast.common.capture.guard import Growth, GuardEvent
@@ -33,7 +33,7 @@ from oomcast.common.capture.memory import Batch, Failure, Leak, Moment, Step, Us
 from oomcast.common.capture.request import Request
 from oomcast.common.messages.text import text
 
-_FEWEST_STEPS = 4  # that can show a leak, once the job has died
+_MIN_STEPS = 4  # that can show a leak, once the job has died
 _RECENT = 256  # batches
 
 
@@ -41,7 +41,7 @@ def _harmless(method: Callable[..., Any]) -> Callable[..., Any]:
     """After a fault of its own, watching says so and stops. The job goes on."""
 
     @functools.wraps(method)
-    def guarded(watch: Watch, *args: Any) -> Any:
+    def guarded(watch: Monitor, *args: Any) -> Any:
         if watch.broken:
             return None
         try:
@@ -56,15 +56,15 @@ def _harmless(method: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
-class Watch(Listener):
-    def __init__(self, request: Request, session: Session) -> None:
+class Monitor(Listener):
+    def __init__(self, request: Request, session: GuardSession) -> None:
         self.session, self.broken = session, False
         self._recording = request.mode == "run"  # a forecast keeps its own record
-        self._tracker, self._trend = tracker(), Trend()
-        self._recent: collections.deque[Fetched] = collections.deque(maxlen=_RECENT)
+        self._tracker, self._trend = tracker(), GrowthTrend()
+        self._recent: collections.deque[BatchInfo] = collections.deque(maxlen=_RECENT)
         self._spans: list[peaks.Span] = []
         self._highest: dict[int, tuple[int, int]] = {}
-        self._origins: Origins | None = None
+        self._origins: OriginTracker | None = None
         self._traced = 0  # steps since the search for a leak's line began
         self._said: set[str] = set()
 
@@ -77,7 +77,7 @@ class Watch(Listener):
         if self._recording:
             atexit.register(self._write_usage)
 
-    def batch_fetched(self, batch: Fetched) -> None:
+    def batch_fetched(self, batch: BatchInfo) -> None:
         self._recent.append(batch)
 
     def _locate(self, place: int) -> list[int]:
@@ -85,8 +85,8 @@ class Watch(Listener):
         batches = self._recent if place < 0 else self._tracker.batches
         return batches[place].rows if -len(batches) <= place < len(batches) else []
 
-    def _cards(self) -> list[peaks.Span]:
-        """A rank's own card, or every card on which a lone process has memory."""
+    def _gpus(self) -> list[peaks.Span]:
+        """A rank's own GPU, or every GPU on which a lone process has memory."""
         if not self._spans and torch.cuda.is_initialized():
             used = [d for d in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(d)]
             if "RANK" in os.environ:
@@ -106,14 +106,14 @@ class Watch(Listener):
         return Step(number, *peak, *span.now, batch, self._gpu(span))
 
     @_harmless
-    def step_ended(self, step: int, batches: list[Fetched]) -> None:
+    def step_ended(self, step: int, batches: list[BatchInfo]) -> None:
         if not self._recording:
             return
         batch = _largest(batches)
-        records = [self._measure(span, step, batch) for span in self._cards()]
+        records = [self._measure(span, step, batch) for span in self._gpus()]
         for record in records or [Step(step, 0, 0, 0, 0, batch, int(os.environ.get("RANK", 0)))]:
             self.session.write(record)
-        if records:  # the last card holds the outputs, which are what scripts keep
+        if records:  # the last GPU holds the outputs, which are what scripts keep
             self._trend.add(records[-1])
             self._follow_leak(self._spans[-1])
             self._explain_growth()
@@ -128,7 +128,7 @@ class Watch(Listener):
             return
         if self._origins is None:
             if self._trend.leak(self._first_limit, self._tracker.total_steps):
-                self._origins, self._traced = Origins().__enter__(), 0
+                self._origins, self._traced = OriginTracker().__enter__(), 0
             return
         self._stop_tracing()
         self._traced += 1
@@ -177,7 +177,7 @@ class Watch(Listener):
 
     @_harmless
     def _examine(self, error: BaseException) -> Callable[[], None] | None:
-        if not self._cards():
+        if not self._gpus():
             return None
         span = min(
             self._spans, key=lambda s: self._limit(s) - torch.cuda.memory_allocated(s.device)
@@ -197,7 +197,7 @@ class Watch(Listener):
 
     @_harmless
     def _write_failure(self, span: peaks.Span, failure: Failure) -> None:
-        growth = self._trend.leak(self._limit(span), failure.steps_done, _FEWEST_STEPS)
+        growth = self._trend.leak(self._limit(span), failure.steps_done, _MIN_STEPS)
         if growth and "leak" not in self._said:
             self._report_leak(span, growth)
         self.session.write(failure)
@@ -227,8 +227,8 @@ def _ranked() -> bool:
     return os.environ.get("RANK", "").isdecimal()
 
 
-def _largest(batches: list[Fetched]) -> Batch | None:
-    def volume(batch: Fetched) -> int:
+def _largest(batches: list[BatchInfo]) -> Batch | None:
+    def volume(batch: BatchInfo) -> int:
         return sum(map(math.prod, batch.signature.shapes().values()))
 
     return max(batches, key=volume).record() if batches else None

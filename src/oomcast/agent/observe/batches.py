@@ -23,7 +23,7 @@ LAYOUT_KEYS = ("grid_thw", "image_sizes", "spatial_shapes", "tgt_sizes")
 
 
 @dataclasses.dataclass
-class Fetched:
+class BatchInfo:
     signature: Signature
     rows: list[int]  # in the batch's own order; empty when the dataset has no indices
     row_lengths: list[int]
@@ -41,7 +41,7 @@ class Fetched:
         return [self.rows[index] for index in order]
 
 
-def describe(batch: Any, rows: Any = None) -> Fetched:
+def describe(batch: Any, rows: Any = None) -> BatchInfo:
     leaves = dict(_leaves(batch, ""))
     tensors = {name: leaf for name, leaf in leaves.items() if not isinstance(leaf, Field)}
     fields = [Field(name, str(leaf.dtype), tuple(leaf.shape)) for name, leaf in tensors.items()]
@@ -53,7 +53,7 @@ def describe(batch: Any, rows: Any = None) -> Fetched:
     signature = Signature(
         tuple(fields), *_size_and_length(fields), tuple(contents.flags), tuple(contents.layout)
     )
-    return Fetched(signature, _indices(rows), contents.row_lengths, tuple(contents.counts))
+    return BatchInfo(signature, _indices(rows), contents.row_lengths, tuple(contents.counts))
 
 
 class _Contents:
@@ -172,12 +172,14 @@ def _indices(rows: Any) -> list[int]:
 class Loaders:
     """Calls `on_batch` as the job receives each batch, which may be later than it was loaded."""
 
-    def __init__(self, on_batch: Callable[[Fetched], None]) -> None:
+    def __init__(self, on_batch: Callable[[BatchInfo], None]) -> None:
         self.on_batch = on_batch
-        self.loaded: collections.deque[Fetched] = collections.deque(maxlen=2)
+        self.loaded: collections.deque[BatchInfo] = collections.deque(maxlen=2)
         # A dry run reads ahead through the first, and runs other batches through the second.
-        self.supply: Callable[[Any], tuple[Any, Fetched]] = lambda iterator: self.load(iterator)[:2]
-        self.exchange: Callable[[Any, Fetched], Any] = lambda batch, fetched: batch
+        self.supply: Callable[[Any], tuple[Any, BatchInfo]] = lambda iterator: self.load(iterator)[
+            :2
+        ]
+        self.exchange: Callable[[Any, BatchInfo], Any] = lambda batch, fetched: batch
         self._depth = 0
         self._original: Any = None
 
@@ -189,7 +191,7 @@ class Loaders:
         patching.wrap(base, "__next__")(self._next)
         patching.when_imported("accelerate.data_loader")(self._watch_accelerate)
 
-    def load(self, iterator: Any) -> tuple[Any, Fetched, Any]:
+    def load(self, iterator: Any) -> tuple[Any, BatchInfo, Any]:
         """The iterator's next batch, its description, and its rows as the sampler gave them."""
         outer, self.loaded = self.loaded, collections.deque(maxlen=1)
         self._depth += 1  # a dataset may draw on a loader of its own
@@ -209,7 +211,7 @@ class Loaders:
         self.loaded.append(fetched)
         return batch if self._depth else self._hand_over(batch, fetched)
 
-    def _hand_over(self, batch: Any, fetched: Fetched) -> Any:
+    def _hand_over(self, batch: Any, fetched: BatchInfo) -> Any:
         self.on_batch(fetched)
         return self.exchange(batch, fetched)
 
@@ -219,7 +221,7 @@ class Loaders:
             patching.wrap(kind, "__iter__")(self._one_behind)
 
     def _one_behind(self, original: Any, loader: Any) -> Iterator[Any]:
-        iterator, recent = original(loader), collections.deque[Fetched](maxlen=2)
+        iterator, recent = original(loader), collections.deque[BatchInfo](maxlen=2)
         while True:
             outer, self.loaded = self.loaded, recent
             self._depth += 1

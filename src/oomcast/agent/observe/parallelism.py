@@ -1,4 +1,4 @@
-"""How a job is spread over cards, told from the wrappers around its model."""
+"""How a job is spread over GPUs, told from the wrappers around its model."""
 
 from __future__ import annotations
 
@@ -35,13 +35,13 @@ def describe(setup: Setup, model: Any, trainer: Any) -> None:
     setup.parallelism = next((WRAPPERS[name] for name in WRAPPERS if name in by_name), "single")
     if setup.parallelism.startswith("fsdp") and not any(p.is_cuda for p in model.parameters()):
         setup.offload = ["optimizer", "parameters"]
-    cards = {parameter.get_device() for parameter in model.parameters()} - {-1}
-    if setup.parallelism == "single" and len(cards) > 1:
+    devices = {parameter.get_device() for parameter in model.parameters()} - {-1}
+    if setup.parallelism == "single" and len(devices) > 1:
         setup.parallelism = "device-map"
     elif setup.parallelism == "single" and trainer is not None and trainer.args.n_gpu > 1:
         setup.parallelism = "single" if _is_unsplit(model) else "data-parallel"
 
 
 def _is_unsplit(model: Any) -> bool:
-    """Trainer wraps any other in DataParallel, on each call, when it sees several cards."""
+    """Trainer wraps any other in DataParallel, on each call, when it sees several GPUs."""
     return bool(getattr(model, "is_loaded_in_8bit", False))

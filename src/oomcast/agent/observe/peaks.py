@@ -18,7 +18,7 @@ _PEAK_KEYS = ("allocated_bytes.all.peak", "reserved_bytes.all.peak")
 
 
 class Span:
-    """The most that was allocated and reserved on a card since the last `take`."""
+    """The most that was allocated and reserved on a GPU since the last `take`."""
 
     def __init__(self, device: int) -> None:
         self.device = device

@@ -15,7 +15,7 @@ import torch
 from oomcast.agent import patching
 from oomcast.agent.forecast.record import findings
 from oomcast.agent.observe import parallelism
-from oomcast.agent.observe.batches import Fetched
+from oomcast.agent.observe.batches import BatchInfo
 from oomcast.agent.observe.steps import Listener, tracker
 from oomcast.common.allocator import settings_text
 from oomcast.common.capture.file import Writer
@@ -35,7 +35,7 @@ def versions() -> dict[str, str]:
     return {name: str(version) for name, version in found.items() if version}
 
 
-class Describer(Listener):
+class SetupRecorder(Listener):
     """Writes a new record whenever more is known, since the job may end at any moment."""
 
     def __init__(self, writer: Writer, virtual: bool) -> None:
@@ -74,7 +74,7 @@ class Describer(Listener):
         if not self._steps:
             self._accumulation = max(tracker().backward_passes, 1)
 
-    def step_ended(self, step: int, batches: list[Fetched]) -> None:
+    def step_ended(self, step: int, batches: list[BatchInfo]) -> None:
         self._steps += 1
         if self._steps <= 2:
             if batches and not self._rows:

@@ -11,9 +11,9 @@ import torch
 from torch.optim import optimizer as optimizers
 
 from oomcast.agent import patching
-from oomcast.agent.observe.batches import Fetched, Loaders
+from oomcast.agent.observe.batches import BatchInfo, Loaders
 
-MOST_BATCHES = 4096  # that are remembered for one step, in case it never ends
+MAX_BATCHES = 4096  # that are remembered for one step, in case it never ends
 TRAINER_PHASES = {
     "evaluate": "evaluation",
     "predict": "evaluation",
@@ -31,7 +31,7 @@ class Listener:
     def phase_changed(self, phase: str) -> None:
         """One of setup, forward, backward, optimizer, evaluation and checkpoint."""
 
-    def batch_fetched(self, batch: Fetched) -> None:
+    def batch_fetched(self, batch: BatchInfo) -> None:
         """The job has taken a batch from a loader, in any phase."""
 
     def training_began(self, trainer: Any) -> None:
@@ -46,7 +46,7 @@ class Listener:
     def optimizer_ended(self, optimizer: Any) -> None:
         """Its state exists."""
 
-    def step_ended(self, step: int, batches: list[Fetched]) -> None:
+    def step_ended(self, step: int, batches: list[BatchInfo]) -> None:
         """Steps count from 1, or on from a checkpoint. Evaluation and saving come afterwards."""
 
 
@@ -57,8 +57,8 @@ class Tracker:
         self.phase = "setup"
         self.steps_done = 0
         self.total_steps: int | None = None
-        self.batches: list[Fetched] = []  # fetched for the step under way
-        self.latest: Fetched | None = None  # the last one fetched, for training or not
+        self.batches: list[BatchInfo] = []  # fetched for the step under way
+        self.latest: BatchInfo | None = None  # the last one fetched, for training or not
         self.backward_passes = 0  # in the step under way
         self.in_trainer = False
         self._trainer: Callable[[], Any] = lambda: None
@@ -90,13 +90,13 @@ class Tracker:
             for listener in self.listeners:
                 listener.phase_changed(phase)
 
-    def fetched(self, batch: Fetched) -> None:
+    def fetched(self, batch: BatchInfo) -> None:
         self.latest = batch
         if not self._enclosing and self.phase != "setup" and not self.in_trainer:
             self.enter("forward" if torch.is_grad_enabled() else "evaluation")
         if self.phase == "setup" or not (self.in_trainer or self.backward_passes):
             self.batches.clear()  # the last one led to no training
-        if not self._enclosing and len(self.batches) < MOST_BATCHES:
+        if not self._enclosing and len(self.batches) < MAX_BATCHES:
             self.batches.append(batch)
         for listener in self.listeners:
             listener.batch_fetched(batch)

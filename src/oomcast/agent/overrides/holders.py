@@ -8,19 +8,19 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from oomcast.agent.overrides.requested import Wanted
+from oomcast.agent.overrides.requested import RequestedChanges
 
 
-def install(wanted: Wanted) -> None:
-    if "release" not in wanted:
+def install(requested: RequestedChanges) -> None:
+    if "release" not in requested:
         return
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    name = wanted.changes["release"].rpartition(".")[2]
+    name = requested.changes["release"].rpartition(".")[2]
 
     def release(*_: Any) -> None:
         for container in _reachable(name):
-            wanted.take("release")
+            requested.take("release")
             keys = list(container) if isinstance(container, dict) else range(len(container))
             for key in keys:
                 container[key] = _on_cpu(container[key])

@@ -10,36 +10,38 @@ from typing import Any
 
 from oomcast.agent import patching
 from oomcast.agent.overrides import models
-from oomcast.agent.overrides.requested import Wanted
+from oomcast.agent.overrides.requested import RequestedChanges
 from oomcast.common.catalog.frameworks import OPTIMIZER_CLASSES
 
 
-def install(wanted: Wanted) -> None:
+def install(requested: RequestedChanges) -> None:
     import torch
 
-    if "batch_size" in wanted or "max_length" in wanted:
-        _patch_loader(torch.utils.data.DataLoader, wanted)
-    if "lora" in wanted:
-        _patch_parameters(torch.optim.Optimizer, wanted)
-    if wanted.changes.get("optimizer") in OPTIMIZER_CLASSES:
-        _patch_adam(torch.optim.Adam, wanted)
-        _patch_adam(torch.optim.AdamW, wanted)
+    if "batch_size" in requested or "max_length" in requested:
+        _patch_loader(torch.utils.data.DataLoader, requested)
+    if "lora" in requested:
+        _patch_parameters(torch.optim.Optimizer, requested)
+    if requested.changes.get("optimizer") in OPTIMIZER_CLASSES:
+        _patch_adam(torch.optim.Adam, requested)
+        _patch_adam(torch.optim.AdamW, requested)
 
 
-def _patch_loader(loader: Any, wanted: Wanted) -> None:
+def _patch_loader(loader: Any, requested: RequestedChanges) -> None:
     signature = inspect.signature(loader.__init__)
 
     @patching.wrap(loader, "__init__")
     def _(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         given = signature.bind(self, *args, **kwargs).arguments
         # The loader that shuffles, or else the first, is taken to be the one for training.
-        trains = "batch_size" in wanted and (given.get("shuffle") or wanted.pending("batch_size"))
+        trains = "batch_size" in requested and (
+            given.get("shuffle") or requested.pending("batch_size")
+        )
         batches = given.get("batch_sampler") is None and given.get("batch_size", 1) is not None
-        if trains and batches and not wanted.has_trainer:
-            given["batch_size"] = wanted.take("batch_size")
+        if trains and batches and not requested.has_trainer:
+            given["batch_size"] = requested.take("batch_size")
         original(**given)
-        if "max_length" in wanted and not isinstance(self.collate_fn, Cut):
-            self.collate_fn = Cut(self.collate_fn, wanted.take("max_length"))
+        if "max_length" in requested and not isinstance(self.collate_fn, Cut):
+            self.collate_fn = Cut(self.collate_fn, requested.take("max_length"))
 
 
 @dataclass
@@ -75,23 +77,23 @@ def _length(value: Any) -> int | None:
     return len(value) if isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0 else None
 
 
-def _patch_parameters(optimizer: Any, wanted: Wanted) -> None:
+def _patch_parameters(optimizer: Any, requested: RequestedChanges) -> None:
     # The last moment at which a loop's model can get adapters: PEFT adds them in place.
     @patching.wrap(optimizer, "__init__")
     def _(original: Any, self: Any, params: Any, *args: Any, **kwargs: Any) -> None:
-        if wanted.pending("lora") and wanted.model is not None:
-            adapted = models.with_lora(wanted.model, wanted.take("lora"))
+        if requested.pending("lora") and requested.model is not None:
+            adapted = models.with_lora(requested.model, requested.take("lora"))
             params = [weight for weight in adapted.parameters() if weight.requires_grad]
-        wanted.model = None
+        requested.model = None
         original(self, params, *args, **kwargs)
 
 
-def _patch_adam(adam: Any, wanted: Wanted) -> None:
+def _patch_adam(adam: Any, requested: RequestedChanges) -> None:
     # __new__, because the script may have imported the class by name already.
     def new(kind: Any, params: Any = None, lr: float = 1e-3, *args: Any, **kwargs: Any) -> Any:
-        if wanted.has_trainer or params is None:
+        if requested.has_trainer or params is None:
             return object.__new__(kind)
-        module, _, name = OPTIMIZER_CLASSES[wanted.take("optimizer")].rpartition(".")
+        module, _, name = OPTIMIZER_CLASSES[requested.take("optimizer")].rpartition(".")
         return getattr(importlib.import_module(module), name)(params, lr=lr)
 
     patching.replace(adam, "__new__", staticmethod(new))

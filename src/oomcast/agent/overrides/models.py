@@ -6,10 +6,10 @@ import os
 from typing import Any
 
 from oomcast.agent import patching
-from oomcast.agent.overrides.requested import Wanted
+from oomcast.agent.overrides.requested import RequestedChanges
 
 
-def install(wanted: Wanted) -> None:
+def install(requested: RequestedChanges) -> None:
     depth = 0
 
     @patching.when_imported("transformers.modeling_utils")
@@ -22,45 +22,47 @@ def install(wanted: Wanted) -> None:
                 return original(*args, **kwargs)
             depth += 1
             try:
-                model = original(*args, **_loading_options(kwargs, wanted))
+                model = original(*args, **_loading_options(kwargs, requested))
             finally:
                 depth -= 1
-            _loaded(model, wanted)
+            _loaded(model, requested)
             return model
 
     @patching.when_imported("peft.tuners.lora.config")
     def _(module: Any) -> None:
         @patching.wrap(module.LoraConfig, "__post_init__")
         def _(original: Any, config: Any) -> Any:
-            if "lora" in wanted:
-                config.r = wanted.take("lora")
+            if "lora" in requested:
+                config.r = requested.take("lora")
             return original(config)
 
 
-def _loading_options(given: dict[str, Any], wanted: Wanted) -> dict[str, Any]:
+def _loading_options(given: dict[str, Any], requested: RequestedChanges) -> dict[str, Any]:
     import torch
     import transformers
 
     options = dict(given)
-    if "attention" in wanted:
-        options["attn_implementation"] = wanted.take("attention")
-    if "dtype" in wanted:
+    if "attention" in requested:
+        options["attn_implementation"] = requested.take("attention")
+    if "dtype" in requested:
         old = transformers.__version__.startswith("4.") and "dtype" not in options
         options.pop("torch_dtype", None)
-        options["torch_dtype" if old else "dtype"] = getattr(torch, wanted.take("dtype"))
-    if "quantization" in wanted:
+        options["torch_dtype" if old else "dtype"] = getattr(torch, requested.take("dtype"))
+    if "quantization" in requested:
         half = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
-        options["quantization_config"] = quantization_config(wanted.take("quantization"), half)
+        options["quantization_config"] = quantization_config(requested.take("quantization"), half)
         options.setdefault("device_map", {"": int(os.environ.get("LOCAL_RANK", 0))})
     return options
 
 
-def _loaded(model: Any, wanted: Wanted) -> None:
-    if wanted.pending("lora") and wanted.model is None:
-        wanted.model = model
+def _loaded(model: Any, requested: RequestedChanges) -> None:
+    if requested.pending("lora") and requested.model is None:
+        requested.model = model
     # A plain loop has no arguments that would switch it on.
-    if wanted.changes.get("checkpointing") and getattr(model, "supports_gradient_checkpointing", 0):
-        wanted.take("checkpointing")
+    if requested.changes.get("checkpointing") and getattr(
+        model, "supports_gradient_checkpointing", 0
+    ):
+        requested.take("checkpointing")
         model.gradient_checkpointing_enable({"use_reentrant": False})
 
 

@@ -8,7 +8,7 @@ from oomcast.common.capture.advice import Applied
 from oomcast.common.capture.file import Writer
 
 
-class Wanted:
+class RequestedChanges:
     def __init__(self, changes: dict[str, Any], writer: Writer) -> None:
         self.changes = changes
         self.has_trainer = False  # then its arguments rule, and loaders and optimizers are its own

@@ -18,6 +18,6 @@ def install(request: Request, writer: Writer) -> None:
     # The journal's objects would bring on full collections that a real run does not have.
     gc.set_threshold(*gc.get_threshold()[:2], FULL_COLLECTION_EVERY)
     atexit.register(gc.freeze)  # and the one at exit takes a second
-    if request.card and not request.compute:  # real arithmetic needs every rank
+    if request.gpu_spec and not request.compute:  # real arithmetic needs every rank
         sparse_files.install()
         launchers.install(request.gpus, writer)

@@ -15,8 +15,8 @@ import sys
 from collections.abc import Sequence
 from types import FrameType
 
-UNSHADOWED = ("/dev/", "/proc/", "/sys/")
-MOST_LINKS = 40
+NOT_REDIRECTED = ("/dev/", "/proc/", "/sys/")
+MAX_LINKS = 40
 DOWNLOADERS = ("huggingface_hub.file_download", "huggingface_hub._snapshot_download")
 
 
@@ -32,7 +32,7 @@ def mode_of(location: str) -> int:
         return 0
 
 
-class Shadow:
+class CopyOnWriteView:
     """A `path` is absolute and resolved, as the job sees it. A `location` is on the real disk."""
 
     def __init__(self, scratch: str, caches: Sequence[str], overlaid: Sequence[str]) -> None:
@@ -63,7 +63,7 @@ class Shadow:
             if not ((parts or follow) and stat.S_ISLNK(mode_of(location))):
                 path = f"{path}/{part}"
                 continue
-            if (links := links + 1) > MOST_LINKS:
+            if (links := links + 1) > MAX_LINKS:
                 raise failure(errno.ELOOP)
             target = posix.readlink(location)
             if path.startswith("/proc/") and not target.startswith("/"):  # a pipe, say
@@ -108,7 +108,7 @@ class Shadow:
         if path.startswith(self._overlaid) and not self.differs(path):
             parent = os.path.dirname(path)
             return self.locate(parent) == parent and _can_be_copied_up(path, self._overlaid)
-        return path.startswith(UNSHADOWED) and not path.startswith("/dev/shm/")
+        return path.startswith(NOT_REDIRECTED) and not path.startswith("/dev/shm/")
 
     def for_writing(self, path: str, keep: bool = True) -> str:
         """Where to write `path`. With `keep`, what it holds is copied there first."""

@@ -17,7 +17,7 @@ from oomcast.common.capture.file import Writer
 from oomcast.common.capture.job import Note
 from oomcast.common.messages.text import text
 
-CARDS = "OOMCAST_GPUS"  # the cards that a rank's node has at least
+GPUS = "OOMCAST_GPUS"  # the GPUs that a rank's node has at least
 USUAL_NODE = 8  # a `--gpu` count above this is taken to cover all nodes
 LARGEST_NODE = 16  # more ranks than this on one node stand for several usual ones
 SHAPE_MEMORY = ("PYTORCH_", "TORCH_CUDNN_", "CUBLAS_", "DS_")  # prefixes of variables
@@ -42,14 +42,14 @@ class _World:
     def enter(self, ranks: int, nodes: int) -> None:
         """Set the variables of rank 0, in a world of `ranks` processes on `nodes` machines."""
         if self.gpus:
-            if self.gpus > USUAL_NODE and ranks == self.gpus * nodes:  # "one for each card"
+            if self.gpus > USUAL_NODE and ranks == self.gpus * nodes:  # "one for each GPU"
                 ranks = self.gpus
             self._compare(ranks, nodes, self.gpus)
         if ranks > LARGEST_NODE * nodes:
             nodes = -(-ranks // USUAL_NODE)
         local = -(-ranks // nodes)
         first = dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "CROSS_RANK"), 0)
-        sizes = {"WORLD_SIZE": ranks, "ROLE_WORLD_SIZE": ranks, CARDS: local}
+        sizes = {"WORLD_SIZE": ranks, "ROLE_WORLD_SIZE": ranks, GPUS: local}
         sizes |= {"LOCAL_WORLD_SIZE": local, "LOCAL_SIZE": local}
         sizes |= {"GROUP_WORLD_SIZE": nodes, "CROSS_SIZE": nodes}
         os.environ.update({name: str(value) for name, value in (first | sizes).items()})
@@ -87,7 +87,7 @@ def _patch_spawn(world: _World, spawn: Any) -> None:
         original: Any, fn: Any, args: Any = (), nprocs: int = 1, *rest: Any, **options: Any
     ) -> Any:
         if _is_distributed(fn):
-            os.environ[CARDS], nprocs = str(nprocs), 1
+            os.environ[GPUS], nprocs = str(nprocs), 1
         return original(fn, args, nprocs, *rest, **options)
 
 
@@ -103,7 +103,7 @@ def _patch_accelerate(world: _World, launch: Any) -> None:
     def validate(original: Any, args: Any) -> Any:
         args, defaults, *rest = original(args)
         if defaults is None and world.gpus is None and (args.num_processes or 1) > 1:
-            args.multi_gpu = True  # as it would decide on a machine with that many cards
+            args.multi_gpu = True  # as it would decide on a machine with that many GPUs
         args.machine_rank, args.main_process_ip = 0, "127.0.0.1"
         args.main_process_port = args.main_process_port or 29500
         args.deepspeed_multinode_launcher = "standard"  # the others log in to each node
@@ -123,10 +123,10 @@ def _patch_deepspeed(world: _World, runner: Any) -> None:
     @patching.wrap(runner, "main")
     def main(_: Any, args: list[str] | None = None) -> None:
         options = runner.parse_args(args)
-        cards = _deepspeed_cards(runner, options, world.gpus)
-        world.enter(sum(map(len, cards)), len(cards))
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(int(os.environ[CARDS]))))
-        if len(cards) > 1:
+        devices = _deepspeed_gpus(runner, options, world.gpus)
+        world.enter(sum(map(len, devices)), len(devices))
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(int(os.environ[GPUS]))))
+        if len(devices) > 1:
             os.environ.update(_deepspeed_variables())
         python = [sys.executable, "-u", *(["-m"] if options.module else [])]
         rank = [] if options.no_local_rank else ["--local_rank=0"]
@@ -143,16 +143,18 @@ def _deepspeed_variables() -> dict[str, str]:
     return {key: value.strip("\"'") for key, value in pairs if key.startswith(SHAPE_MEMORY)}
 
 
-def _deepspeed_cards(runner: Any, options: Any, gpus: int | None) -> list[list[int]]:
-    """The cards of each node, by the rules of DeepSpeed's own `main`."""
+def _deepspeed_gpus(runner: Any, options: Any, gpus: int | None) -> list[list[int]]:
+    """The GPUs of each node, by the rules of DeepSpeed's own `main`."""
     pool = runner.fetch_hostfile(options.hostfile)
     if not pool:
-        if options.include.startswith("localhost:"):  # names cards of the real machine
+        if options.include.startswith("localhost:"):  # names GPUs of the real machine
             return [list(map(int, options.include.partition(":")[2].split(",")))]
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         count = max(options.num_nodes, 1)  # the cluster's /job/hostfile is not on this machine
-        cards = len(visible.split(",")) if visible else gpus or 1
-        pool = dict.fromkeys(["localhost", *(f"node-{index}" for index in range(1, count))], cards)
+        devices = len(visible.split(",")) if visible else gpus or 1
+        pool = dict.fromkeys(
+            ["localhost", *(f"node-{index}" for index in range(1, count))], devices
+        )
     nodes = list(runner.parse_inclusion_exclusion(pool, options.include, options.exclude).values())
     nodes = nodes[: options.num_nodes] if options.num_nodes > 0 else nodes
     return [list(range(options.num_gpus)) if options.num_gpus > 0 else slots for slots in nodes]

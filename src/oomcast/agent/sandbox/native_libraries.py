@@ -1,4 +1,4 @@
-"""Libraries that open files from C, C++ or Rust, and so must be handed the shadow's own paths."""
+"""Redirects libraries that open files from C, C++ or Rust, by handing them the copies' paths."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from oomcast.agent import patching
-from oomcast.agent.sandbox.copy_on_write import Shadow
+from oomcast.agent.sandbox.copy_on_write import CopyOnWriteView
 
 READ, WRITE, UPDATE, BY_MODE = "r", "w", "r+", None
 # Per module: the function, the position and name of its path argument, and what it does there.
@@ -50,23 +50,25 @@ OPENERS: dict[str, list[tuple[str, int, str, str | None]]] = {
 }
 
 
-def install(shadow: Shadow) -> None:
+def install(view: CopyOnWriteView) -> None:
     for name, rows in OPENERS.items():
-        patching.when_imported(name)(functools.partial(_patch_all, shadow, rows))
-    patching.when_imported("pyarrow")(functools.partial(_patch_arrow_file, shadow))
-    patching.when_imported("tokenizers")(functools.partial(_patch_vocabulary, shadow))
+        patching.when_imported(name)(functools.partial(_patch_all, view, rows))
+    patching.when_imported("pyarrow")(functools.partial(_patch_arrow_file, view))
+    patching.when_imported("tokenizers")(functools.partial(_patch_vocabulary, view))
 
 
-def _patch_all(shadow: Shadow, rows: list[tuple[str, int, str, str | None]], module: Any) -> None:
+def _patch_all(
+    view: CopyOnWriteView, rows: list[tuple[str, int, str, str | None]], module: Any
+) -> None:
     for target, position, keyword, mode in rows:
         *owners, name = target.split(".")
         owner = functools.reduce(lambda found, part: getattr(found, part, None), owners, module)
-        diverted = functools.partial(_call, shadow, position, keyword, mode)
+        diverted = functools.partial(_call, view, position, keyword, mode)
         patching.wrap(owner, name, optional=True)(diverted)
 
 
 def _call(
-    shadow: Shadow,
+    view: CopyOnWriteView,
     position: int,
     keyword: str,
     mode: str | None,
@@ -77,13 +79,13 @@ def _call(
 ) -> Any:
     mode = mode or (args[position + 1] if len(args) > position + 1 else kwargs.get("mode", READ))
     if len(args) > position:
-        args = (*args[:position], _divert(shadow, args[position], mode), *args[position + 1 :])
+        args = (*args[:position], _divert(view, args[position], mode), *args[position + 1 :])
     elif keyword in kwargs:
-        kwargs[keyword] = _divert(shadow, kwargs[keyword], mode)
+        kwargs[keyword] = _divert(view, kwargs[keyword], mode)
     return original(*args, **kwargs)
 
 
-def _divert(shadow: Shadow, name: Any, mode: str) -> Any:
+def _divert(view: CopyOnWriteView, name: Any, mode: str) -> Any:
     if not isinstance(name, (str, os.PathLike)):
         return name
     text = os.fsdecode(name)
@@ -91,23 +93,23 @@ def _divert(shadow: Shadow, name: Any, mode: str) -> Any:
         return name
     if text.startswith("file:") and mode == UPDATE:  # SQLite's URIs
         location, mark, query = text.removeprefix("file:").partition("?")
-        location = _divert(shadow, unquote(location), READ if "mode=ro" in query else mode)
+        location = _divert(view, unquote(location), READ if "mode=ro" in query else mode)
         return f"file:{quote(location)}{mark}{query}"
     if "://" in text:
         return name
-    path = shadow.resolve(text)
+    path = view.resolve(text)
     reading = mode in ("r", "rb")
-    location = shadow.locate(path) if reading else shadow.for_writing(path, keep="w" not in mode)
-    return name if location == os.path.realpath(text) == path and not shadow.used else location
+    location = view.locate(path) if reading else view.for_writing(path, keep="w" not in mode)
+    return name if location == os.path.realpath(text) == path and not view.used else location
 
 
-def _patch_arrow_file(shadow: Shadow, pyarrow: Any) -> None:
+def _patch_arrow_file(view: CopyOnWriteView, pyarrow: Any) -> None:
     """`OSFile` opens its file before `__init__`, and is also used with `isinstance`."""
     original = pyarrow.OSFile
 
     class Kind(type):
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            return _call(shadow, 0, "path", BY_MODE, original, *args, **kwargs)
+            return _call(view, 0, "path", BY_MODE, original, *args, **kwargs)
 
         def __instancecheck__(cls, value: Any) -> bool:
             return isinstance(value, original)
@@ -115,11 +117,11 @@ def _patch_arrow_file(shadow: Shadow, pyarrow: Any) -> None:
     patching.replace(pyarrow, "OSFile", Kind("OSFile", (), {}))
 
 
-def _patch_vocabulary(shadow: Shadow, tokenizers: Any) -> None:
+def _patch_vocabulary(view: CopyOnWriteView, tokenizers: Any) -> None:
     """`Model.save` chooses the names of its files, in a folder that it is given."""
 
     @patching.wrap(tokenizers.models.Model, "save", optional=True)
     def save(original: Any, model: Any, folder: Any, *args: Any, **kwargs: Any) -> list[str]:
-        location = os.path.dirname(shadow.prepare(f"{shadow.resolve(os.fspath(folder))}/vocab"))
+        location = os.path.dirname(view.prepare(f"{view.resolve(os.fspath(folder))}/vocab"))
         written = original(model, location, *args, **kwargs)
         return [os.path.join(folder, os.path.basename(name)) for name in written]

@@ -6,11 +6,11 @@ import json
 from pathlib import Path
 
 from oomcast.agent.sandbox import native_libraries, standard_library
-from oomcast.agent.sandbox.copy_on_write import Shadow
+from oomcast.agent.sandbox.copy_on_write import CopyOnWriteView
 
 
 def install(scratch: str) -> None:
     barrier = json.loads(Path(scratch, "barrier.json").read_bytes())
-    shadow = Shadow(scratch, barrier["caches"], barrier["overlaid"])
-    standard_library.install(shadow)
-    native_libraries.install(shadow)
+    view = CopyOnWriteView(scratch, barrier["caches"], barrier["overlaid"])
+    standard_library.install(view)
+    native_libraries.install(view)

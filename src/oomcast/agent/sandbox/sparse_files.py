@@ -9,7 +9,7 @@ from typing import Any
 
 from oomcast.agent import patching
 
-_addresses: set[int] = set()  # of hollow storages being saved: older writers are given only these
+_addresses: set[int] = set()  # of fake storages being saved: older writers are given only these
 
 
 def install() -> None:
@@ -17,20 +17,20 @@ def install() -> None:
     patching.when_imported("safetensors.torch")(_patch_safetensors)
 
 
-def _is_hollow(tensor: Any) -> bool:
+def _is_fake(tensor: Any) -> bool:
     from oomcast.agent.virtual_gpu.tensor.storage_info import (
-        is_hollow,  # it imports torch, which the job now has
+        is_fake,  # it imports torch, which the job now has
     )
 
-    return is_hollow(tensor)
+    return is_fake(tensor)
 
 
-def _is_hollow_storage(value: Any) -> bool:
-    return bool(getattr(getattr(value, "tag", None), "hollow", False))
+def _is_fake_storage(value: Any) -> bool:
+    return bool(getattr(getattr(value, "info", None), "fake", False))
 
 
 class _Archive:
-    """torch's zip writer, passing over the bytes of hollow storages."""
+    """torch's zip writer, passing over the bytes of fake storages."""
 
     def __init__(self, archive: Any) -> None:
         self._archive = archive
@@ -40,7 +40,7 @@ class _Archive:
         return getattr(self._archive, name)
 
     def write_record(self, name: str, data: Any, size: int) -> None:
-        if not (data in _addresses if isinstance(data, int) else _is_hollow_storage(data)):
+        if not (data in _addresses if isinstance(data, int) else _is_fake_storage(data)):
             self._archive.write_record(name, data, size)
         elif hasattr(self._archive, "write_record_metadata"):
             self._archive.write_record_metadata(name, size)
@@ -75,7 +75,7 @@ def _patch_torch(serialization: Any) -> None:
 
     @patching.wrap(serialization, "location_tag")
     def meet(original: Any, storage: Any) -> Any:
-        if _is_hollow_storage(storage):
+        if _is_fake_storage(storage):
             _addresses.add(storage.data_ptr())
         return original(storage)
 
@@ -97,7 +97,7 @@ def _patch_safetensors(module: Any) -> None:
     @patching.wrap(module, "save_file")
     def save_file(original: Any, tensors: Any, filename: Any, metadata: Any = None) -> None:
         dense = isinstance(tensors, dict) and all(map(_is_dense, tensors.values()))
-        if dense and any(map(_is_hollow, tensors.values())):
+        if dense and any(map(_is_fake, tensors.values())):
             _write_safetensors(module, tensors, os.fspath(filename), metadata)
         else:  # which also raises the library's own errors
             original(tensors, filename, metadata)
@@ -120,7 +120,7 @@ def _write_safetensors(module: Any, tensors: dict[str, Any], path: str, metadata
     with open(path, "wb") as file:
         base = file.write(len(encoded).to_bytes(8, "little") + encoded)
         for key, tensor in tensors.items():
-            if not _is_hollow(tensor):
+            if not _is_fake(tensor):
                 alone = module.save({key: tensor})
                 file.seek(base + header[key]["data_offsets"][0])
                 file.write(alone[8 + int.from_bytes(alone[:8], "little") :])

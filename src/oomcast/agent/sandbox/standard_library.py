@@ -1,4 +1,4 @@
-"""Sends `open` and `os` through the shadow, and with them pathlib, shutil, glob and tempfile."""
+"""Redirects `open` and `os`, and with them pathlib, shutil, glob and tempfile, to the copies."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from oomcast.agent import patching
-from oomcast.agent.sandbox.copy_on_write import Shadow, failure
+from oomcast.agent.sandbox.copy_on_write import CopyOnWriteView, failure
 
 Function = Callable[..., Any]
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
@@ -25,8 +25,8 @@ CREATORS = ("mkdir", "mkfifo", "mknod")
 METADATA = ("chmod", "chown", "lchown", "utime", "setxattr", "removexattr", "chflags")
 
 
-def install(shadow: Shadow) -> None:
-    calls = _Calls(shadow)
+def install(view: CopyOnWriteView) -> None:
+    calls = _Calls(view)
     table: dict[str, Function] = {
         **dict.fromkeys(READERS, calls.read),
         **dict.fromkeys(LINK_READERS, calls.read_link),
@@ -86,8 +86,8 @@ def _name_of(descriptor: int) -> str:
 class _Calls:
     """Each method takes the original function, and then that function's arguments."""
 
-    def __init__(self, shadow: Shadow) -> None:
-        self.shadow = shadow
+    def __init__(self, view: CopyOnWriteView) -> None:
+        self.view = view
 
     def path(self, name: Any, folder: int | None = None, follow: bool = True) -> str:
         name = _name_of(name) if isinstance(name, int) else os.fsdecode(name)
@@ -95,12 +95,12 @@ class _Calls:
             raise failure(errno.ENOENT)
         if folder is not None:
             name = os.path.join(_name_of(folder), name)
-        return self.shadow.resolve(name, follow)
+        return self.view.resolve(name, follow)
 
     def located(self, name: Any, folder: int | None, follow: bool) -> Any:
-        if not self.shadow.used or not isinstance(name, (str, bytes, os.PathLike)):
+        if not self.view.used or not isinstance(name, (str, bytes, os.PathLike)):
             return name
-        location = self.shadow.locate(self.path(name, folder, follow))
+        location = self.view.locate(self.path(name, folder, follow))
         return os.fsencode(location) if isinstance(name, bytes) else location
 
     def read(self, call: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -118,10 +118,10 @@ class _Calls:
             return call(self.located(path, dir_fd, follow), flags, mode, dir_fd=dir_fd)
         resolved = self.path(path, dir_fd, follow)
         if flags & os.O_CREAT and flags & os.O_EXCL:
-            return call(self.shadow.for_creating(resolved), flags, mode)
+            return call(self.view.for_creating(resolved), flags, mode)
         if flags & os.O_DIRECTORY:  # O_TMPFILE: tempfile falls back to a named file
             raise failure(errno.EOPNOTSUPP)
-        return call(self.shadow.for_writing(resolved, keep=not flags & os.O_TRUNC), flags, mode)
+        return call(self.view.for_writing(resolved, keep=not flags & os.O_TRUNC), flags, mode)
 
     def truncate(self, call: Function, path: Any, length: int) -> None:
         if isinstance(path, int):
@@ -133,20 +133,20 @@ class _Calls:
     def create(
         self, call: Function, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any
     ) -> None:
-        call(self.shadow.for_creating(self.path(path, dir_fd, False)), *args, **kwargs)
+        call(self.view.for_creating(self.path(path, dir_fd, False)), *args, **kwargs)
 
     def change_metadata(self, call: Function, path: Any, *args: Any, **kwargs: Any) -> None:
         """That of a real file is left alone, which is cheaper than copying the file."""
         follow = kwargs.get("follow_symlinks", call.__name__ != "lchown")
         resolved = self.path(path, kwargs.get("dir_fd"), follow)
-        location = self.shadow.locate(resolved)
-        if self.shadow.seen_as(location) != location or self.shadow.is_direct(resolved):
+        location = self.view.locate(resolved)
+        if self.view.seen_as(location) != location or self.view.is_direct(resolved):
             call(path if isinstance(path, int) else location, *args, **kwargs)
         else:
             posix.lstat(location)
 
     def remove(self, call: Function, path: Any, *, dir_fd: int | None = None) -> None:
-        self.shadow.remove(self.path(path, dir_fd, False), folder=call.__name__ == "rmdir")
+        self.view.remove(self.path(path, dir_fd, False), folder=call.__name__ == "rmdir")
 
     def pair(self, src: Any, dst: Any, options: dict[str, Any]) -> tuple[str, str]:
         source = self.path(src, options.get("src_dir_fd"), False)
@@ -154,17 +154,17 @@ class _Calls:
 
     def rename(self, call: Function, src: Any, dst: Any, **options: Any) -> None:
         source, target = self.pair(src, dst, options)
-        if self.shadow.is_direct(source) and self.shadow.is_direct(target):
+        if self.view.is_direct(source) and self.view.is_direct(target):
             try:
                 call(source, target)
                 return
             except OSError as error:
                 if error.errno != errno.EXDEV:  # the barrier makes two file systems out of one
                     raise
-        self.shadow.rename(source, target)
+        self.view.rename(source, target)
 
     def link(self, call: Function, src: Any, dst: Any, **options: Any) -> None:
-        self.shadow.duplicate(*self.pair(src, dst, options))
+        self.view.duplicate(*self.pair(src, dst, options))
 
     def symlink(
         self,
@@ -175,20 +175,20 @@ class _Calls:
         *,
         dir_fd: int | None = None,
     ) -> None:
-        call(src, self.shadow.for_creating(self.path(dst, dir_fd, False)))
+        call(src, self.view.for_creating(self.path(dst, dir_fd, False)))
 
     def getcwd(self, call: Function) -> str:
-        return self.shadow.seen_as(call())
+        return self.view.seen_as(call())
 
     def listdir(self, call: Function, path: Any = None) -> Any:
-        if not self.shadow.used:
+        if not self.view.used:
             return call(path)
-        names = self.shadow.names(self.path("." if path is None else path))
+        names = self.view.names(self.path("." if path is None else path))
         return list(map(os.fsencode, names)) if isinstance(path, bytes) else names
 
     def scandir(self, call: Function, path: Any = None) -> Any:
         path = "." if path is None else path
-        if not self.shadow.used:
+        if not self.view.used:
             return call(path)
         folder = self.path(path)
         prefix = "" if isinstance(path, int) else os.fspath(path)

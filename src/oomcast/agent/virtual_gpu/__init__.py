@@ -1,4 +1,4 @@
-"""The virtual GPU: tensors with real shapes and no contents, on cards that are not there."""
+"""The virtual GPU: tensors with real shapes and no contents, on GPUs that are not there."""
 
 from __future__ import annotations
 

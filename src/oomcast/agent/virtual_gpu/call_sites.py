@@ -11,9 +11,9 @@ import torch
 import oomcast
 from oomcast.agent.virtual_gpu import torch_private
 from oomcast.agent.virtual_gpu.journal import Site
-from oomcast.agent.virtual_gpu.thread_state import here
+from oomcast.agent.virtual_gpu.thread_state import tls
 
-MOST_NODES = 10**6
+MAX_NODES = 10**6
 _OURS = os.path.dirname(oomcast.__file__) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _PLUMBING = (_TORCH, _OURS, os.path.dirname(os.__file__) + os.sep + "contextlib", "<")
@@ -49,14 +49,10 @@ def current() -> Site | None:
 
 def origin(module: str) -> tuple[Site | None, str]:
     """For what autograd itself makes in backward, the line and module of the op in forward."""
-    if (
-        here.backward
-        and here.call is None
-        and (found := _forward.get(torch_private.running_node()))
-    ):
+    if tls.backward and tls.call is None and (found := _forward.get(torch_private.running_node())):
         return found
     found = current(), module
-    if len(_forward) >= MOST_NODES:
+    if len(_forward) >= MAX_NODES:
         _forward.clear()
     _forward.setdefault(torch_private.last_node(), found)
     return found

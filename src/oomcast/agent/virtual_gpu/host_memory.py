@@ -1,4 +1,4 @@
-"""The RAM that a real run would spend on tensors that are hollow here."""
+"""The RAM that a real run would spend on tensors that are fake here."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The virtual cards: what they are, and what has been asked of their allocators."""
+"""The virtual GPUs: what they are, and what has been asked of their allocators."""
 
 from __future__ import annotations
 
@@ -17,17 +17,17 @@ from oomcast.common.allocator import Allocator, OutOfMemory, Settings, settings_
 from oomcast.common.capture.file import Writer
 from oomcast.common.capture.job import Note
 from oomcast.common.capture.request import Request
-from oomcast.common.catalog.gpus import Card
+from oomcast.common.catalog.gpus import GpuSpec
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import text
 
-ENDLESS = 2**46  # the capacity of a card whose limit only replay applies
+ENDLESS = 2**46  # the capacity of a GPU whose limit only replay applies
 
 
 class Machine:
     """The journal is for replay. The allocators here answer the job's own questions."""
 
-    card: Card
+    gpu_spec: GpuSpec
 
     def __init__(self) -> None:
         self.journal = Journal()
@@ -52,15 +52,19 @@ class Machine:
         self.lent_and_freed = 0
 
     def start(self, request: Request, writer: Writer | None) -> None:
-        assert request.card is not None
-        self.card, self._writer, self._memory_limit = request.card, writer, request.memory_limit
+        assert request.gpu_spec is not None
+        self.gpu_spec, self._writer, self._memory_limit = (
+            request.gpu_spec,
+            writer,
+            request.memory_limit,
+        )
         self.compute, self.enforce = request.compute, request.compute or request.guard
-        self.count = _count_cards(request.gpus)
+        self.count = _count_gpus(request.gpus)
 
     @property
     def overhead(self) -> int:
         alone = int(os.environ.get("WORLD_SIZE", "1")) <= 1
-        return self.card.overhead if alone else self.card.distributed_overhead
+        return self.gpu_spec.overhead if alone else self.gpu_spec.distributed_overhead
 
     @property
     def initialized(self) -> bool:
@@ -74,7 +78,7 @@ class Machine:
 
     def limit(self, gpu: int) -> int | None:
         """The cap on reserved memory that a memory fraction sets."""
-        caps = [int(self.fractions[gpu] * self.card.capacity)] if gpu in self.fractions else []
+        caps = [int(self.fractions[gpu] * self.gpu_spec.capacity)] if gpu in self.fractions else []
         return min([*caps, self._memory_limit] if self._memory_limit else caps, default=None)
 
     def allocator(self, gpu: int) -> Allocator:
@@ -162,7 +166,7 @@ class Machine:
         if settings.per_process_memory_fraction < 1:
             self.fractions[gpu] = settings.per_process_memory_fraction
         if self.enforce:
-            allocator = Allocator(settings, self.card.capacity - self.overhead, self.limit(gpu))
+            allocator = Allocator(settings, self.gpu_spec.capacity - self.overhead, self.limit(gpu))
         else:
             allocator = Allocator(settings, ENDLESS)
         allocator.streams_keep_up = True
@@ -174,15 +178,15 @@ class Machine:
     def _out_of_memory(self, allocation: Allocation, requested: int) -> BaseException:
         gpu = allocation.gpu
         message = oom_message.message(
-            gpu, requested, self._allocators[gpu], self.card.capacity, self.overhead
+            gpu, requested, self._allocators[gpu], self.gpu_spec.capacity, self.overhead
         )
         error: BaseException = torch.cuda.OutOfMemoryError(message)
         vars(error)["allocation"] = allocation
         return error
 
 
-def _count_cards(asked: int | None) -> int:
-    """A rank sees the cards of its node. Otherwise `--gpu` counts, then the visible ones."""
+def _count_gpus(asked: int | None) -> int:
+    """A rank sees the GPUs of its node. Otherwise `--gpu` counts, then the visible ones."""
     visible = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
     if ranks := os.environ.get("OOMCAST_GPUS") or os.environ.get("LOCAL_WORLD_SIZE"):
         return max(int(ranks), len(visible))

@@ -1,4 +1,4 @@
-"""Compilers are off: they would trace through the modes, and build kernels for no card."""
+"""Compilers are off: they would trace through the modes, and build kernels for no GPU."""
 
 from __future__ import annotations
 

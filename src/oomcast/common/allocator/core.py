@@ -1,4 +1,4 @@
-"""The decisions of `c10/cuda/CUDACachingAllocator.cpp`, for one card.
+"""The decisions of `c10/cuda/CUDACachingAllocator.cpp`, for one GPU.
 
 This is plain Python. Where a C compiler exists, `core.pxd` gives it C types and it is compiled.
 """
@@ -25,7 +25,7 @@ class OutOfMemory(Exception):
 
 
 class Allocator:
-    """`capacity` is what the card can give; `limit` is a cap set as a memory fraction.
+    """`capacity` is what the GPU can give; `limit` is a cap set as a memory fraction.
 
     A block that was used on another stream is reusable only after `synchronize`, unless
     `streams_keep_up` is set. With `overdraw` set, a request that fails is served all the same.

@@ -31,7 +31,7 @@ class Fix:
     title: Text
     changes: dict[str, Any]  # by the names that `--set` takes
     paste: list[str]  # lines in the job's own keys
-    needs: int  # the peak allocated on the fullest card, and the overhead outside PyTorch
+    needs: int  # the peak allocated on the fullest GPU, and the overhead outside PyTorch
     slowdown: float  # estimated time as a multiple of today's
     same_training: bool
     caveats: list[Text] = field(default_factory=list)
@@ -47,7 +47,7 @@ class Searched:
 
 
 @dataclass
-class Most:
+class MaxFit:
     """The largest `batch`, longest `length` or smallest `card` that was forecast to fit."""
 
     what: str

@@ -17,8 +17,19 @@ def dumps(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"), default=_plain)
 
 
-def _plain(value: Any) -> Any:
-    return vars(value) if dataclasses.is_dataclass(value) else str(value)
+def _plain(value: object) -> object:
+    return stored_fields(value) if dataclasses.is_dataclass(value) else str(value)
+
+
+def stored_fields(record: object) -> dict[str, object]:
+    """A dataclass's fields, under the names that they have in a file."""
+    return {stored: getattr(record, name) for stored, name in _names(type(record)).items()}
+
+
+@functools.cache
+def _names(kind: type) -> dict[str, str]:
+    """Maps each stored name to its field. A field that is renamed keeps its name in `stored_as`."""
+    return {f.metadata.get("stored_as", f.name): f.name for f in dataclasses.fields(kind)}
 
 
 def decode(kind: type[T], value: Any) -> T:
@@ -47,5 +58,6 @@ def _decode(kind: Any, value: Any) -> Any:
             return {key: _decode(arguments[1], item) for key, item in value.items()}
         if isinstance(kind, type) and dataclasses.is_dataclass(kind):
             hints = _hints(kind)
-            return kind(**{k: _decode(hints[k], v) for k, v in value.items() if k in hints})
+            present = ((name, key) for key, name in _names(kind).items() if key in value)
+            return kind(**{name: _decode(hints[name], value[key]) for name, key in present})
     return value

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from oomcast import __version__
 from oomcast.common.capture import advice, guard, job, memory
-from oomcast.common.capture.codec import decode, dumps
+from oomcast.common.capture.codec import decode, dumps, stored_fields
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import text
 
@@ -33,7 +33,7 @@ RECORDS: dict[str, type] = {
     "Applied": advice.Applied,
     "Fix": advice.Fix,
     "Searched": advice.Searched,
-    "Most": advice.Most,
+    "Most": advice.MaxFit,
     "GuardEvent": guard.GuardEvent,
     "GuardTotals": guard.GuardTotals,
     "Growth": guard.Growth,
@@ -51,7 +51,9 @@ class Writer:
             self._append([{"format": FORMAT, "version": VERSION, "oomcast": __version__}])
 
     def write(self, *records: Any) -> None:
-        self._append({"record": _NAMES[type(record)], **vars(record)} for record in records)
+        self._append(
+            {"record": _NAMES[type(record)], **stored_fields(record)} for record in records
+        )
 
     def _append(self, values: Iterable[dict[str, Any]]) -> None:
         os.write(self._descriptor, "".join(dumps(value) + "\n" for value in values).encode())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from oomcast.common.catalog.gpus import Card
+from oomcast.common.catalog.gpus import GpuSpec
 from oomcast.common.messages.text import Text
 
 
@@ -16,7 +16,7 @@ class Started:
     mode: str
     command: list[str]
     folder: str = ""
-    card: Card | None = None
+    gpu_spec: GpuSpec | None = field(default=None, metadata={"stored_as": "card"})
     gpus: int | None = None
     memory_limit: int | None = None
     guard: bool = False
@@ -32,7 +32,7 @@ class Setup:
     allocator: str = ""  # as PYTORCH_CUDA_ALLOC_CONF spells it
     world_size: int = 1
     ranks_per_node: int = 1
-    devices: int = 1  # cards that this process sees
+    devices: int = 1  # GPUs that this process sees
     parallelism: str = "single"  # or ddp, fsdp1, fsdp2, zero1..zero3, data-parallel, device-map
     offload: list[str] = field(default_factory=list)  # "optimizer", "parameters"
     model: str = ""

@@ -16,7 +16,7 @@ class Batch:
 
 @dataclass
 class Step:
-    """One optimizer step on one card. From the failing step on, figures are what it would need."""
+    """One optimizer step on one GPU. From the failing step on, figures are what it would need."""
 
     step: int
     peak_allocated: int
@@ -24,7 +24,7 @@ class Step:
     allocated: int  # at its end
     reserved: int
     batch: Batch | None = None  # its largest micro-batch
-    gpu: int = 0  # the rank, or the card within one process
+    gpu: int = 0  # the rank, or the GPU within one process
     executed: bool = True
     fails: bool = False
 
@@ -42,7 +42,7 @@ class TensorInfo:
 
 @dataclass
 class Moment:
-    """What was alive on a card at one instant."""
+    """What was alive on a GPU at one instant."""
 
     step: int  # 0 during set-up
     phase: str  # setup, forward, backward, optimizer, evaluation, checkpoint
@@ -55,7 +55,7 @@ class Moment:
 
 @dataclass
 class Failure:
-    """The first allocation that does not fit on a card."""
+    """The first allocation that does not fit on a GPU."""
 
     gpu: int
     steps_done: int
@@ -68,7 +68,7 @@ class Failure:
 
 @dataclass
 class Usage:
-    """One card over the whole run. The last one for each card counts."""
+    """One GPU over the whole run. The last one for each GPU counts."""
 
     gpu: int
     limit: int  # the most that PyTorch could reserve

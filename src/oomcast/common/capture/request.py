@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from oomcast.common.capture.codec import decode
-from oomcast.common.catalog.gpus import Card
+from oomcast.common.catalog.gpus import GpuSpec
 
 VARIABLE = "OOMCAST_REQUEST"
 
@@ -19,9 +19,9 @@ class Request:
     mode: str = "plan"  # "plan": a dry run behind the write barrier; "run": the real job
     capture: str = ""  # the file that the agent appends to
     scratch: str = ""  # where a dry run's writes go
-    card: Card | None = None  # the virtual card; None means the machine's real ones
+    gpu_spec: GpuSpec | None = None  # the virtual GPU; None means the machine's real ones
     gpus: int | None = None  # None leaves the count to the launcher or CUDA_VISIBLE_DEVICES
-    memory_limit: int | None = None  # the most that PyTorch may reserve on each card
+    memory_limit: int | None = None  # the most that PyTorch may reserve on each GPU
     compute: bool = False  # the virtual GPU does real arithmetic, on the CPU
     guard: bool = False
     guard_options: dict[str, Any] = field(default_factory=dict)

@@ -1,1 +1,1 @@
-"""Tables: cards, models, frameworks' keys, and English and Chinese text."""
+"""Tables: GPUs, models, frameworks' keys, and English and Chinese text."""

@@ -1,4 +1,4 @@
-"""The cards that can be forecast."""
+"""The GPUs that can be forecast."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ import re
 from dataclasses import dataclass
 
 GIB = 2**30
-MOST_CARDS = 100_000
+MAX_GPUS = 100_000
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuSpec:
     name: str
     capacity: int  # bytes, as `torch.cuda.get_device_properties().total_memory` reports them
     capability: tuple[int, int]
@@ -24,7 +24,7 @@ class Card:
     source: str = ""
 
 
-class UnknownCardError(LookupError):
+class UnknownGpuError(LookupError):
     def __init__(self, name: str, nearest: list[str]) -> None:
         super().__init__(name)
         self.name, self.nearest = name, nearest
@@ -76,7 +76,7 @@ _TABLE = (
     ("MI250", 63.98, (9, 0), 104, 0.49, 1.09, _LOG + ", for each die", "mi250x"),
     ("MI300X", 191.98, (9, 4), 304, 0.49, 1.09, _LOG, "mi300"),
 )
-# A bare size means the commonest card of that size.
+# A bare size means the commonest GPU of that size.
 _BY_SIZE = {
     8: "RTX 4060", 10: "RTX 3080", 11: "RTX 2080 Ti", 12: "RTX 3060", 16: "RTX 4080",
     24: "RTX 4090", 32: "RTX 5090", 40: "A100 40GB", 48: "RTX A6000", 80: "A100 80GB",
@@ -91,8 +91,8 @@ def _key(name: str) -> str:
     return re.sub(r"(?<=\d)g(ib)?$", "gb", key) if key != "a10g" else key
 
 
-CARDS = tuple(
-    Card(
+GPUS = tuple(
+    GpuSpec(
         name, round(size * GIB), capability, units, round(alone * GIB), round(rank * GIB),
         vendor="amd" if name.startswith("MI") else "nvidia",
         measured=source != _SHEET and not name.startswith("MI"),
@@ -101,47 +101,49 @@ CARDS = tuple(
     for name, size, capability, units, alone, rank, source, _ in _TABLE
 )  # fmt: skip
 _BY_KEY = {
-    key: card
-    for card, row in zip(CARDS, _TABLE, strict=True)
-    for key in (_key(card.name), *row[-1].split())
+    key: gpu_spec
+    for gpu_spec, row in zip(GPUS, _TABLE, strict=True)
+    for key in (_key(gpu_spec.name), *row[-1].split())
 }
 
 
-def find_card(name: str) -> Card:
-    """`4090`, `RTX 4090`, `A100-80GB`, `24GB`, or `4090-48GB` for a card with other memory."""
-    card = _BY_KEY.get(_key(name)) or _by_size(name.strip())
-    if card is None:
+def find_gpu(name: str) -> GpuSpec:
+    """`4090`, `RTX 4090`, `A100-80GB`, `24GB`, or `4090-48GB` for a GPU with other memory."""
+    gpu_spec = _BY_KEY.get(_key(name)) or _by_size(name.strip())
+    if gpu_spec is None:
         keys = difflib.get_close_matches(_key(name)[:40], _BY_KEY, n=4, cutoff=0.45)
-        raise UnknownCardError(name, list(dict.fromkeys(_BY_KEY[key].name for key in keys)))
-    return card
+        raise UnknownGpuError(name, list(dict.fromkeys(_BY_KEY[key].name for key in keys)))
+    return gpu_spec
 
 
-def find_cards(words: str) -> tuple[Card, int | None]:
-    """`4x4090` or `4090x4`: the card, and the count where one is given."""
+def find_gpus(words: str) -> tuple[GpuSpec, int | None]:
+    """`4x4090` or `4090x4`: the GPU, and the count where one is given."""
     before = re.fullmatch(r"\s*(\d{1,9})\s*[x×*]\s*(.*[^\d\s].*|\d{4})\s*", words, re.IGNORECASE)
     after = re.fullmatch(r"(.+?)\s*[x×*:]\s*(\d{1,3})\s*", words, re.IGNORECASE)
     count, name = before.groups() if before else after.groups()[::-1] if after else (None, words)
-    card = find_card(name)
-    if count is not None and not 1 <= int(count) <= MOST_CARDS:
-        raise UnknownCardError(words, [card.name])
-    return card, None if count is None else int(count)
+    gpu_spec = find_gpu(name)
+    if count is not None and not 1 <= int(count) <= MAX_GPUS:
+        raise UnknownGpuError(words, [gpu_spec.name])
+    return gpu_spec, None if count is None else int(count)
 
 
-def option_name(card: Card, count: int | None = None) -> str:
-    """The cards as one word for `--gpu`."""
-    name = card.name.removeprefix("RTX ").replace(" ", "-")
+def option_name(gpu_spec: GpuSpec, count: int | None = None) -> str:
+    """The GPUs as one word for `--gpu`."""
+    name = gpu_spec.name.removeprefix("RTX ").replace(" ", "-")
     return f"{count}x{name}" if count and count > 1 else name
 
 
-def _by_size(name: str) -> Card | None:
+def _by_size(name: str) -> GpuSpec | None:
     match = _SIZED.fullmatch(name)
     if match is None or not 1 <= (size := float(match[2])) <= 4096:
         return None
     model = _key(match[1] or "")
-    card = _BY_KEY.get(model or _key(_BY_SIZE.get(int(size), "RTX 3090")))
+    gpu_spec = _BY_KEY.get(model or _key(_BY_SIZE.get(int(size), "RTX 3090")))
     # Error correction and the driver take up to a tenth of the size on the box.
-    if card is None or 0.9 * size <= card.capacity / GIB <= size:
-        return card
-    label = f"{re.sub(r' [0-9]+GB$', '', card.name)} {size:g}GB" if model else f"{size:g}GB"
+    if gpu_spec is None or 0.9 * size <= gpu_spec.capacity / GIB <= size:
+        return gpu_spec
+    label = f"{re.sub(r' [0-9]+GB$', '', gpu_spec.name)} {size:g}GB" if model else f"{size:g}GB"
     capacity = round(size * 0.97 * GIB)
-    return dataclasses.replace(card, name=label, capacity=capacity, measured=False, source=_SHEET)
+    return dataclasses.replace(
+        gpu_spec, name=label, capacity=capacity, measured=False, source=_SHEET
+    )

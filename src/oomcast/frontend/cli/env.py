@@ -14,7 +14,7 @@ from oomcast.common.allocator import core
 from oomcast.common.messages.text import format_size, text
 from oomcast.frontend.cli import options
 from oomcast.frontend.launch import barrier_warning
-from oomcast.frontend.plan.local_gpus import local_cards, local_ram
+from oomcast.frontend.plan.local_gpus import local_gpus, local_ram
 from oomcast.frontend.report.redact import redact
 from oomcast.frontend.report.terminal import clean
 
@@ -47,7 +47,9 @@ def _facts() -> dict[str, Any]:
         "python_on_path": redact(shutil.which("python") or ""),
         "system": platform.platform(),
         "ram": format_size(local_ram()) if hasattr(os, "sysconf") else "",
-        "gpus": [f"{card.name} ({format_size(card.capacity)})" for card in local_cards()],
+        "gpus": [
+            f"{gpu_spec.name} ({format_size(gpu_spec.capacity)})" for gpu_spec in local_gpus()
+        ],
         "packages": {name: version for name in PACKAGES if (version := _version(name))},
         "compiled_allocator": not core.__file__.endswith(".py"),
         "kernel_barrier": barrier_warning() is None,

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from oomcast.common.catalog.gpus import CARDS, option_name
+from oomcast.common.catalog.gpus import GPUS, option_name
 from oomcast.frontend.cli import options
 from oomcast.frontend.plan.local_gpus import parse_gpu
-from oomcast.frontend.report.gpus import print_cards
+from oomcast.frontend.report.gpus import print_gpus
 
 __all__ = ["command", "parse_gpu"]
 
@@ -19,9 +19,9 @@ def command(
     json: options.Json = None,
     lang: options.Lang = "",
 ) -> None:
-    """List the cards that --gpu knows, with the memory that PyTorch really sees."""
+    """List the GPUs that --gpu knows, with the memory that PyTorch really sees."""
     options.check_outputs(json)
-    cards = [parse_gpu(name)[0]] if name else list(CARDS)
-    options.write_json(json, {"gpus": [{**vars(c), "option": option_name(c)} for c in cards]})
+    gpu_specs = [parse_gpu(name)[0]] if name else list(GPUS)
+    options.write_json(json, {"gpus": [{**vars(c), "option": option_name(c)} for c in gpu_specs]})
     if json != options.STANDARD_OUTPUT:
-        print_cards(cards, lang)
+        print_gpus(gpu_specs, lang)

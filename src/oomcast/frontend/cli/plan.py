@@ -17,7 +17,7 @@ from oomcast.frontend.report.plan_json import to_json
 from oomcast.frontend.report.plan_live import Live
 from oomcast.frontend.report.sizes import parse_size
 
-MOST_SECONDS = 86_400
+MAX_SECONDS = 86_400
 
 
 def _option(name: str, metavar: str | None, help: str) -> Any:
@@ -100,8 +100,8 @@ def command(
     )  # fmt: skip
     if not model and (given := [name for name, value in vars(recipe).items() if value]):
         raise InputError(text("question.needs_model", option=f"--{given[0]}"))
-    if not 0 < time_budget <= MOST_SECONDS:
-        details = {"value": time_budget, "most": MOST_SECONDS}
+    if not 0 < time_budget <= MAX_SECONDS:
+        details = {"value": time_budget, "most": MAX_SECONDS}
         raise InputError(text("question.set_number", key="--time-budget", **details))
     options.check_outputs(json, html, capture, inputs=words or ())
     question = Question(

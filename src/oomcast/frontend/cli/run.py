@@ -63,14 +63,14 @@ def command(
         raise InputError(text("run.no_command"))
     if watch_only and skip_rows:
         raise InputError(text("run.watch_and_skip"))
-    card, count = parse_gpu(virtual_gpu) if virtual_gpu is not None else (None, None)
+    gpu_spec, count = parse_gpu(virtual_gpu) if virtual_gpu is not None else (None, None)
     if count not in (None, 1):
         raise InputError(text("run.one_virtual"))
     options.check_outputs(json, html, capture, inputs=words)
     request = Request(
         mode="run",
-        card=card,
-        compute=card is not None,
+        gpu_spec=gpu_spec,
+        compute=gpu_spec is not None,
         memory_limit=None if memory_limit is None else parse_size(memory_limit),
         guard=not watch_only,
         guard_options={"watch_only": watch_only, "skip_rows": skip_rows},

@@ -25,7 +25,7 @@ ORDER = (
     "logits",
     "placement",
 )
-PASSING = ("activations", "attention", "logits")
+TRANSIENT = ("activations", "attention", "logits")
 
 # What a clue is worth. Only a measurement is PROOF: clues from a log never add up to it.
 PROOF, STRONG, FAIR, WEAK, FAINT = 100, 8, 4, 2, 1

@@ -9,7 +9,7 @@ from oomcast.common.messages.text import Text
 
 @dataclass
 class Evidence:
-    """Sizes are bytes on the failing card. What is unknown stays 0 or None, and proves nothing."""
+    """Sizes are bytes on the failing GPU. What is unknown stays 0 or None, and proves nothing."""
 
     measured: bool = True  # False for a log, whose figures are partly estimates
     limit: int = 0  # the most that PyTorch could reserve
@@ -28,9 +28,9 @@ class Evidence:
     typical_length: int = 0
     growth: int = 0  # what survives each step
     growing: str | None = None  # who holds it, or the line that made it
-    passing: dict[str, int] = field(default_factory=dict)  # the most of each passing kind
+    transient: dict[str, int] = field(default_factory=dict)  # the most of each passing kind
     parallelism: str = "single"
-    other_cards: list[int] = field(default_factory=list)  # what each of them needs
+    other_gpus: list[int] = field(default_factory=list)  # what each of them needs
     sources: dict[str, Text] = field(default_factory=dict)  # where a field above was read
 
     @property

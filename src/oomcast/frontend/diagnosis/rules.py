@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from oomcast.common.messages.text import Text, text
-from oomcast.frontend.diagnosis.causes import FAIR, PASSING, PROOF, STRONG, WEAK, Cause, Clue, rank
+from oomcast.frontend.diagnosis.causes import (
+    FAIR,
+    PROOF,
+    STRONG,
+    TRANSIENT,
+    WEAK,
+    Cause,
+    Clue,
+    rank,
+)
 from oomcast.frontend.diagnosis.evidence import Evidence
 
 LONG = 1.5  # a long batch is at least this many times the median one
@@ -80,8 +89,8 @@ def _long_batch(facts: Evidence) -> Iterator[Clue]:
         yield _clue(facts, "long-batch", words, "length")
     elif facts.length == facts.typical_length and facts.typical_needs > facts.resident:
         # Images and audio have no length in tokens, so what the step holds stands in for it.
-        passing = facts.step_needs - facts.resident - _leaked(facts)
-        if passing >= LONG * (facts.typical_needs - facts.resident) and not _leaked(facts):
+        transient = facts.step_needs - facts.resident - _leaked(facts)
+        if transient >= LONG * (facts.typical_needs - facts.resident) and not _leaked(facts):
             words = text("causes.larger", needs=facts.step_needs, typical=facts.typical_needs)
             yield _clue(facts, "long-batch", words, "step_needs")
 
@@ -106,27 +115,27 @@ def _fragmentation(facts: Evidence) -> Iterator[Clue]:
             yield Clue("fragmentation", weight, words)
 
 
-def _passing(facts: Evidence) -> Iterator[Clue]:
-    sizes = {kind: facts.passing[kind] for kind in PASSING if facts.passing.get(kind)}
+def _transient(facts: Evidence) -> Iterator[Clue]:
+    sizes = {kind: facts.transient[kind] for kind in TRANSIENT if facts.transient.get(kind)}
     for place, kind in enumerate(sorted(sizes, key=lambda kind: -sizes[kind])):
         large = sizes[kind] >= LARGE * facts.limit
         words = text("causes.part", part=text(f"causes.part_{kind}"), size=sizes[kind])
         if place == 0 and (large or facts.resident <= facts.limit):
-            yield _clue(facts, kind, text("causes.largest", finding=words), "passing")
+            yield _clue(facts, kind, text("causes.largest", finding=words), "transient")
         elif large:
             yield Clue(kind, FAIR, words)
 
 
-def _uneven_cards(facts: Evidence) -> Iterator[Clue]:
-    if not facts.other_cards:
+def _uneven_gpus(facts: Evidence) -> Iterator[Clue]:
+    if not facts.other_gpus:
         return
-    least, most = min(facts.other_cards), max(facts.other_cards)
+    least, most = min(facts.other_gpus), max(facts.other_gpus)
     if facts.parallelism == "data-parallel" and most <= facts.limit:
         words = text("causes.piled_up", needs=facts.step_needs, others=most)
-        yield _clue(facts, "data-parallel", words, "other_cards")
+        yield _clue(facts, "data-parallel", words, "other_gpus")
     elif facts.parallelism == "device-map" and least <= (1 - 2 * LARGE) * facts.limit:
         words = text("causes.uneven", needs=facts.step_needs, others=least)
-        yield _clue(facts, "placement", words, "other_cards")
+        yield _clue(facts, "placement", words, "other_gpus")
 
 
 RULES = (
@@ -137,6 +146,6 @@ RULES = (
     _outside_training,
     _long_batch,
     _fragmentation,
-    _passing,
-    _uneven_cards,
+    _transient,
+    _uneven_gpus,
 )

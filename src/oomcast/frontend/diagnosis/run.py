@@ -6,7 +6,7 @@ from oomcast.common.capture.file import Capture
 from oomcast.common.capture.job import Setup
 from oomcast.common.capture.memory import KINDS, Failure, Leak, Timeline, Usage
 from oomcast.common.messages.text import text
-from oomcast.frontend.diagnosis.causes import PASSING, Cause
+from oomcast.frontend.diagnosis.causes import TRANSIENT, Cause
 from oomcast.frontend.diagnosis.evidence import Evidence
 from oomcast.frontend.diagnosis.rules import diagnose
 
@@ -24,8 +24,8 @@ def diagnose_run(capture: Capture) -> list[Cause]:
 
 def _evidence(capture: Capture, failure: Failure) -> Evidence:
     setup, moment = capture.last(Setup) or Setup(), failure.moment
-    cards = {usage.gpu: usage for usage in capture.all(Usage)}
-    usage = cards.pop(failure.gpu, None)
+    usages = {usage.gpu: usage for usage in capture.all(Usage)}
+    usage = usages.pop(failure.gpu, None)
     leak = next((leak for leak in reversed(capture.all(Leak)) if leak.gpu == failure.gpu), None)
     most = _most_by_kind(capture, failure, usage)
     if setup.parallelism == "data-parallel" and setup.trainable:  # the rest are its own copies
@@ -46,9 +46,9 @@ def _evidence(capture: Capture, failure: Failure) -> Evidence:
         typical_length=usage.typical_length if usage else 0,
         growth=leak.bytes_per_step if leak else 0,
         growing=_grower(leak) if leak else None,
-        passing={kind: most[kind] for kind in PASSING} if moment.phase != "setup" else {},
+        transient={kind: most[kind] for kind in TRANSIENT} if moment.phase != "setup" else {},
         parallelism=setup.parallelism,
-        other_cards=[card.needed_allocated for card in cards.values()],
+        other_gpus=[other.needed_allocated for other in usages.values()],
     )
 
 

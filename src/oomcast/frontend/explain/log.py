@@ -14,7 +14,7 @@ from oomcast.frontend.explain.model import Dimensions, model_of
 from oomcast.frontend.explain.next_step import next_step
 from oomcast.frontend.explain.notes import notes_of
 from oomcast.frontend.explain.parse import prose
-from oomcast.frontend.explain.parse.failures import Case, find_cases
+from oomcast.frontend.explain.parse.failures import LoggedFailure, find_cases
 from oomcast.frontend.explain.parse.job import job_of
 from oomcast.frontend.explain.parse.lines import Line
 from oomcast.frontend.explain.parse.messages import find_messages
@@ -23,64 +23,68 @@ from oomcast.frontend.explain.parse.settings import read_settings
 from oomcast.frontend.explain.remedies import fixes_for
 from oomcast.frontend.explain.shapes import decode
 
-MOST_FAILURES, MOST_CAUSES = 8, 3
+MAX_FAILURES, MAX_CAUSES = 8, 3
 
 
 def explain_lines(lines: Sequence[Line], model: Dimensions | None) -> Explanation:
-    cases = find_cases(lines, find_messages(lines))
-    settings = read_settings(lines) if cases else []
+    logged_failures = find_cases(lines, find_messages(lines))
+    settings = read_settings(lines) if logged_failures else []
     explanation = Explanation([])
-    failing = {seen.message.line.file for case in cases for seen in case.sightings}
-    for case in cases[:MOST_FAILURES]:
-        others = failing - {seen.message.line.file for seen in case.sightings}  # other jobs' logs
+    failing = {seen.message.line.file for logged in logged_failures for seen in logged.occurrences}
+    for logged in logged_failures[:MAX_FAILURES]:
+        others = failing - {
+            seen.message.line.file for seen in logged.occurrences
+        }  # other jobs' logs
         own = [line for line in lines if line.file not in others]
         given = [setting for setting in settings if setting.line.file not in others]
-        case.job = job_of(own, given, case.message.line, case.frames)
-        case.model = model or model_of(case.job, own, case.frames)
-        case.growth = growth_of(max((seen.before for seen in case.sightings), key=len))
-        case.occasion = prose.occasion(own, case.message.line.speaker)
-        explanation.failures.append(_diagnose(case, own))
-    if len(cases) > MOST_FAILURES:
-        explanation.notes.append(text("explain.more_failures", count=len(cases) - MOST_FAILURES))
+        logged.job = job_of(own, given, logged.message.line, logged.frames)
+        logged.model = model or model_of(logged.job, own, logged.frames)
+        logged.growth = growth_of(max((seen.before for seen in logged.occurrences), key=len))
+        logged.occasion = prose.occasion(own, logged.message.line.speaker)
+        explanation.failures.append(_diagnose(logged, own))
+    if len(logged_failures) > MAX_FAILURES:
+        explanation.notes.append(
+            text("explain.more_failures", count=len(logged_failures) - MAX_FAILURES)
+        )
     return explanation
 
 
-def _diagnose(case: Case, lines: Sequence[Line]) -> Diagnosis:
-    shapes = decode(case) if case.on_gpu else []
-    causes, message = causes_of(case, shapes)[:MOST_CAUSES], case.message
-    own = (f.path for f in case.frames if f.path.endswith(".py") and "-packages" not in f.path)
-    step, command = next_step(case, causes, lines)
+def _diagnose(logged: LoggedFailure, lines: Sequence[Line]) -> Diagnosis:
+    shapes = decode(logged) if logged.on_gpu else []
+    causes, message = causes_of(logged, shapes)[:MAX_CAUSES], logged.message
+    own = (f.path for f in logged.frames if f.path.endswith(".py") and "-packages" not in f.path)
+    step, command = next_step(logged, causes, lines)
     return Diagnosis(
-        headline=_headline(case, causes),
-        facts=_facts(case),
+        headline=_headline(logged, causes),
+        facts=_facts(logged),
         causes=causes,
-        place=case.first.line.place(),
-        occurrences=len(case.sightings),
-        memory=memory_of(case),
+        place=logged.first.line.place(),
+        occurrences=len(logged.occurrences),
+        memory=memory_of(logged),
         shapes=[shape.text for shape in shapes],
-        series=case.growth.sizes if case.growth else [],
-        notes=notes_of(case, causes, shapes, lines),
-        fixes=fixes_for(causes, case.job, message.backend, next(own, ""), message.kind),
-        futile=list(futile_for(causes, case.job, case)) if message.kind != "exception" else [],
+        series=logged.growth.sizes if logged.growth else [],
+        notes=notes_of(logged, causes, shapes, lines),
+        fixes=fixes_for(causes, logged.job, message.backend, next(own, ""), message.kind),
+        futile=list(futile_for(causes, logged.job, logged)) if message.kind != "exception" else [],
         next_step=step,
         command=command,
     )
 
 
-def _facts(case: Case) -> Facts:
-    message = case.first
+def _facts(logged: LoggedFailure) -> Facts:
+    message = logged.first
     names = ("requested", "capacity", "allocated", "free", "reserved", "allowed")
     sizes = {f"{name}_bytes": message.sizes.get(name) for name in names}
     return Facts(message.backend, message.device, **sizes)
 
 
-def _headline(case: Case, causes: Sequence[Cause]) -> Text:
-    if not case.on_gpu or causes[0].id in ("not-oom", "host-memory"):
+def _headline(logged: LoggedFailure, causes: Sequence[Cause]) -> Text:
+    if not logged.on_gpu or causes[0].id in ("not-oom", "host-memory"):
         kind = causes[0].id if causes[0].id in ("not-oom", "host-memory") else "unclear"
         return text(f"explain.headline_{kind}")
-    device, progress, phase = case.first.device, case.progress, case.phase[0]
-    card = text("explain.a_gpu") if device is None else text("explain.gpu", device=device)
-    parts = [text("explain.headline", card=card)]
+    device, progress, phase = logged.first.device, logged.progress, logged.phase[0]
+    gpu = text("explain.a_gpu") if device is None else text("explain.gpu", device=device)
+    parts = [text("explain.headline", card=gpu)]
     if progress.earlier:
         parts.append(text("explain.at_step", step=progress.fitted + 1))
     elif progress.done and progress.total:

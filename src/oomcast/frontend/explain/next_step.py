@@ -6,40 +6,44 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from oomcast.common.catalog.gpus import CARDS, option_name
+from oomcast.common.catalog.gpus import GPUS, option_name
 from oomcast.common.catalog.models import find_model
 from oomcast.common.messages.text import Text, text
 from oomcast.frontend.diagnosis.causes import Cause
-from oomcast.frontend.explain.parse.failures import Case
+from oomcast.frontend.explain.parse.failures import LoggedFailure
 from oomcast.frontend.explain.parse.job import Job
 from oomcast.frontend.explain.parse.lines import Line
 from oomcast.frontend.explain.parse.prose import own_lines
 from oomcast.frontend.explain.remedies import YOUR_COMMAND
 
 GIB = 2**30
-SAME_CARD = 0.45 * GIB  # one model's capacity varies by this much with the driver
+SAME_GPU = 0.45 * GIB  # one model's capacity varies by this much with the driver
 _COUNTED = re.compile(
     r"(?<![\w.])(\d{1,2}) ?(?:[x*×]|张|卡|块) ?(?:rtx ?)?[avh]?\d{2,4}(?!\d|\.\d| ?x)"
 )
 
 
 def next_step(
-    case: Case, causes: Sequence[Cause], lines: Sequence[Line]
+    logged: LoggedFailure, causes: Sequence[Cause], lines: Sequence[Line]
 ) -> tuple[Text | None, str | None]:
     first = causes[0]
-    if first.id in ("not-oom", "host-memory") or case.message.backend not in ("cuda", "hip", None):
+    if first.id in ("not-oom", "host-memory") or logged.message.backend not in (
+        "cuda",
+        "hip",
+        None,
+    ):
         return None, None
     if first.id == "other-process":
-        tool = "rocm-smi --showpids" if case.message.backend == "hip" else "nvidia-smi"
+        tool = "rocm-smi --showpids" if logged.message.backend == "hip" else "nvidia-smi"
         return text("explain.next_look"), tool
-    words = ["oomcast", "plan", "--gpu", _cards(case, lines)]
-    if case.capped:
-        words += ["--memory-limit", f"{case.size('allowed') / GIB:.4g}GiB"]
-    if command := case.job.command:
+    words = ["oomcast", "plan", "--gpu", _gpus(logged, lines)]
+    if logged.capped:
+        words += ["--memory-limit", f"{logged.size('allowed') / GIB:.4g}GiB"]
+    if command := logged.job.command:
         variables = (word.partition("=") for word in command.variables)
         prefix = "".join(f"{name}={shlex.quote(value)} " for name, _, value in variables)
         line = prefix + shlex.join([*words, "--", *command.words])
-    elif recipe := _recipe(case.job):
+    elif recipe := _recipe(logged.job):
         line = shlex.join([*words, *recipe])
     else:
         line = f"{shlex.join(words)} -- {YOUR_COMMAND}"
@@ -72,23 +76,31 @@ def _recipe(job: Job) -> list[str]:
     return words + ["--checkpointing"] * job.checkpointing
 
 
-def _cards(case: Case, lines: Sequence[Line]) -> str:
-    own = " ".join(line.text[:500] for line in own_lines(lines, case.message.line.speaker)).lower()
+def _gpus(logged: LoggedFailure, lines: Sequence[Line]) -> str:
+    own = " ".join(
+        line.text[:500] for line in own_lines(lines, logged.message.line.speaker)
+    ).lower()
     counted = _COUNTED.search(own)
-    count = case.job.ranks or case.job.visible or (int(counted[1]) if counted else 1)
-    name = card_name(case.size("capacity"), case.message.backend, own)
+    count = logged.job.ranks or logged.job.visible or (int(counted[1]) if counted else 1)
+    name = gpu_name(logged.size("capacity"), logged.message.backend, own)
     return f"{count}x{name}" if count > 1 and name != "CARD" else name
 
 
-def card_name(capacity: int, backend: str | None, words: str = "") -> str:
-    """The card of that capacity; of several, one that the log names."""
+def gpu_name(capacity: int, backend: str | None, words: str = "") -> str:
+    """The GPU of that capacity; of several, one that the log names."""
     vendor = "amd" if backend == "hip" else "nvidia"
-    cards = [card for card in CARDS if card.vendor == vendor]
+    gpu_specs = [gpu_spec for gpu_spec in GPUS if gpu_spec.vendor == vendor]
     if capacity:
-        near = (card for card in cards if abs(card.capacity - capacity) <= SAME_CARD)
-        cards = sorted(near, key=lambda card: (not card.measured, abs(card.capacity - capacity)))
+        near = (gpu_spec for gpu_spec in gpu_specs if abs(gpu_spec.capacity - capacity) <= SAME_GPU)
+        gpu_specs = sorted(
+            near, key=lambda gpu_spec: (not gpu_spec.measured, abs(gpu_spec.capacity - capacity))
+        )
     tokens = set(re.findall(r"[a-z]*\d+g?", words.replace("rtx", " "))) if words else set()
-    named = [card for card in cards if option_name(card).lower().partition("-")[0] in tokens]
-    if named or (cards and capacity):
-        return option_name((named or cards)[0])
+    named = [
+        gpu_spec
+        for gpu_spec in gpu_specs
+        if option_name(gpu_spec).lower().partition("-")[0] in tokens
+    ]
+    if named or (gpu_specs and capacity):
+        return option_name((named or gpu_specs)[0])
     return f"{-(-capacity // GIB)}GB" if capacity else "CARD"

@@ -8,11 +8,11 @@ from typing import Any
 
 from oomcast.common.catalog.frameworks import FRAMEWORKS, own_keys, written
 from oomcast.common.messages.text import text
-from oomcast.frontend.diagnosis.causes import PASSING, Cause
+from oomcast.frontend.diagnosis.causes import TRANSIENT, Cause
 from oomcast.frontend.explain.answer import Fix
 from oomcast.frontend.explain.parse.job import Job
 
-MOST_FIXES = 5
+MAX_FIXES = 5
 _STEP = "run smaller_batch"
 FIXES = {
     "weights": "half_weights quantize shard_weights",
@@ -86,7 +86,7 @@ def fixes_for(
         [name for name in FIXES[cause.id].split() if not _needless(name, job)] for cause in causes
     )
     for cause, names in zip(causes[1:], others, strict=True):
-        if cause.id in PASSING and causes[0].id == "long-batch" and cause is causes[1]:
+        if cause.id in TRANSIENT and causes[0].id == "long-batch" and cause is causes[1]:
             first[:0] = names[:1]  # the long batch is too large because of this part
         elif cause.confidence != "low" and causes[0].confidence != "high":
             first += names[:1]
@@ -101,7 +101,7 @@ def fixes_for(
         "script": f"{shlex.quote(script or 'train.py')} <your arguments>",
     }
     fixes = []
-    for name in list(dict.fromkeys(names))[:MOST_FIXES]:
+    for name in list(dict.fromkeys(names))[:MAX_FIXES]:
         lines = [COMMANDS[name].format(**values)] if name in COMMANDS else _keys(name, job)
         fixes.append(Fix(text(f"remedies.{name}"), name not in CHANGES_TRAINING.split(), lines))
     return sorted(fixes, key=lambda fix: not fix.same_training)

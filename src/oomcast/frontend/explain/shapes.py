@@ -9,7 +9,7 @@ from typing import NamedTuple
 from oomcast.common.catalog.models import MODELS
 from oomcast.common.messages.text import Text, text
 from oomcast.frontend.explain.model import Dimensions
-from oomcast.frontend.explain.parse.failures import MIB, SMALL, Case
+from oomcast.frontend.explain.parse.failures import MIB, SMALL, LoggedFailure
 
 SEGMENT = 2 * MIB  # a large request is rounded up to a multiple of this
 SMALLEST = 20 * MIB  # up to here, the printed size is a standard segment and hides the request
@@ -33,48 +33,52 @@ class Shape(NamedTuple):
     length: int = 0
 
 
-def decode(case: Case) -> list[Shape]:
+def decode(logged: LoggedFailure) -> list[Shape]:
     """The likeliest first. Nearly any size fits some length, so few of these are evidence."""
-    requested, blur = case.size("requested"), case.message.blur
-    if requested <= SMALLEST or case.message.backend == "cpu":
+    requested, rounding = logged.size("requested"), logged.message.rounding
+    if requested <= SMALLEST or logged.message.backend == "cpu":
         return []
-    most = (requested + blur) // SEGMENT * SEGMENT
-    least = -((blur - requested) // SEGMENT) * SEGMENT - SEGMENT + 1
-    if case.message.backend == "mps" or most < least:  # printed as it was asked for
-        least, most = requested - blur, requested + blur
+    most = (requested + rounding) // SEGMENT * SEGMENT
+    least = -((rounding - requested) // SEGMENT) * SEGMENT - SEGMENT + 1
+    if logged.message.backend == "mps" or most < least:  # printed as it was asked for
+        least, most = requested - rounding, requested + rounding
     sizes = range(least, most + 1)
-    framed = case.tensor[0]
-    weighty = case.phase[0] in ("setup", "optimizer", "checkpoint")
-    if weighty or case.marked("gathering") or case.marked("piling"):
-        found = [*_weights(case.model, sizes), *_shard(case)][:2]
-        return found or list(_logits(case, sizes))[: framed == "logits"]
-    shapes = [*_attention(case, sizes), *_logits(case, sizes), *_activations(case, sizes)]
-    if requested.bit_count() == 1 and not (_batch(case) or framed):
+    framed = logged.tensor[0]
+    weighty = logged.phase[0] in ("setup", "optimizer", "checkpoint")
+    if weighty or logged.marked("gathering") or logged.marked("piling"):
+        found = [*_weights(logged.model, sizes), *_shard(logged)][:2]
+        return found or list(_logits(logged, sizes))[: framed == "logits"]
+    shapes = [*_attention(logged, sizes), *_logits(logged, sizes), *_activations(logged, sizes)]
+    if requested.bit_count() == 1 and not (_batch(logged) or framed):
         shapes = []  # a power of two, which any number of shapes have
-    if case.model.hidden:
-        shapes += _weights(case.model, sizes)
+    if logged.model.hidden:
+        shapes += _weights(logged.model, sizes)
     shapes.sort(key=lambda shape: (shape.kind != framed, not shape.exact))
-    return _likeliest(case, shapes)
+    return _likeliest(logged, shapes)
 
 
-def _likeliest(case: Case, shapes: list[Shape]) -> list[Shape]:
-    large = case.share > SMALL
-    framed = [shape for shape in shapes if shape.kind == case.tensor[0] and large]
+def _likeliest(logged: LoggedFailure, shapes: list[Shape]) -> list[Shape]:
+    large = logged.share > SMALL
+    framed = [shape for shape in shapes if shape.kind == logged.tensor[0] and large]
     if likely := framed or [shape for shape in shapes if shape.exact]:
-        allowed = [s for s in likely if s.length <= (case.job.max_length or s.length)] or likely
+        allowed = [s for s in likely if s.length <= (logged.job.max_length or s.length)] or likely
         return allowed[:1] if allowed[0].exact else allowed[:2]
     firsts = {shape.kind: shape for shape in reversed(shapes) if shape.kind != "activations"}
     return list(firsts.values())[::-1] if large else []
 
 
-def _batch(case: Case) -> int | None:
-    batch = case.job.number("eval_batch_size") if case.phase[0] == "evaluation" else case.job.batch
-    return batch and batch * (2 if case.job.word("objective") in _PAIRED else 1)
+def _batch(logged: LoggedFailure) -> int | None:
+    batch = (
+        logged.job.number("eval_batch_size")
+        if logged.phase[0] == "evaluation"
+        else logged.job.batch
+    )
+    return batch and batch * (2 if logged.job.word("objective") in _PAIRED else 1)
 
 
-def _length(case: Case, lengths: range, unit: int) -> tuple[int, bool]:
+def _length(logged: LoggedFailure, lengths: range, unit: int) -> tuple[int, bool]:
     """The configured length if it fits, or a round one if so few fit that it is hardly chance."""
-    configured = case.job.max_length or 0
+    configured = logged.job.max_length or 0
     for length in (configured, configured - 1):
         if length in lengths:
             return length, True
@@ -86,43 +90,45 @@ def _length(case: Case, lengths: range, unit: int) -> tuple[int, bool]:
     return padded if padded in lengths else middle, False
 
 
-def _too_long(case: Case, length: int) -> bool:
+def _too_long(logged: LoggedFailure, length: int) -> bool:
     """Images and templates add tokens after a row is cut, but seldom several times as many."""
-    return length > 4 * (case.job.max_length or 2**17)
+    return length > 4 * (logged.job.max_length or 2**17)
 
 
-def _rows(case: Case, sizes: range, width: int, each: int) -> tuple[str, int, bool] | None:
-    batch = _batch(case)
+def _rows(
+    logged: LoggedFailure, sizes: range, width: int, each: int
+) -> tuple[str, int, bool] | None:
+    batch = _batch(logged)
     row = (batch or 1) * width * each
     lengths = range(-(-sizes.start // row), (sizes.stop - 1) // row + 1)
     if not lengths:
         return None
-    length, exact = _length(case, lengths, 512 if batch else 1024)
-    if batch and _too_long(case, length):
+    length, exact = _length(logged, lengths, 512 if batch else 1024)
+    if batch and _too_long(logged, length):
         return None
     return (f"{batch} x {length} x {width}" if batch else f"{length} x {width}"), length, exact
 
 
-def _logits(case: Case, sizes: range) -> Iterator[Shape]:
-    known = case.model.vocabulary
+def _logits(logged: LoggedFailure, sizes: range) -> Iterator[Shape]:
+    known = logged.model.vocabulary
     for each, dtype in WIDTHS:
         for vocabulary in [known] if known else COMMON_VOCABULARIES:
-            if not (found := _rows(case, sizes, vocabulary, each)):
+            if not (found := _rows(logged, sizes, vocabulary, each)):
                 continue
             shape, length, exact = found
-            name = "logits" if _batch(case) else "logits_tokens"
+            name = "logits" if _batch(logged) else "logits_tokens"
             words = text(f"shapes.{name}", shape=shape, dtype=dtype, length=length)
             if not known:
                 words = text("shapes.if_model", shape=words, model=COMMON_VOCABULARIES[vocabulary])
             if known or (exact and each == 4):
-                yield Shape("logits", words, exact, length if _batch(case) else 0)
+                yield Shape("logits", words, exact, length if _batch(logged) else 0)
 
 
-def _attention(case: Case, sizes: range) -> Iterator[Shape]:
-    batch, heads = _batch(case), case.model.heads
+def _attention(logged: LoggedFailure, sizes: range) -> Iterator[Shape]:
+    batch, heads = _batch(logged), logged.model.heads
     for each, dtype in WIDTHS:
         for encoder, (count, patches) in ENCODERS.items():
-            if (batch or 1) * count * patches**2 * each in sizes and case.size("requested") % (
+            if (batch or 1) * count * patches**2 * each in sizes and logged.size("requested") % (
                 256 * MIB
             ):
                 shape = f"{count} x {patches} x {patches}"
@@ -134,20 +140,22 @@ def _attention(case: Case, sizes: range) -> Iterator[Shape]:
         )
         if not (heads and lengths):
             continue
-        length, exact = _length(case, lengths, 512)
-        if not _too_long(case, length):
+        length, exact = _length(logged, lengths, 512)
+        if not _too_long(logged, length):
             shape = f"{batch or 1} x {heads} x {length} x {length}"
             words = text("shapes.attention", shape=shape, dtype=dtype, length=length)
             yield Shape("attention", words, exact, length if batch else 0)
 
 
-def _activations(case: Case, sizes: range) -> Iterator[Shape]:
-    for name, width in (("mlp", case.model.intermediate), ("hidden", case.model.hidden)):
+def _activations(logged: LoggedFailure, sizes: range) -> Iterator[Shape]:
+    for name, width in (("mlp", logged.model.intermediate), ("hidden", logged.model.hidden)):
         for each, dtype in reversed(WIDTHS):
-            found = _rows(case, sizes, width, each) if width and _batch(case) else None
+            found = _rows(logged, sizes, width, each) if width and _batch(logged) else None
             if found:
                 words = text(f"shapes.{name}", shape=found[0], dtype=dtype)
-                yield Shape("activations", words, found[2] and bool(case.job.max_length), found[1])
+                yield Shape(
+                    "activations", words, found[2] and bool(logged.job.max_length), found[1]
+                )
 
 
 def _weights(named: Dimensions, sizes: range) -> Iterator[Shape]:
@@ -167,16 +175,16 @@ def _weights(named: Dimensions, sizes: range) -> Iterator[Shape]:
                     yield Shape("weights", words, True)
 
 
-def _shard(case: Case) -> Iterator[Shape]:
+def _shard(logged: LoggedFailure) -> Iterator[Shape]:
     """ZeRO and FSDP keep each rank's share of all the parameters in one flat fp32 tensor."""
-    whole, ranks = 4 * case.model.parameters, case.job.ranks or case.job.visible
-    if whole and ranks and abs(whole / ranks / case.size("requested") - 1) < 0.1:
+    whole, ranks = 4 * logged.model.parameters, logged.job.ranks or logged.job.visible
+    if whole and ranks and abs(whole / ranks / logged.size("requested") - 1) < 0.1:
         yield Shape("weights", text("shapes.shard", ranks=ranks), False)
 
 
-def weight_sized(case: Case) -> bool:
+def weight_sized(logged: LoggedFailure) -> bool:
     """The request is exactly one MLP matrix of a well-known model, and no mere power of two."""
-    requested = case.size("requested")
+    requested = logged.size("requested")
     sizes = {model.hidden * model.intermediate * each for model in MODELS for each, _ in WIDTHS}
     rounded = {-(-size // SEGMENT) * SEGMENT for size in sizes if size > 3 * SMALLEST}
     return requested in rounded and requested.bit_count() > 1

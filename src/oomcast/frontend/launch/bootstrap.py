@@ -39,7 +39,7 @@ def _keep_bytecode_in(folder):  # type: (str) -> None
 
 
 def _mark_process():  # type: () -> object
-    """Map a file, so that the warden sees in /proc which processes have the agent."""
+    """Map a file, so that the supervisor sees in /proc which processes have the agent."""
     import mmap
 
     with open(os.path.join(SCRATCH, "loaded"), "ab+", buffering=0) as file:

@@ -1,4 +1,4 @@
-"""A dry run, seen from our process: start the warden, collect the output, decide when to stop."""
+"""Our side of a dry run: starts the supervisor, collects the output and decides when to stop."""
 
 from __future__ import annotations
 
@@ -41,17 +41,17 @@ def dry_run(
     env, caches = environment.for_dry_run(env, scratch, cwd)
     order = {"command": command, "env": env, "cwd": str(cwd), "caches": caches}
     with handling(("SIGTERM", "SIGHUP"), _exit):
-        warden = _Warden({**order, "scratch": str(scratch.root)}, show_output)
+        supervisor = _Supervisor({**order, "scratch": str(scratch.root)}, show_output)
         try:
-            _wait(warden, follow, patience)
-            exit_code = int(warden.news.get("exit", "0"))
+            _wait(supervisor, follow, patience)
+            exit_code = int(supervisor.news.get("exit", "0"))
         finally:
-            warden.stop()
-    tail = warden.tail.decode(errors="replace")
-    if "unstartable" in warden.news:
-        reason = warden.news["unstartable"]
+            supervisor.stop()
+    tail = supervisor.tail.decode(errors="replace")
+    if "unstartable" in supervisor.news:
+        reason = supervisor.news["unstartable"]
         raise InputError(text("launch.cannot_start", program=command[0], reason=reason))
-    if "stopped" not in warden.news:
+    if "stopped" not in supervisor.news:
         raise OomcastError(text("launch.warden_failed", output=tail[-1000:]))
     return Ended(exit_code, output_tail=tail)
 
@@ -60,11 +60,11 @@ def _exit(number: int) -> NoReturn:
     raise SystemExit(128 + number)
 
 
-def _wait(warden: _Warden, follow: Callable[[], Capture], patience: float) -> None:
+def _wait(supervisor: _Supervisor, follow: Callable[[], Capture], patience: float) -> None:
     """Until the forecast is complete or the job is gone. It may outlive its command: `job &`."""
     state, since = None, time.monotonic()
-    while warden.listen(POLL_SECONDS):
-        capture, exit_code = follow(), warden.news.get("exit")
+    while supervisor.listen(POLL_SECONDS):
+        capture, exit_code = follow(), supervisor.news.get("exit")
         if state != (state := (len(capture.all(Coverage)), exit_code)):
             since = time.monotonic()
         if time.monotonic() - since >= _worth_waiting(capture, exit_code, patience):
@@ -85,7 +85,7 @@ def _worth_waiting(capture: Capture, exit_code: str | None, patience: float) -> 
     return patience if exit_code or coverage.steps else math.inf
 
 
-class _Warden:
+class _Supervisor:
     """Our end of `warden.py`, whose docstring has the protocol."""
 
     def __init__(self, order: dict[str, object], show_output: bool) -> None:
@@ -106,7 +106,7 @@ class _Warden:
         self._send(json.dumps(order))
 
     def listen(self, seconds: float) -> bool:
-        """Take in what arrives for a while. False once the warden has gone."""
+        """Take in what arrives for a while. False once the supervisor has gone."""
         deadline = time.monotonic() + seconds
         while self._open and (left := deadline - time.monotonic()) > 0:
             for source in select.select(self._open, [], [], left)[0]:

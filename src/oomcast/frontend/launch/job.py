@@ -100,7 +100,7 @@ def _started(command: list[str], request: Request, folder: Path) -> Started:
         request.mode,
         command,
         str(folder),
-        request.card,
+        request.gpu_spec,
         request.gpus,
         request.memory_limit,
         request.guard,

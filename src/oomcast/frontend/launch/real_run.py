@@ -20,7 +20,7 @@ def real_run(
     command: list[str], env: dict[str, str], cwd: Path, follow: Callable[[], object]
 ) -> int:
     received: list[int] = []
-    with handling(FORWARDED, received.append), contextlib.closing(_Witness()) as witness:
+    with handling(FORWARDED, received.append), contextlib.closing(_SignalSentinel()) as sentinel:
         try:
             job = subprocess.Popen(command, env=env, cwd=cwd, close_fds=False)
         except OSError as error:
@@ -31,7 +31,7 @@ def real_run(
                 return job.wait(POLL_SECONDS)
             while received:
                 number = received.pop(0)
-                if not witness.saw(number):
+                if not sentinel.saw(number):
                     job.send_signal(number)
             with contextlib.suppress(Exception):  # a fault in watching must not lose the job
                 follow()
@@ -52,7 +52,7 @@ def handling(names: Iterable[str], handler: Callable[[int], object]) -> Iterator
             signal.signal(number, earlier)
 
 
-class _Witness:
+class _SignalSentinel:
     """An idle process beside the job, which dies of any signal sent to the whole group.
 
     Ctrl-C and schedulers reach the job by themselves, and a second copy from us would interrupt

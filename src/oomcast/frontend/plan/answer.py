@@ -12,7 +12,7 @@ from oomcast.common.capture.advice import Asked
 from oomcast.common.capture.file import Writer
 from oomcast.common.capture.job import Note
 from oomcast.common.capture.request import Request
-from oomcast.common.catalog.gpus import Card, find_card
+from oomcast.common.catalog.gpus import GpuSpec, find_gpu
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import Text, text
 from oomcast.frontend.plan import max_fit
@@ -20,12 +20,12 @@ from oomcast.frontend.plan.configs import command_for
 from oomcast.frontend.plan.fix_search import WANTED, search
 from oomcast.frontend.plan.futile import futile_remedies
 from oomcast.frontend.plan.job import Changes, Job, Progress
-from oomcast.frontend.plan.local_gpus import local_cards, local_ram, parse_gpu
+from oomcast.frontend.plan.local_gpus import local_gpus, local_ram, parse_gpu
 from oomcast.frontend.plan.recipe import Recipe
 from oomcast.frontend.plan.settings import no_effect, without_effect
 from oomcast.frontend.plan.verdict import Result, judge
 
-STAND_IN = "A100 80GB"  # its attention kernels are those of most cards
+STAND_IN = "A100 80GB"  # its attention kernels are those of most GPUs
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Question:
     changes: Changes = field(default_factory=dict)
     guard: bool = False
     fixes: bool = True
-    most_fixes: int = WANTED
+    max_fixes: int = WANTED
     most: Sequence[str] = ()  # of sizing.QUESTIONS
     time_budget: float = Request.time_budget
     every_step: bool = False
@@ -64,8 +64,8 @@ class Listener:
 
 def plan(question: Question, listener: Listener | None = None) -> Result:
     listener = listener or Listener()
-    card, gpus, notes = _cards(question)
-    job = _job(question, card, gpus)
+    gpu_spec, gpus, notes = _gpus(question)
+    job = _job(question, gpu_spec, gpus)
     progress = listener.forecasting(text("plan.forecasting"))
     result = job.forecast(progress, question.capture, question.show_output)
 
@@ -96,32 +96,32 @@ def _searches(question: Question, result: Result) -> list[Callable[..., Any]]:
     if result.verdict == "unknown" or result.fullest is None:
         return []
     sizes = [max_fit.QUESTIONS[what] for what in dict.fromkeys(question.most)]
-    fixes = functools.partial(search, wanted=question.most_fixes)
+    fixes = functools.partial(search, wanted=question.max_fixes)
     return [fixes, *sizes] if question.fixes and result.verdict == "oom" else sizes
 
 
-def _cards(question: Question) -> tuple[Card, int | None, list[Note]]:
+def _gpus(question: Question) -> tuple[GpuSpec, int | None, list[Note]]:
     if question.gpu is not None:
         return *parse_gpu(question.gpu), []
-    if cards := local_cards():
-        smallest = min(cards, key=lambda card: card.capacity)
-        note = text("plan.card_local", count=len(cards), card=smallest.name)
-        return smallest, len(cards), [Note("assumption", note)]
-    return find_card(STAND_IN), None, [Note("no-card", text("plan.card_assumed", card=STAND_IN))]
+    if gpu_specs := local_gpus():
+        smallest = min(gpu_specs, key=lambda gpu_spec: gpu_spec.capacity)
+        note = text("plan.card_local", count=len(gpu_specs), card=smallest.name)
+        return smallest, len(gpu_specs), [Note("assumption", note)]
+    return find_gpu(STAND_IN), None, [Note("no-card", text("plan.card_assumed", card=STAND_IN))]
 
 
-def _job(question: Question, card: Card, gpus: int | None) -> Job:
+def _job(question: Question, gpu_spec: GpuSpec, gpus: int | None) -> Job:
     if bool(question.command) == bool(question.recipe):
         raise InputError(text("question.both" if question.command else "question.nothing"))
-    if question.memory_limit and question.memory_limit > card.capacity:
-        sizes = {"limit": question.memory_limit, "capacity": card.capacity}
-        raise InputError(text("question.limit_over", card=card.name, **sizes))
+    if question.memory_limit and question.memory_limit > gpu_spec.capacity:
+        sizes = {"limit": question.memory_limit, "capacity": gpu_spec.capacity}
+        raise InputError(text("question.limit_over", card=gpu_spec.name, **sizes))
     for what in question.most:
         if what not in max_fit.QUESTIONS:
             known = list(max_fit.QUESTIONS)
             raise InputError(text("question.set_choice", key="--max", value=what, known=known))
     request = Request(
-        card=card,
+        gpu_spec=gpu_spec,
         gpus=gpus,
         memory_limit=question.memory_limit,
         guard=question.guard,
@@ -130,7 +130,7 @@ def _job(question: Question, card: Card, gpus: int | None) -> Job:
         language=question.language,
     )
     if question.recipe is not None:
-        command, words = question.recipe.command(card, gpus or 1), question.recipe.words()
+        command, words = question.recipe.command(gpu_spec, gpus or 1), question.recipe.words()
     else:
         command, words = command_for(list(question.command), question.cwd), None
     return Job(command, request, question.changes, question.env, question.cwd, words)
@@ -146,8 +146,10 @@ def _remarks(job: Job, result: Result) -> list[Note]:
 
 
 def _host_memory(result: Result, question: Question) -> list[Note]:
-    """Without --ram, this machine's RAM counts only if its cards do."""
-    ram = question.ram or (local_ram() if result.card and result.card.source == "NVML" else None)
+    """Without --ram, this machine's RAM counts only if its GPUs do."""
+    ram = question.ram or (
+        local_ram() if result.gpu_spec and result.gpu_spec.source == "NVML" else None
+    )
     if ram is None:
         return []
     ranks = result.setup.ranks_per_node

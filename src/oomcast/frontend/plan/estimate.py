@@ -7,7 +7,7 @@ from oomcast.frontend.plan.verdict import Result
 
 View = dict[str, float]  # bytes by kind, at one moment
 STATE = ("weights", "gradients", "optimizer")
-PASSING = ("activations", "attention", "logits")
+TRANSIENT = ("activations", "attention", "logits")
 
 
 def views(result: Result) -> list[View]:
@@ -33,7 +33,7 @@ def scaled(view: View, **factors: float) -> View:
 
 
 def with_rows(view: View, ratio: float) -> View:
-    return scaled(view, **dict.fromkeys(PASSING, ratio))
+    return scaled(view, **dict.fromkeys(TRANSIENT, ratio))
 
 
 def with_length(view: View, ratio: float) -> View:

@@ -18,8 +18,8 @@ from oomcast.frontend.plan.verdict import Result
 
 Attempt = Callable[[Job, Text], Result]
 WANTED = 3
-MOST_TRIED, MOST_TRIED_FOR_ONE = 5, 9
-MOST_COMBINED = 4
+MAX_TRIED, MAX_TRIED_FOR_ONE = 5, 9
+MAX_COMBINED = 4
 LONG_RUN = 200  # steps, from which a look at the worst batches alone saves time
 DOUBTFUL = 0.85
 # Room to leave for fragmentation, without and with expandable segments.
@@ -55,10 +55,10 @@ class Candidate:
 
     @property
     def rank(self) -> tuple[bool, int, float]:
-        """The cards at hand first, then the same training, then speed."""
-        more_cards = any(remedy.more_cards for remedy in self.remedies)
+        """The GPUs at hand first, then the same training, then speed."""
+        more_gpus = any(remedy.more_gpus for remedy in self.remedies)
         cost = math.prod(max(remedy.slowdown, 1.0) * remedy.effort for remedy in self.remedies)
-        return more_cards, sum(remedy.harm for remedy in self.remedies), cost
+        return more_gpus, sum(remedy.harm for remedy in self.remedies), cost
 
 
 class Shortlist:
@@ -78,7 +78,7 @@ class Shortlist:
         self._working: set[str] = set()
 
     def load(self, candidate: Candidate) -> float:
-        """The share of the card that it is expected to take."""
+        """The share of the GPU that it is expected to take."""
         known = [names for names in self._errors if names <= candidate.names]
         error = self._errors[max(known, key=len)] if known else 1.0
         slack = SLACK[self._expandable or "allocator" in candidate.names]
@@ -112,7 +112,7 @@ class Shortlist:
 def _combinations(options: list[Remedy], moments: list[View]) -> list[Candidate]:
     today = max(map(total, moments))
     found = []
-    for count in range(1, MOST_COMBINED + 1):
+    for count in range(1, MAX_COMBINED + 1):
         for chosen in itertools.combinations(options, count):
             if _compatible(chosen):
                 found.append(Candidate(chosen, max(_after(chosen, view) for view in moments)))
@@ -136,7 +136,7 @@ def _after(chosen: tuple[Remedy, ...], view: View) -> float:
 
 def search(job: Job, result: Result, attempt: Attempt, wanted: int) -> Iterator[Fix | Searched]:
     shortlist, fixes, tried = Shortlist(job, result), 0, 0
-    while fixes < wanted and tried < (MOST_TRIED if fixes else MOST_TRIED_FOR_ONE):
+    while fixes < wanted and tried < (MAX_TRIED if fixes else MAX_TRIED_FOR_ONE):
         candidate = shortlist.take(hopeful=not fixes)
         if candidate is None:
             break

@@ -14,7 +14,9 @@ def futile_remedies(result: Result) -> list[Text]:
     if usage is None or result.failure is None:
         return []
     moments = views(result)
-    passing = max(sum(size for kind, size in view.items() if kind not in STATE) for view in moments)
+    transient = max(
+        sum(size for kind, size in view.items() if kind not in STATE) for view in moments
+    )
     remedies = []
     if result.cause == "leak":
         return [text("futile.leak")]
@@ -28,8 +30,8 @@ def futile_remedies(result: Result) -> list[Text]:
         remedies.append(text("futile.eval_batch"))
     elif setup.batch_size == 1:
         remedies.append(text("futile.accumulation"))
-    if passing > usage.limit and setup.parallelism not in ("device-map", "data-parallel"):
-        remedies.append(text("futile.cards_passing", size=passing))
+    if transient > usage.limit and setup.parallelism not in ("device-map", "data-parallel"):
+        remedies.append(text("futile.cards_passing", size=transient))
     elif setup.parallelism in ("ddp", "data-parallel"):
         remedies.append(text("futile.cards_copies"))
     elif setup.parallelism not in ("single", "device-map", *_SHARDED) and result.cause == "weights":

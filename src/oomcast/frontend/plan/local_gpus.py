@@ -1,4 +1,4 @@
-"""The cards that a person names, and those of this machine. No card is opened for computing."""
+"""The GPUs that a person names, and those of this machine. No GPU is opened for computing."""
 
 from __future__ import annotations
 
@@ -7,20 +7,20 @@ import dataclasses
 import os
 from typing import Any
 
-from oomcast.common.catalog.gpus import Card, UnknownCardError, find_card, find_cards
+from oomcast.common.catalog.gpus import GpuSpec, UnknownGpuError, find_gpu, find_gpus
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import text
 
 
-def parse_gpu(words: str) -> tuple[Card, int | None]:
+def parse_gpu(words: str) -> tuple[GpuSpec, int | None]:
     try:
-        return find_cards(words)
-    except UnknownCardError as error:
+        return find_gpus(words)
+    except UnknownGpuError as error:
         message = "question.card_nearest" if error.nearest else "question.card_unknown"
         raise InputError(text(message, name=words, nearest=error.nearest)) from None
 
 
-def local_cards() -> list[Card]:
+def local_gpus() -> list[GpuSpec]:
     """Those that a job started from here would see; none without a driver."""
     import pynvml
 
@@ -50,15 +50,15 @@ def _visible(nvml: Any, handles: list[Any]) -> list[Any]:
     ]
 
 
-def _card(nvml: Any, handle: Any) -> Card:
+def _card(nvml: Any, handle: Any) -> GpuSpec:
     name = nvml.nvmlDeviceGetName(handle)
     capacity = nvml.nvmlDeviceGetMemoryInfo(handle).total
     with contextlib.suppress(nvml.NVMLError):  # older drivers do not say what they keep back
         capacity -= nvml.nvmlDeviceGetMemoryInfo(handle, nvml.nvmlMemory_v2).reserved
     try:
-        like = find_card(name)
-    except UnknownCardError:
-        like = dataclasses.replace(find_card("4090"), name=name)
+        like = find_gpu(name)
+    except UnknownGpuError:
+        like = dataclasses.replace(find_gpu("4090"), name=name)
     capability = tuple(nvml.nvmlDeviceGetCudaComputeCapability(handle))
     return dataclasses.replace(
         like, capacity=capacity, capability=capability, measured=True, source="NVML"

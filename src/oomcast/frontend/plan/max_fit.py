@@ -1,11 +1,11 @@
-"""What is the most I can do? The largest batch, the longest length, and the smallest card."""
+"""What is the most I can do? The largest batch, the longest length, and the smallest GPU."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from oomcast.common.capture.advice import Most
-from oomcast.common.catalog.gpus import CARDS, Card
+from oomcast.common.capture.advice import MaxFit
+from oomcast.common.catalog.gpus import GPUS, GpuSpec
 from oomcast.common.messages.text import text
 from oomcast.frontend.plan.estimate import View, total, views, with_length, with_rows
 from oomcast.frontend.plan.fix_search import Attempt
@@ -13,28 +13,28 @@ from oomcast.frontend.plan.job import Job
 from oomcast.frontend.plan.settings import lengths, without_effect
 from oomcast.frontend.plan.verdict import Result
 
-MOST_TRIED = 7
+MAX_TRIED = 7
 LENGTH_STEP = 64
 LARGEST_BATCH, LONGEST = 4096, 2**20
 Scale = Callable[[View, float], View]
 
 
-def largest_batch(job: Job, result: Result, attempt: Attempt) -> Iterator[Most]:
+def largest_batch(job: Job, result: Result, attempt: Attempt) -> Iterator[MaxFit]:
     now = result.setup.batch_size
     if now is None:
-        yield Most("batch", None, note=text("plan.most_unreachable"))
+        yield MaxFit("batch", None, note=text("plan.most_unreachable"))
         return
     axis = _Axis("batch", "batch_size", 1, LARGEST_BATCH, with_rows)
     yield axis.search(job, result, now, attempt)
 
 
-def longest_length(job: Job, result: Result, attempt: Attempt) -> Iterator[Most]:
+def longest_length(job: Job, result: Result, attempt: Attempt) -> Iterator[MaxFit]:
     """Our own recipe makes rows of any length. A job's own rows can only be cut."""
     now = max(lengths(result), default=0)
     if not now:
-        yield Most("length", None, note=text("plan.most_unreachable"))
+        yield MaxFit("length", None, note=text("plan.most_unreachable"))
     elif job.recipe is None and result.fits:
-        yield Most("length", now, result.needs, note=text("plan.most_all_rows"))
+        yield MaxFit("length", now, result.needs, note=text("plan.most_all_rows"))
     else:
         axis = _Axis("length", "max_length", LENGTH_STEP, LONGEST, with_length)
         yield axis.search(job, result, now, attempt)
@@ -46,16 +46,16 @@ class _Axis:
     def __init__(self, what: str, key: str, step: int, largest: int, scale: Scale) -> None:
         self.what, self.key, self.step, self.largest, self.scale = what, key, step, largest, scale
 
-    def search(self, job: Job, result: Result, value: int, attempt: Attempt) -> Most:
-        best, fits, fails, misses = Most(self.what, None), 0, self.largest + self.step, 0
-        for tried in range(MOST_TRIED + 1):
+    def search(self, job: Job, result: Result, value: int, attempt: Attempt) -> MaxFit:
+        best, fits, fails, misses = MaxFit(self.what, None), 0, self.largest + self.step, 0
+        for tried in range(MAX_TRIED + 1):
             if result.fits:
                 best.value, best.needs, fits = value, result.needs, value
             else:
                 best.fails_at = fails = value
                 misses += tried > 0
             values = range((fits // self.step + 1) * self.step, fails, self.step)
-            if not values or tried == MOST_TRIED:
+            if not values or tried == MAX_TRIED:
                 break
             value = self._next(result, value, values, misses)
             changed = job.changed({self.key: value})
@@ -66,7 +66,7 @@ class _Axis:
         return best
 
     def _next(self, result: Result, at: int, values: range, misses: int) -> int:
-        """Where the breakdown says that the card is full. Each miss leaves more for fragments."""
+        """Where the breakdown says that the GPU is full. Each miss leaves more for fragments."""
         assert result.fullest is not None
         moments, room = views(result), result.fullest.limit * 0.97 ** (2**misses)
         low, high = 0, len(values) - 1
@@ -79,18 +79,18 @@ class _Axis:
         return values[low]
 
 
-def cards_that_would_do(result: Result) -> list[Card]:
-    """By arithmetic alone, smallest first. An older card would choose other kernels."""
-    usage, card = result.fullest, result.card
-    if usage is None or card is None:
+def gpus_that_would_do(result: Result) -> list[GpuSpec]:
+    """By arithmetic alone, smallest first. An older GPU would choose other kernels."""
+    usage, gpu_spec = result.fullest, result.gpu_spec
+    if usage is None or gpu_spec is None:
         return []
     shared = result.setup.world_size > 1
     return sorted(
         (
             other
-            for other in CARDS
+            for other in GPUS
             if other.vendor == "nvidia"
-            and other.capability >= min(card.capability, (8, 0))
+            and other.capability >= min(gpu_spec.capability, (8, 0))
             and usage.needed_allocated + (other.distributed_overhead if shared else other.overhead)
             <= other.capacity
         ),
@@ -98,21 +98,23 @@ def cards_that_would_do(result: Result) -> list[Card]:
     )
 
 
-def smallest_card(job: Job, result: Result, attempt: Attempt) -> Iterator[Most]:
-    most, failed = Most("card", None), 0
-    for card in cards_that_would_do(result):
-        if card.capacity < 1.05 * failed:  # much the same card
+def smallest_gpu(job: Job, result: Result, attempt: Attempt) -> Iterator[MaxFit]:
+    max_fit, failed = MaxFit("card", None), 0
+    for gpu_spec in gpus_that_would_do(result):
+        if gpu_spec.capacity < 1.05 * failed:  # much the same GPU
             continue
-        moved = job.asking(card=card, memory_limit=None)
-        trial = result if moved == job else attempt(moved, text("plan.trying", change=card.name))
+        moved = job.asking(gpu_spec=gpu_spec, memory_limit=None)
+        trial = (
+            result if moved == job else attempt(moved, text("plan.trying", change=gpu_spec.name))
+        )
         if trial.fits:
-            most.value, most.needs = card.name, trial.needs
+            max_fit.value, max_fit.needs = gpu_spec.name, trial.needs
             break
         if trial.verdict == "unknown":
-            most.note = trial.reasons[0]
+            max_fit.note = trial.reasons[0]
             break
-        most.fails_at, failed = card.name, card.capacity
-    yield most
+        max_fit.fails_at, failed = gpu_spec.name, gpu_spec.capacity
+    yield max_fit
 
 
-QUESTIONS = {"batch": largest_batch, "length": longest_length, "card": smallest_card}
+QUESTIONS = {"batch": largest_batch, "length": longest_length, "card": smallest_gpu}

@@ -80,7 +80,7 @@ def paste(job: Job, result: Result, changes: Changes) -> list[str]:
 
 def _code(result: Result, name: str, value: Any) -> str:
     leak = result.capture.last(Leak)
-    half = "bfloat16" if result.card and result.card.capability >= (8, 0) else "float16"
+    half = "bfloat16" if result.gpu_spec and result.gpu_spec.capability >= (8, 0) else "float16"
     old = result.setup.versions.get("transformers", "").startswith("4.")
     bits = f"{_FOUR_BITS}, bnb_4bit_compute_dtype=torch.{half}"
     return _CODE.get(name, "{name}={value!r}").format(
@@ -98,8 +98,8 @@ def _launch(job: Job, changes: Changes) -> list[str]:
 
 
 def _gpu_option(job: Job, changes: Changes) -> list[str]:
-    assert job.request.card is not None
-    return ["--gpu", option_name(job.request.card, changes.get("gpus", job.request.gpus))]
+    assert job.request.gpu_spec is not None
+    return ["--gpu", option_name(job.request.gpu_spec, changes.get("gpus", job.request.gpus))]
 
 
 def exact_size(size: int) -> str:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from oomcast.common.catalog.frameworks import as_flags
-from oomcast.common.catalog.gpus import Card
+from oomcast.common.catalog.gpus import GpuSpec
 from oomcast.common.catalog.models import find_model, nearest_models
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import text
@@ -49,14 +49,14 @@ class Recipe:
         }
         return as_flags({name: _checked(name, value) for name, value in given.items()}, "switches")
 
-    def command(self, card: Card, gpus: int) -> list[str]:
+    def command(self, gpu_spec: GpuSpec, gpus: int) -> list[str]:
         _check_model(self.model)
         if self.quantize and not self.lora:
             raise InputError(text("question.quantize_alone"))
         if self.offload and not (self.parallel or "zero").startswith("zero"):
             raise InputError(text("question.offload_alone"))
         words = self.words()
-        if self.precision is None and card.capability < (8, 0):
+        if self.precision is None and gpu_spec.capability < (8, 0):
             words += ["--precision", "fp16"]
         launcher = ["-m", "torch.distributed.run", "--nproc_per_node", str(gpus)]
         launched = gpus > 1 or self.parallel or self.offload

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from oomcast.common.capture.advice import Asked, Fix, Most
+from oomcast.common.capture.advice import Asked, Fix, MaxFit
 from oomcast.common.capture.file import Capture
 from oomcast.common.capture.guard import GuardEvent
 from oomcast.common.capture.job import Crash, Ended, HostMemory, Note, Setup, Started
 from oomcast.common.capture.memory import Coverage, Failure, Leak, Usage
-from oomcast.common.catalog.gpus import Card
+from oomcast.common.catalog.gpus import GpuSpec
 from oomcast.common.messages.text import Text, text
 from oomcast.frontend.diagnosis import Cause, diagnose_run
 from oomcast.frontend.plan.versions import too_old
 
 TIGHT = 0.97
-# A cache that fills the card is released when it has to be, and matters only near the limit.
+# A cache that fills the GPU is released when it has to be, and matters only near the limit.
 CROWDED = 0.9
 EXIT_CODES = {"fits": 0, "tight": 0, "oom": 1, "unknown": 3}
 
@@ -49,8 +49,8 @@ class Result:
         return self.capture.last(Asked) or Asked(self.started.command)
 
     @property
-    def card(self) -> Card | None:
-        return self.started.card
+    def gpu_spec(self) -> GpuSpec | None:
+        return self.started.gpu_spec
 
     @property
     def setup(self) -> Setup:
@@ -80,13 +80,17 @@ class Result:
 
     @property
     def overhead(self) -> int:
-        if self.card is None:
+        if self.gpu_spec is None:
             return 0
-        return self.card.distributed_overhead if self.setup.world_size > 1 else self.card.overhead
+        return (
+            self.gpu_spec.distributed_overhead
+            if self.setup.world_size > 1
+            else self.gpu_spec.overhead
+        )
 
     @property
     def needs(self) -> int:
-        """The least that a card must have: the tensors at their peak, and the overhead."""
+        """The least that a GPU must have: the tensors at their peak, and the overhead."""
         return self.fullest.needed_allocated + self.overhead if self.fullest else 0
 
     @property
@@ -110,8 +114,8 @@ class Result:
         return self.capture.all(Fix)
 
     @property
-    def most(self) -> list[Most]:
-        return self.capture.all(Most)
+    def most(self) -> list[MaxFit]:
+        return self.capture.all(MaxFit)
 
     def notes(self, kind: str) -> list[Note]:
         """Each once, though every rank and process may have written it."""

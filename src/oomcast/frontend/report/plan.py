@@ -11,11 +11,11 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text as Styled
 
-from oomcast.common.capture.advice import Fix, Most, Searched
+from oomcast.common.capture.advice import Fix, MaxFit, Searched
 from oomcast.common.capture.job import Crash, Ended
 from oomcast.common.capture.memory import TensorInfo, Usage
 from oomcast.common.messages.text import Text, format_size, text
-from oomcast.frontend.plan.max_fit import cards_that_would_do
+from oomcast.frontend.plan.max_fit import gpus_that_would_do
 from oomcast.frontend.plan.verdict import Result
 from oomcast.frontend.report import plan_sentences as words
 from oomcast.frontend.report.terminal import chinese_lines, clean, console
@@ -26,7 +26,7 @@ COLOURS = {
     "oom": "bold red",
     "unknown": "bold yellow",
 }
-MARGIN, BAR, TENSORS, TAIL, CARD_ROWS, ALIKE = 9, 24, 3, 14, 8, 3
+MARGIN, BAR, TENSORS, TAIL, GPU_ROWS, ALIKE = 9, 24, 3, 14, 8, 3
 
 
 class Printer:
@@ -76,13 +76,15 @@ class Printer:
             self._peak(result, result.fullest)
         if host := words.host_memory(result):
             self._section("ram", [self._say(host)])
-        self._section("guard", [self._say(means) for means in words.guard_means(result)])
+        self._section(
+            "guard", [self._say(techniques) for techniques in words.guard_techniques(result)]
+        )
         self._section("found", self._lines(words.findings(result)))
         self._section("assumed", self._lines(words.assumptions(result)))
         self._section("covered", [self._say(*words.covered(result))])
         self._section("futile", [self._say(note.text) for note in result.notes("futile")])
         if result.notes("no-card"):
-            self._cards(result)
+            self._gpus(result)
 
     def _output(self, result: Result) -> None:
         crash, ended = result.crash, result.capture.last(Ended)
@@ -114,11 +116,13 @@ class Printer:
             phase=text(f"plan.phase_{usage.peak.phase}"),
         )
         self._section("peak", [self._say(moment, *self._reserved(result, usage)), grid])
-        passing = [tensor for tensor in usage.peak.tensors if tensor.kind != "weights"]
-        tensors = sorted(passing or usage.peak.tensors, key=lambda t: -t.size * t.count)
+        transient = [tensor for tensor in usage.peak.tensors if tensor.kind != "weights"]
+        tensors = sorted(transient or usage.peak.tensors, key=lambda t: -t.size * t.count)
         self._section("largest", [_hanging(map(_tensor, tensors[:TENSORS]))] if tensors else [])
-        if len({format_size(card.needed_allocated) for card in result.usages}) > 1:
-            fullest = sorted(result.usages, key=lambda card: -card.needed_allocated)[:CARD_ROWS]
+        if len({format_size(gpu_spec.needed_allocated) for gpu_spec in result.usages}) > 1:
+            fullest = sorted(result.usages, key=lambda gpu_spec: -gpu_spec.needed_allocated)[
+                :GPU_ROWS
+            ]
             each = (
                 f"GPU {c.gpu} {format_size(c.needed_allocated + result.overhead)}" for c in fullest
             )
@@ -134,27 +138,27 @@ class Printer:
             )
         ]
 
-    def _cards(self, result: Result) -> None:
+    def _gpus(self, result: Result) -> None:
         assert result.fullest is not None
         comfortable = result.fullest.needed_reserved + result.overhead
         grid = Table.grid(padding=(0, 2))
         sizes = itertools.groupby(
-            cards_that_would_do(result), lambda card: round(card.capacity / 2**32)
+            gpus_that_would_do(result), lambda gpu_spec: round(gpu_spec.capacity / 2**32)
         )
-        for _, group in itertools.islice(sizes, CARD_ROWS // 2):
+        for _, group in itertools.islice(sizes, GPU_ROWS // 2):
             alike = list(group)
             outlook = "plan.would_do" if alike[0].capacity >= comfortable else "plan.might_do"
-            names = ", ".join(card.name for card in alike)
+            names = ", ".join(gpu_spec.name for gpu_spec in alike)
             grid.add_row(format_size(alike[0].capacity), self._say(text(outlook)), names)
         self._section(
             "cards", [grid if grid.row_count else self._say(text("plan.no_card_would_do"))]
         )
 
-    def found(self, record: Fix | Most | Searched) -> None:
+    def found(self, record: Fix | MaxFit | Searched) -> None:
         if isinstance(record, Fix):
             self._fix(record)
-        elif isinstance(record, Most):
-            self._section("most", [self._say(*words.most_sentences(record))])
+        elif isinstance(record, MaxFit):
+            self._section("most", [self._say(*words.max_fit_sentences(record))])
         elif not self._fixes:
             self._screen.print()
             self._section("fixes", [self._say(text("fixes.none", count=record.forecasts))])
@@ -221,7 +225,7 @@ def print_result(result: Result, language: str) -> None:
     printer = Printer(language)
     printer.verdict(result)
     searched = result.capture.all(Searched)
-    records: list[Fix | Searched | Most] = [*result.fixes, *searched, *result.most]
+    records: list[Fix | Searched | MaxFit] = [*result.fixes, *searched, *result.most]
     for record in records:
         printer.found(record)
     printer.finish(result)

@@ -8,7 +8,7 @@ from typing import Any
 from oomcast.common.capture.job import HostMemory
 from oomcast.common.capture.memory import KINDS, Failure, Leak, Usage
 from oomcast.common.messages.text import Text
-from oomcast.frontend.plan.max_fit import cards_that_would_do
+from oomcast.frontend.plan.max_fit import gpus_that_would_do
 from oomcast.frontend.plan.verdict import Result
 from oomcast.frontend.report import plan_sentences
 
@@ -24,7 +24,7 @@ def to_json(result: Result, language: str = "en") -> dict[str, Any]:
         "causes": result.causes,
         "oom": result.failure and _failure(result.failure),
         "needs_bytes": result.needs or None,
-        "card": result.card,
+        "card": result.gpu_spec,
         "gpu_count": result.gpus,
         "gpus": [_usage(usage, result) for usage in result.usages],
         "leak": result.capture.last(Leak),
@@ -33,7 +33,7 @@ def to_json(result: Result, language: str = "en") -> dict[str, Any]:
         "fixes": result.fixes,
         "will_not_help": [note.text for note in result.notes("futile")],
         "most": result.most,
-        "cards_that_would_do": [card.name for card in cards_that_would_do(result)]
+        "cards_that_would_do": [gpu_spec.name for gpu_spec in gpus_that_would_do(result)]
         if result.verdict != "unknown"
         else [],
         "findings": plan_sentences.findings(result),

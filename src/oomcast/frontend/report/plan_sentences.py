@@ -5,14 +5,14 @@ from __future__ import annotations
 import shlex
 from collections.abc import Sequence
 
-from oomcast.common.capture.advice import Fix, Most, Searched
+from oomcast.common.capture.advice import Fix, MaxFit, Searched
 from oomcast.common.capture.guard import GuardEvent
 from oomcast.common.capture.memory import Failure, Leak, Usage
-from oomcast.common.catalog.gpus import Card, option_name
+from oomcast.common.catalog.gpus import GpuSpec, option_name
 from oomcast.common.messages.text import Text, text
 from oomcast.frontend.diagnosis import title
-from oomcast.frontend.plan.estimate import PASSING
-from oomcast.frontend.plan.max_fit import cards_that_would_do
+from oomcast.frontend.plan.estimate import TRANSIENT
+from oomcast.frontend.plan.max_fit import gpus_that_would_do
 from oomcast.frontend.plan.paste import exact_size
 from oomcast.frontend.plan.verdict import Result, located
 from oomcast.frontend.plan.versions import too_old
@@ -21,9 +21,9 @@ _SHOWN_VERSIONS = ("torch", "transformers")
 _ONE_PROCESS = {"data-parallel": "plan.data_parallel", "device-map": "plan.device_map"}
 
 
-def cards(result: Result) -> Text:
-    card, limit = result.card, result.started.memory_limit
-    name, size = (card.name, card.capacity) if card else ("GPU", result.room)
+def describe_gpus(result: Result) -> Text:
+    gpu_spec, limit = result.gpu_spec, result.started.memory_limit
+    name, size = (gpu_spec.name, gpu_spec.capacity) if gpu_spec else ("GPU", result.room)
     kind = "plan.cards" if result.gpus > 1 else "plan.card"
     found = text(kind, count=result.gpus, name=name, size=size)
     return text("plan.limited", cards=found, limit=limit) if limit else found
@@ -32,17 +32,19 @@ def cards(result: Result) -> Text:
 def headline(result: Result) -> Text:
     failure, total = result.failure, result.coverage.total_steps
     if result.verdict == "unknown":
-        return text("plan.unknown", cards=cards(result))
+        return text("plan.unknown", cards=describe_gpus(result))
     if result.fits:
         spare = max(result.room - result.needs, 0)
-        return text(f"plan.{result.verdict}", cards=cards(result), needs=result.needs, spare=spare)
+        return text(
+            f"plan.{result.verdict}", cards=describe_gpus(result), needs=result.needs, spare=spare
+        )
     if failure is None:
-        return text("plan.oom_guarded", cards=cards(result))
+        return text("plan.oom_guarded", cards=describe_gpus(result))
     when = text("plan.step_of" if total else "plan.step", step=failure.steps_done + 1, total=total)
     if failure.moment.phase in ("setup", "evaluation", "checkpoint"):
         when = text(f"plan.in_{failure.moment.phase}", step=failure.steps_done)
-    where = text("plan.gpu_of", gpu=failure.gpu, cards=cards(result))
-    return text("plan.oom", when=when, where=where if result.gpus > 1 else cards(result))
+    where = text("plan.gpu_of", gpu=failure.gpu, cards=describe_gpus(result))
+    return text("plan.oom", when=when, where=where if result.gpus > 1 else describe_gpus(result))
 
 
 def why(result: Result) -> list[Text]:
@@ -51,9 +53,9 @@ def why(result: Result) -> list[Text]:
     first, *others = result.causes
     found = [text("plan.sentence", words=title(first.id)), *first.evidence]
     found += _details(result, result.failure)
-    if parts := [text(f"plan.kind_{cause.id}") for cause in others if cause.id in PASSING]:
+    if parts := [text(f"plan.kind_{cause.id}") for cause in others if cause.id in TRANSIENT]:
         found.append(text("plan.large_parts", parts=parts))
-    found += [text("plan.also", cause=title(c.id)) for c in others if c.id not in PASSING]
+    found += [text("plan.also", cause=title(c.id)) for c in others if c.id not in TRANSIENT]
     return found
 
 
@@ -111,8 +113,8 @@ def _used(result: Result) -> list[Usage]:
 
 def assumptions(result: Result) -> list[Text]:
     notes = [located(note) for kind in ("no-card", "assumption") for note in result.notes(kind)]
-    if result.card and not result.card.measured:
-        notes.append(text("plan.card_not_measured", card=result.card.name))
+    if result.gpu_spec and not result.gpu_spec.measured:
+        notes.append(text("plan.card_not_measured", card=result.gpu_spec.name))
     ran = as_it_ran(result)
     return [text("plan.ran_as", parts=ran), *notes] if ran else notes
 
@@ -169,7 +171,7 @@ def host_memory(result: Result) -> Text | None:
     return text("plan.host", stages=stages)
 
 
-def guard_means(result: Result) -> list[Text]:
+def guard_techniques(result: Result) -> list[Text]:
     """What `oomcast run` would have to do: the first event of each kind."""
     first = {event.kind: event.text for event in reversed(result.capture.all(GuardEvent))}
     return [words for words in reversed(first.values()) if words not in result.reasons]
@@ -183,7 +185,7 @@ def fix_summary(fix: Fix) -> Text:
     return text("fixes.summary", needs=fix.needs, speed=speed, same=same)
 
 
-def most_sentences(most: Most) -> list[Text]:
+def max_fit_sentences(most: MaxFit) -> list[Text]:
     name = f"plan.most_{most.what}" + ("_none" if most.value is None else "")
     unanswered = most.value is None and most.note is not None
     found = [] if unanswered else [text(name, value=most.value, needs=most.needs)]
@@ -201,8 +203,8 @@ def next_command(result: Result) -> tuple[Text, str]:
         if result.crash is not None and result.crash.ours:
             return text("plan.next_report"), "oomcast env"
         return text("plan.next_mend"), _plan(result, ["--show-output"])
-    if result.notes("no-card") and (found := cards_that_would_do(result)):
-        return text("plan.next_card"), _plan(result, card=found[0])
+    if result.notes("no-card") and (found := gpus_that_would_do(result)):
+        return text("plan.next_card"), _plan(result, gpu_spec=found[0])
     if result.fixes:
         if command := result.fixes[0].command:
             return text("plan.next_fixed"), shlex.join(command)
@@ -221,11 +223,11 @@ def next_command(result: Result) -> tuple[Text, str]:
 
 
 def _plan(
-    result: Result, more: Sequence[str] = (), card: Card | None = None, changes: bool = True
+    result: Result, more: Sequence[str] = (), gpu_spec: GpuSpec | None = None, changes: bool = True
 ) -> str:
     started, asked, words = result.started, result.asked, ["oomcast", "plan"]
-    if card := card or started.card:
-        words += ["--gpu", option_name(card, started.gpus)]
+    if gpu_spec := gpu_spec or started.gpu_spec:
+        words += ["--gpu", option_name(gpu_spec, started.gpus)]
     if started.memory_limit:
         words += ["--memory-limit", exact_size(started.memory_limit)]
     for key, value in asked.changes.items() if changes else ():

@@ -17,9 +17,9 @@ from oomcast.common.messages.text import Text, text
 from oomcast.frontend.diagnosis import diagnose_run, title
 from oomcast.frontend.report.terminal import clean
 
-MEANS = ("chunked", "split", "cached", "fused", "recompute", "offload", "evaluation", "host")
+TECHNIQUES = ("chunked", "split", "cached", "fused", "recompute", "offload", "evaluation", "host")
 _PER_RANK = ("redo", "skipped", "fault")  # the rest is said once for all ranks
-_MOST_ROWS, _MOST_EVENTS = 8, 100
+_MAX_ROWS, _MAX_EVENTS = 8, 100
 
 
 class Follower:
@@ -73,16 +73,16 @@ def counts(capture: Capture) -> dict[str, int]:
     found: collections.Counter[str] = collections.Counter()
     for totals in {totals.rank: totals for totals in capture.all(GuardTotals)}.values():
         for name, count in totals.counts.items():
-            found[name] = max(found[name], count) if name in MEANS else found[name] + count
+            found[name] = max(found[name], count) if name in TECHNIQUES else found[name] + count
     return dict(found)
 
 
 def blamed_rows(capture: Capture) -> list[int]:
     named = [row for event in _events(capture, "stopped") for row in event.rows]
     failure = _failure(capture)
-    passing = failure and failure.moment.phase in ("forward", "backward", "evaluation")
+    transient = failure and failure.moment.phase in ("forward", "backward", "evaluation")
     return named or (
-        failure.moment.batch.rows if failure and passing and failure.moment.batch else []
+        failure.moment.batch.rows if failure and transient and failure.moment.batch else []
     )
 
 
@@ -105,7 +105,7 @@ def sections(capture: Capture) -> Iterator[tuple[Text, list[Text]]]:
     """The summary under its headline, and all that was said on the way."""
     said = [growth.text for growth in capture.all(Growth)]
     said += [event.text for event in capture.all(GuardEvent)]
-    once = list({str(message): message for message in said}.values())[:_MOST_EVENTS]
+    once = list({str(message): message for message in said}.values())[:_MAX_EVENTS]
     for name, lines in (("summary", summary(capture)[1:]), ("events", once)):
         if lines:
             yield text(f"run.section_{name}"), lines
@@ -142,7 +142,7 @@ def _diagnosis(capture: Capture) -> list[Text]:
     if stops := _events(capture, "stopped"):
         lines.append(stops[0].text)
     elif (rows := blamed_rows(capture)) and failure.moment.batch:
-        lines.append(text("run.blame", rows=rows[:_MOST_ROWS], length=failure.moment.batch.length))
+        lines.append(text("run.blame", rows=rows[:_MAX_ROWS], length=failure.moment.batch.length))
     return [*lines, *(event.text for event in _events(capture, "saved")[:1])]
 
 
@@ -152,13 +152,13 @@ def _help_given(capture: Capture) -> list[Text]:
         return [event.text for event in _events(capture, "aside")[:1]]
     if not capture.all(GuardTotals):
         return [text("run.unguarded")] if _steps(capture) or ran_out(capture) else []
-    names = [(text(f"guard.name_{name}"), used[name]) for name in MEANS if used.get(name)]
-    if means := [text("run.count", name=name, count=count) for name, count in names]:
-        lines.append(text("run.means", means=means))
+    names = [(text(f"guard.name_{name}"), used[name]) for name in TECHNIQUES if used.get(name)]
+    if techniques := [text("run.count", name=name, count=count) for name, count in names]:
+        lines.append(text("run.means", means=techniques))
     if used.get("redo"):
         lines.append(text("run.redone", count=used["redo"]))
     if skips := _events(capture, "skipped"):
-        rows = [row for event in skips for row in event.rows][:_MOST_ROWS]
+        rows = [row for event in skips for row in event.rows][:_MAX_ROWS]
         lines.append(text("run.skipped", count=len(skips), rows=rows or "?"))
     return lines or ([] if exit_code(capture) else [text("run.unneeded")])
 
@@ -167,7 +167,7 @@ def next_step(capture: Capture) -> tuple[Text, str] | None:
     started = capture.last(Started)
     if ran_out(capture) and started:
         words = ["oomcast", "plan"]
-        words += ["--gpu", option_name(started.card)] if started.card else []
+        words += ["--gpu", option_name(started.gpu_spec)] if started.gpu_spec else []
         words += ["--memory-limit", _size(started.memory_limit)] if started.memory_limit else []
         return text("run.next_plan"), shlex.join([*words, "--", *started.command])
     if capture.path and capture.all(Step):
@@ -197,7 +197,7 @@ def to_json(capture: Capture) -> dict[str, Any]:
         "oom": oom,
         "cause": causes[0].id if causes else None,
         "causes": causes,
-        "means": {name: count for name, count in counts(capture).items() if name in MEANS},
+        "means": {name: count for name, count in counts(capture).items() if name in TECHNIQUES},
         "redos": counts(capture).get("redo", 0),
         "skipped_rows": [row for event in _events(capture, "skipped") for row in event.rows],
         "growth": capture.all(Growth),

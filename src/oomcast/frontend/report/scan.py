@@ -67,10 +67,10 @@ def _rows(message: str, rows: Rows, **values: Any) -> list[Text | str]:
 
 
 def _histogram(result: Scan) -> list[Text | str]:
-    most = max(bin.rows for bin in result.histogram)
+    highest = max(bin.rows for bin in result.histogram)
     width = len(f"{result.histogram[-1].high:,}")
     lines: list[Text | str] = [
-        f"≤ {bin.high:>{width},}  {'█' * -(-BAR * bin.rows // most):<{BAR}}  {bin.rows:,}"
+        f"≤ {bin.high:>{width},}  {'█' * -(-BAR * bin.rows // highest):<{BAR}}  {bin.rows:,}"
         for bin in result.histogram
     ]
     if result.media_tokens:

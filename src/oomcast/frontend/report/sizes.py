@@ -12,7 +12,7 @@ SMALLEST = 2**20
 
 
 def parse_size(size: str | int) -> int:
-    """`24GiB`, `24G` or a number of bytes. GB means 2**30, as it does on a card's box."""
+    """`24GiB`, `24G` or a number of bytes. GB means 2**30, as it does on a GPU's box."""
     match = _SIZE.fullmatch(str(size).strip())
     if match is None:
         raise InputError(text("cli.size", value=str(size)))

@@ -22,18 +22,18 @@ def to_snapshot(result: Result) -> bytes:
     timelines = {line.gpu: line for line in result.capture.all(Timeline) if line.phases}
     if not timelines:
         raise InputError(text("report.no_timeline"))
-    cards = [_Card(gpu) for gpu in range(max(timelines) + 1)]
+    traces = [_GpuTrace(gpu) for gpu in range(max(timelines) + 1)]
     limits = {usage.gpu: usage.limit for usage in result.usages}
     for gpu, timeline in timelines.items():
-        cards[gpu].play(timeline, limits.get(gpu, 0))
+        traces[gpu].play(timeline, limits.get(gpu, 0))
     snapshot = {
-        "segments": [segment for card in cards for segment in card.segments()],
-        "device_traces": [card.trace for card in cards],
+        "segments": [segment for gpu_trace in traces for segment in gpu_trace.segments()],
+        "device_traces": [gpu_trace.trace for gpu_trace in traces],
     }
     return pickle.dumps(snapshot, protocol=4)
 
 
-class _Card:
+class _GpuTrace:
     """Each kind is a stack of blocks, and each block has a segment to itself."""
 
     def __init__(self, gpu: int) -> None:

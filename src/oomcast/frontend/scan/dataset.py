@@ -85,8 +85,8 @@ def _check(model: str, options: Options) -> None:
     if options.media_dir is not None and not os.path.isdir(options.media_dir):
         raise InputError(text("scan.no_folder", path=str(options.media_dir)))
     if options.gpu is not None:
-        card, count = parse_gpu(options.gpu)
-        _recipe(model, options).command(card, count or 1)
+        gpu_spec, count = parse_gpu(options.gpu)
+        _recipe(model, options).command(gpu_spec, count or 1)
     if options.output is not None:
         files.check_new(Path(options.output))
 

@@ -1,4 +1,4 @@
-"""The longest row that a card can train on, found by forecasting the built-in recipe."""
+"""The longest row that a GPU can train on, found by forecasting the built-in recipe."""
 
 from __future__ import annotations
 
@@ -22,10 +22,12 @@ def fit(gpu: str, recipe: Recipe, rows: Longest, lengths: Summary, listener: Lis
     if result.verdict == "oom":
         result = forecast(lengths.median, "length")
         limit = int(result.most[0].value or 0) if result.most else 0
-    card = result.card.name if result.card else gpu
+    gpu_name = result.gpu_spec.name if result.gpu_spec else gpu
     job = shlex.join(["oomcast", "plan", "--gpu", gpu, *recipe.words()])
     if result.verdict == "unknown":
-        return Fit(card, job, None, result.reasons)
+        return Fit(gpu_name, job, None, result.reasons)
     if result.most and result.most[0].note:
-        return Fit(card, job, None, [result.most[0].note, text("scan.fit_stopped", length=limit)])
-    return Fit(card, job, rows.above(limit))
+        return Fit(
+            gpu_name, job, None, [result.most[0].note, text("scan.fit_stopped", length=limit)]
+        )
+    return Fit(gpu_name, job, rows.above(limit))

@@ -13,7 +13,7 @@ from oomcast.recipes.scan.media import Expansion
 from oomcast.recipes.scan.protocol import Measure, Reply, RowError, Sample, Settings
 
 _SLICE = 512
-_MOST_ASSUMPTIONS = 20
+_MAX_ASSUMPTIONS = 20
 # A sample's texts, whether the tokenizer adds its special tokens, and what media will add.
 Rendered = tuple[list[str], bool, int]
 
@@ -45,7 +45,7 @@ class Meter:
             raise InputError(text(name, model=model, reason=reason)) from error
 
     def _assume(self, assumption: Text) -> None:
-        if len(self._assumptions) < _MOST_ASSUMPTIONS and assumption not in self._assumptions:
+        if len(self._assumptions) < _MAX_ASSUMPTIONS and assumption not in self._assumptions:
             self._assumptions.append(assumption)
 
     @functools.cached_property

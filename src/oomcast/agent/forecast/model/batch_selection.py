@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Generic, Protocol, TypeVar
 
 from oomcast.agent.forecast.model.signature import Point, Signature
-from oomcast.agent.forecast.model.template_store import ALIGNMENT, Library, Role
+from oomcast.agent.forecast.model.template_store import ALIGNMENT, Role, TemplateStore
 
 
 class Described(Protocol):
@@ -16,12 +16,12 @@ class Described(Protocol):
 B = TypeVar("B", bound=Described)
 
 
-class Planner(Generic[B]):
+class BatchSelector(Generic[B]):
     """A thorough one wants every batch predicted exactly; otherwise an upper bound will do."""
 
-    def __init__(self, library: Library) -> None:
+    def __init__(self, store: TemplateStore) -> None:
         self.thorough = True
-        self._library = library
+        self._store = store
         self._wanted: dict[Role, dict[Point, B]] = {}
         self._demanded: dict[Role, B] = {}
 
@@ -30,8 +30,8 @@ class Planner(Generic[B]):
 
     def knows(self, role: Role, batch: Described) -> bool:
         point = self._point(batch)
-        return self._library.covers(role, point) or (
-            not self.thorough and self._library.bounds(role, point)
+        return self._store.covers(role, point) or (
+            not self.thorough and self._store.bounds(role, point)
         )
 
     def consider(self, role: Role, batch: B) -> None:
@@ -40,7 +40,7 @@ class Planner(Generic[B]):
 
     def demand(self, role: Role, batch: B) -> None:
         """This one decides the verdict, so it is executed whatever is known."""
-        if self._library.executed(role, self._point(batch)) is None:
+        if self._store.executed(role, self._point(batch)) is None:
             self._demanded[role] = batch
 
     def review(self) -> None:
@@ -50,7 +50,7 @@ class Planner(Generic[B]):
             for batch in batches.values():
                 self.consider(role, batch)
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self._wanted, self._demanded = {}, {}
 
     def choose(self, role: Role) -> B | None:
@@ -60,16 +60,16 @@ class Planner(Generic[B]):
         if not (wanted := self._wanted.get(role)):
             return None
         points = sorted(wanted, key=lambda point: point[:3])
-        if unbounded := [point for point in points if not self._library.bounds(role, point)]:
+        if unbounded := [point for point in points if not self._store.bounds(role, point)]:
             return wanted.pop(unbounded[-1])
         kin = [point for point in points if _kind(point) == _kind(points[-1])]
-        extent = self._library.extent(role, kin[-1])
+        extent = self._store.extent(role, kin[-1])
         if not extent or kin[-1][:3] > extent[-1][:3]:
             return wanted.pop(kin[-1])
         return wanted.pop(kin[0] if kin[0][:3] < extent[0][:3] else kin[len(kin) // 2])
 
     def _point(self, batch: Described) -> Point:
-        return self._library.point(batch.signature, batch.counts)
+        return self._store.point(batch.signature, batch.counts)
 
 
 def _kind(point: Point) -> tuple[object, bool]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 Vector = tuple[int, ...]
 Monomial = tuple[int, int]  # indices of its two factors among the values; the last value is 1
-MOST_COMBINATIONS = 3000
+MAX_COMBINATIONS = 3000
 
 
 class Polynomial(NamedTuple):
@@ -52,7 +52,7 @@ class Fitter:
     def _search(self, sizes: Vector) -> Polynomial | None:
         for count in range(1, min(4, max(len(sizes), 2))):
             combinations = itertools.combinations(self._monomials, count)
-            for monomials in itertools.islice(combinations, MOST_COMBINATIONS):
+            for monomials in itertools.islice(combinations, MAX_COMBINATIONS):
                 if found := self._solve(monomials, sizes):
                     return found
         return None

@@ -10,17 +10,17 @@ from typing import NamedTuple
 
 from oomcast.agent.forecast.model.fitting import Fitter, Vector
 from oomcast.agent.forecast.model.signature import Point
-from oomcast.agent.forecast.model.trace import Program, Reach
-from oomcast.agent.forecast.replay.compiled_trace import Sizes, Tape
+from oomcast.agent.forecast.model.trace import AllocationTrace, CrossSpanEvent
+from oomcast.agent.forecast.replay.compiled_trace import CompiledTrace, Sizes
 
-FEWEST_SAMPLES = 3
+MIN_SAMPLES = 3
 NEGLIGIBLE = 2**20  # bytes that all the sizes without a formula may be overestimated by, together
 Rule = Callable[[Vector], int]
 
 
 class Sample(NamedTuple):
     point: Point
-    program: Program
+    trace: AllocationTrace
 
 
 class Column(NamedTuple):
@@ -32,10 +32,10 @@ class Column(NamedTuple):
 
 
 class Template:
-    def __init__(self, samples: Sequence[Sample], reaches: Iterable[Reach]) -> None:
+    def __init__(self, samples: Sequence[Sample], cross_events: Iterable[CrossSpanEvent]) -> None:
         self._samples = samples
-        self._reaches = reaches
-        self.program = samples[-1].program
+        self._reaches = cross_events
+        self.trace = samples[-1].trace
         self._position = {sample.point: index for index, sample in enumerate(samples)}
         self._slack: dict[tuple[Point, Point], int] = {}
         numbered: dict[tuple[object, ...], int] = {}
@@ -49,8 +49,8 @@ class Template:
             self._slots.append(number)
 
     @functools.cached_property
-    def tape(self) -> Tape:
-        return Tape(self.program, self._slots, self._reaches)
+    def compiled(self) -> CompiledTrace:
+        return CompiledTrace(self.trace, self._slots, self._reaches)
 
     def expand(self, sizes: Sizes) -> list[int]:
         """From sizes by column to sizes by slot."""
@@ -61,7 +61,7 @@ class Template:
         return array("q", [column.sizes[index] for column in self._columns])
 
     def predicts(self, point: Point) -> bool:
-        return len(self._samples) >= FEWEST_SAMPLES and self._fitter.spans(point.values)
+        return len(self._samples) >= MIN_SAMPLES and self._fitter.spans(point.values)
 
     def is_exact_between(self, below: Point, above: Point) -> bool:
         if (below, above) not in self._slack:
@@ -84,8 +84,8 @@ class Template:
         return array("q", sizes)
 
     def _read_columns(self) -> Iterable[Column]:
-        programs = [sample.program for sample in self._samples]
-        for allocations in zip(*(program.allocations for program in programs), strict=True):
+        traces = [sample.trace for sample in self._samples]
+        for allocations in zip(*(trace.allocations for trace in traces), strict=True):
             sizes = tuple([allocation.size for allocation in allocations])
             if formula := allocations[0].formula:
                 arguments = (a.formula[1] for a in allocations if a.formula)

@@ -1,7 +1,7 @@
 """Steers a dry run: decides which of the job's steps execute, and replays all of them.
 
 The job's own loop always runs, so its epochs, counters and conditions are true. Where a template
-already tells what an expensive call would allocate, that call is imitated instead.
+already tells what an expensive call would allocate, that call is skipped instead.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from oomcast.agent.forecast.record import (
     trainer,
     updates,
 )
-from oomcast.agent.forecast.record.scheduler import Pilot
-from oomcast.agent.forecast.record.spans import Session
+from oomcast.agent.forecast.record.scheduler import MicroBatchScheduler
+from oomcast.agent.forecast.record.spans import SpanRecorder
 from oomcast.agent.observe.steps import tracker
 from oomcast.agent.virtual_gpu.journal import Journal
 from oomcast.common.capture.file import Writer
@@ -24,14 +24,14 @@ from oomcast.common.capture.request import Request
 
 
 def install(request: Request, journal: Journal, writer: Writer) -> None:
-    session = Session(request, journal, tracker())
-    pilot, inference = Pilot(session), no_grad_calls.Calls(session)
-    end = controller.Ending(pilot, writer)
-    tracker().listeners += [session, pilot]
-    prefetch.install(session)
+    recorder = SpanRecorder(request, journal, tracker())
+    scheduler, inference = MicroBatchScheduler(recorder), no_grad_calls.NoGradCalls(recorder)
+    end = controller.ReplayController(scheduler, writer)
+    tracker().listeners += [recorder, scheduler]
+    prefetch.install(recorder)
     other_ranks.install()
-    updates.install(pilot)
+    updates.install(scheduler)
     inference.install()
-    plain_loop.Loop(pilot, inference, end).install()
-    trainer.Trainers(pilot, inference, end).install()
+    plain_loop.PlainLoop(scheduler, inference, end).install()
+    trainer.Trainers(scheduler, inference, end).install()
     end.install()

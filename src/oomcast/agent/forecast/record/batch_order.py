@@ -6,27 +6,27 @@ from typing import Any
 
 import torch
 
-from oomcast.agent.forecast.record.prefetch import Window
-from oomcast.agent.forecast.record.scheduler import Pilot
+from oomcast.agent.forecast.record.prefetch import Prefetcher
+from oomcast.agent.forecast.record.scheduler import MicroBatchScheduler
 
 # These shuffle by a seed of their own, or not at all.
 SELF_CONTAINED = ("SequentialSampler", "DistributedSampler", "SeedableRandomSampler")
 SHUFFLERS = ("RandomSampler", "GroupedSampler")
 
 
-class Order:
-    def __init__(self, pilot: Pilot) -> None:
+class BatchOrder:
+    def __init__(self, scheduler: MicroBatchScheduler) -> None:
         self.known = True
         self.shuffles = False  # by the host's own generator
-        self._session = pilot.session
+        self._recorder = scheduler.recorder
         self._chance_seed = torch.initial_seed()
-        pilot.on_window = self._epoch_began
+        scheduler.on_prefetcher = self._epoch_began
 
-    def _epoch_began(self, window: Window) -> None:
-        if any(map(_draws_from_torch, window.samplers)):
+    def _epoch_began(self, prefetcher: Prefetcher) -> None:
+        if any(map(_draws_from_torch, prefetcher.samplers)):
             self.shuffles = True
             seeded = torch.initial_seed() != self._chance_seed
-            self.known &= seeded and not self._session.skipped_randomness
+            self.known &= seeded and not self._recorder.skipped_randomness
 
 
 def _draws_from_torch(sampler: Any) -> bool:

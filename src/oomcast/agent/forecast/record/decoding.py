@@ -17,7 +17,7 @@ WORTHWHILE = 32  # tokens
 Sizes = dict[tuple[int, Any], tuple[int, ...]]
 
 
-class Decoding:
+class DecodingShortcut:
     """One call of `generate`."""
 
     def __init__(self) -> None:
@@ -25,7 +25,7 @@ class Decoding:
         self.hurried = False
         self._sizes: list[Sizes] = []  # of the cache, after each executed token
         self._skipped = 0
-        self._last: Any = None  # the kind of output, its logits' layout and card, and the rest
+        self._last: Any = None  # the kind of output, its logits' layout and GPU, and the rest
 
     def forward(self, original: Any, model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         cache = kwargs.get("past_key_values")

@@ -7,7 +7,7 @@ import gc
 import torch
 
 from oomcast.agent.forecast.record import owners
-from oomcast.agent.forecast.record.spans import Session
+from oomcast.agent.forecast.record.spans import SpanRecorder
 from oomcast.agent.forecast.replay.breakdown import describe
 from oomcast.agent.forecast.replay.summary import SLIGHT_LEAK, Suspect
 from oomcast.agent.observe import holders
@@ -15,47 +15,49 @@ from oomcast.agent.virtual_gpu.journal import Allocation
 from oomcast.agent.virtual_gpu.tensor import storage_info
 
 
-class Leaks:
-    def __init__(self, session: Session) -> None:
+class LeakDetector:
+    def __init__(self, recorder: SpanRecorder) -> None:
         self.suspects: list[Suspect] = []  # growing now
         self.earlier: list[Suspect] = []  # the last that were, though they may have been cleared
-        self._recorder = session.recorder
+        self._builder = recorder.builder
         self._piles: list[int] = []
         self._found: dict[int, Suspect] = {}
         self._version = -1
 
     def look(self) -> None:
-        recorder = self._recorder
-        if self._version == recorder.version:
+        builder = self._builder
+        if self._version == builder.version:
             return
-        self._version = recorder.version
-        growing = self._material(recorder.growing())
-        for key in {recorder.queues[key][-1].gpu: key for key in growing}.values():
+        self._version = builder.version
+        growing = self._material(builder.growing())
+        for key in {builder.queues[key][-1].gpu: key for key in growing}.values():
             if key not in self._found:
                 self._found[key] = self._examine(key)
-        growing = [key for key in growing if key not in recorder.bounded]
+        growing = [key for key in growing if key not in builder.bounded]
         self.suspects = [self._found[key] for key in reversed(growing) if key in self._found]
         self.earlier = self.suspects or self.earlier
         self._piles = self._piles or growing[-1:]
 
     def starved(self) -> bool:
         """A pile that is cleared now and then needs a real member, or the clearing is unseen."""
-        return any(not self._recorder.queues[key] for key in self._piles)
+        return any(not self._builder.queues[key] for key in self._piles)
 
     def _material(self, keys: list[int]) -> list[int]:
         """From small to large, if together they amount to something."""
-        sizes = {key: self._recorder.queues[key][-1].size for key in keys}
+        sizes = {key: self._builder.queues[key][-1].size for key in keys}
         return sorted(keys, key=sizes.__getitem__) if sum(sizes.values()) >= SLIGHT_LEAK else []
 
     def _examine(self, key: int) -> Suspect:
-        queue = self._recorder.queues[key]
+        queue = self._builder.queues[key]
         holder = holders.holder_of(_tensors_on(queue[1]))
         if holder and holder.capacity:
-            self._recorder.bound(key, holder.capacity + 1)
+            self._builder.bound(key, holder.capacity + 1)
         tensor = describe(queue[-1], owners.kind_of)
         return Suspect(queue[-1].gpu, tensor, holder.name if holder else None)
 
 
 def _tensors_on(allocation: Allocation) -> list[object]:
     tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor)
-    return [t for t in tensors if (tag := storage_info.tag_of(t)) and tag.allocation is allocation]
+    return [
+        t for t in tensors if (info := storage_info.info_of(t)) and info.allocation is allocation
+    ]

@@ -11,11 +11,11 @@ from typing import Any
 
 from oomcast.agent import patching
 from oomcast.agent.forecast.model.template_store import Role
-from oomcast.agent.forecast.record.decoding import Decoding
-from oomcast.agent.forecast.record.outputs import Outputs
-from oomcast.agent.forecast.record.spans import Piece, Session
-from oomcast.agent.forecast.record.tensors import PLAIN, describe_on_card, tensors_of
-from oomcast.agent.observe.batches import Fetched
+from oomcast.agent.forecast.record.decoding import DecodingShortcut
+from oomcast.agent.forecast.record.outputs import OutputStubs
+from oomcast.agent.forecast.record.spans import Span, SpanRecorder
+from oomcast.agent.forecast.record.tensors import PLAIN, describe_on_gpu, tensors_of
+from oomcast.agent.observe.batches import BatchInfo
 
 SLOW_SHARE = 0.03  # of the time budget: a call this slow is executed only for heavier batches
 LIMITS = ("max_length", "max_new_tokens", "num_beams", "num_return_sequences")
@@ -28,12 +28,12 @@ def _limits(model: Any, kwargs: dict[str, Any]) -> str:
     return repr([getattr(config, name, None) for name in LIMITS])
 
 
-class Calls:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._outputs: dict[Role, Outputs] = collections.defaultdict(Outputs)
+class NoGradCalls:
+    def __init__(self, recorder: SpanRecorder) -> None:
+        self._recorder = recorder
+        self._outputs: dict[Role, OutputStubs] = collections.defaultdict(OutputStubs)
         self._seconds: dict[Role, float] = {}
-        self.decoding: Decoding | None = None
+        self.decoding: DecodingShortcut | None = None
 
     def install(self) -> None:
         @patching.when_imported("transformers.generation.utils")
@@ -45,63 +45,63 @@ class Calls:
             patching.wrap(module.MaxLengthCriteria, "__call__")(self._check_length)
 
     def _check_length(self, original: Any, limit: Any, ids: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.decoding and self._session.may_skip:
+        if self.decoding and self._recorder.may_skip:
             self.decoding.left = limit.max_length - ids.shape[-1]
         return original(limit, ids, *args, **kwargs)
 
     def _generate(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        self._session.covered.add("generation")
-        outer, self.decoding = self.decoding, Decoding()
+        self._recorder.covered.add("generation")
+        outer, self.decoding = self.decoding, DecodingShortcut()
         try:
             return self.call(
                 ("generate", id(model), _limits(model, kwargs)), original, model, args, kwargs
             )
         finally:
-            self._session.hurried_decoding |= self.decoding.hurried
+            self._recorder.hurried_decoding |= self.decoding.hurried
             self.decoding = outer
 
     def call(
         self, name: Role, original: Any, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        session = self._session
-        if session.piece or any(kwargs.get(key) is not None for key in STATEFUL):
+        recorder = self._recorder
+        if recorder.span or any(kwargs.get(key) is not None for key in STATEFUL):
             return original(owner, *args, **kwargs)
         inputs: dict[Any, Any] = dict(enumerate(args)) | kwargs
         role = (name, *(item for item in inputs.items() if isinstance(item[1], PLAIN)))
         arguments, own = tensors_of(inputs), self._describe(inputs)
-        index = session.script.batches.add(own.signature, own.counts, own.longest_first())
-        imitate = self._outputs[role].imitation(arguments) if self._knows(role, own) else None
-        if imitate:
-            with session.within(piece := Piece(role, None, index)):
-                result = imitate(piece)
+        index = recorder.schedule.batches.add(own.signature, own.counts, own.longest_first())
+        stub = self._outputs[role].make_stub(arguments) if self._knows(role, own) else None
+        if stub:
+            with recorder.within(span := Span(role, None, index)):
+                result = stub(span)
         else:
             # Alone, a first call that left a workspace behind would pass for the usual thing.
-            piece = Piece(role, own, index, kept=True, sample=role in self._seconds)
-            with session.within(piece):
+            span = Span(role, own, index, kept=True, sample=role in self._seconds)
+            with recorder.within(span):
                 began = time.monotonic()
                 result = original(owner, *args, **kwargs)
                 self._seconds[role] = time.monotonic() - began
-                self._outputs[role].learn(arguments, result, piece)
-        if session.activity != "training":
-            session.close_stage()
+                self._outputs[role].add_sample(arguments, result, span)
+        if recorder.activity != "training":
+            recorder.close_stage()
         return result
 
-    def _describe(self, inputs: dict[Any, Any]) -> Fetched:
-        with self._session.aside():
+    def _describe(self, inputs: dict[Any, Any]) -> BatchInfo:
+        with self._recorder.aside():
             batch = next((value for value in inputs.values() if hasattr(value, "keys")), None)
             alone = batch is not None and len(tensors_of(batch)) == len(tensors_of(inputs))
-            own = describe_on_card(batch if alone else inputs)
-        latest = self._session.tracker.latest
+            own = describe_on_gpu(batch if alone else inputs)
+        latest = self._recorder.tracker.latest
         if latest and latest.signature[1:3] == own.signature[1:3]:
             own.rows, own.row_lengths = latest.rows, latest.row_lengths
         return own
 
-    def _knows(self, role: Role, own: Fetched) -> bool:
-        session = self._session
-        if not session.may_skip or session.disagreements[role] > 1:
+    def _knows(self, role: Role, own: BatchInfo) -> bool:
+        recorder = self._recorder
+        if not recorder.may_skip or recorder.disagreements[role] > 1:
             return False
-        point = session.library.point(own.signature, own.counts)
-        slow = self._seconds.get(role, 0) > SLOW_SHARE * session.request.time_budget
-        return session.library.covers(role, point) or (
-            (slow or not session.thorough) and session.library.bounds(role, point)
+        point = recorder.store.point(own.signature, own.counts)
+        slow = self._seconds.get(role, 0) > SLOW_SHARE * recorder.request.time_budget
+        return recorder.store.covers(role, point) or (
+            (slow or not recorder.thorough) and recorder.store.bounds(role, point)
         )

@@ -11,10 +11,10 @@ import torch
 
 from oomcast.agent import patching
 
-MOST_RANKS = 16
+MAX_RANKS = 16
 
 
-class Rows(list[Any]):
+class RankRows(list[Any]):
     peers: list[list[Any]]
 
 
@@ -46,7 +46,7 @@ def _by_rank(original: Any, batcher: Any) -> Any:
     sampler = batcher.sampler
     if not isinstance(sampler, torch.utils.data.DistributedSampler) or sampler.rank:
         return original(batcher)
-    ranks = range(1, min(sampler.num_replicas, MOST_RANKS))
+    ranks = range(1, min(sampler.num_replicas, MAX_RANKS))
     others = [original(_with(batcher, sampler=_with(sampler, rank=rank))) for rank in ranks]
     return _together(original(batcher), others)
 
@@ -54,7 +54,7 @@ def _by_rank(original: Any, batcher: Any) -> Any:
 def _by_process(original: Any, shard: Any) -> Any:
     if shard.num_processes == 1 or shard.process_index:
         return original(shard)
-    branches = itertools.tee(shard.batch_sampler, min(shard.num_processes, MOST_RANKS))
+    branches = itertools.tee(shard.batch_sampler, min(shard.num_processes, MAX_RANKS))
     own, *others = (
         original(_with(shard, process_index=rank, batch_sampler=_Branch(shard.batch_sampler, b)))
         for rank, b in enumerate(branches)
@@ -68,8 +68,8 @@ def _with(value: Any, **changes: Any) -> Any:
     return changed
 
 
-def _together(own: Iterable[Any], others: list[Iterator[Any]]) -> Iterator[Rows]:
+def _together(own: Iterable[Any], others: list[Iterator[Any]]) -> Iterator[RankRows]:
     for batch in own:
-        rows = Rows(batch)
+        rows = RankRows(batch)
         rows.peers = [next(other, batch) for other in others]
         yield rows

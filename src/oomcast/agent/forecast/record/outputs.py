@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from oomcast.agent.forecast.model.fitting import Fitter, Vector
-from oomcast.agent.forecast.model.template import FEWEST_SAMPLES
-from oomcast.agent.forecast.model.trace import Program
-from oomcast.agent.forecast.record.spans import Piece
+from oomcast.agent.forecast.model.template import MIN_SAMPLES
+from oomcast.agent.forecast.model.trace import AllocationTrace
+from oomcast.agent.forecast.record.spans import Span
 from oomcast.agent.forecast.record.tensors import OpaqueError, rebuild
 from oomcast.agent.virtual_gpu.tensor import storage_info
 from oomcast.agent.virtual_gpu.thread_state import HOST
 
-MOST_SAMPLES = 64
+MAX_SAMPLES = 64
 
 
 @dataclass
@@ -29,17 +29,17 @@ class _Blank:
     trust: int
     requires_grad: bool
     argument: int | None  # it is this argument, handed back
-    key: int | None = None  # as a survivor of its piece
+    key: int | None = None  # as a survivor of its span
 
 
-class Outputs:
+class OutputStubs:
     def __init__(self) -> None:
         self._outline: Any = None
         self._form: Any = None
         self._samples: dict[Vector, Vector] = {}
         self._fitter: Fitter | None = None
 
-    def learn(self, arguments: list[Any], result: Any, piece: Piece) -> None:
+    def add_sample(self, arguments: list[Any], result: Any, span: Span) -> None:
         dimensions: list[int] = []
         blanks: list[tuple[_Blank, Any]] = []
         try:
@@ -53,23 +53,23 @@ class Outputs:
         if form != self._form:
             self._samples.clear()
         self._outline, self._form = outline, form
-        if len(self._samples) < MOST_SAMPLES:
+        if len(self._samples) < MAX_SAMPLES:
             self._samples[_dimensions(arguments)], self._fitter = tuple(dimensions), None
 
-        def note_keys(program: Program) -> None:
-            keys = {program.allocations[slot]: key for slot, key in program.survivors}
+        def note_keys(trace: AllocationTrace) -> None:
+            keys = {trace.allocations[slot]: key for slot, key in trace.survivors}
             for blank, allocation in blanks:
                 blank.key = keys.pop(allocation, None)
 
-        piece.on_recorded.append(note_keys)
+        span.on_recorded.append(note_keys)
 
-    def imitation(self, arguments: list[Any]) -> Callable[[Piece], Any] | None:
+    def make_stub(self, arguments: list[Any]) -> Callable[[Span], Any] | None:
         """None unless the shapes that these arguments would give are known."""
         dimensions = self._predict(arguments)
         if dimensions is None:
             return None
-        return lambda piece: rebuild(
-            self._outline, lambda blank: _fill(blank, arguments, dimensions, piece), _Blank
+        return lambda span: rebuild(
+            self._outline, lambda blank: _fill(blank, arguments, dimensions, span), _Blank
         )
 
     def _predict(self, arguments: list[Any]) -> Vector | None:
@@ -79,7 +79,7 @@ class Outputs:
         if values in self._samples or not any(results):
             return self._samples.get(values, ())
         self._fitter = fitter = self._fitter or Fitter(list(self._samples))
-        if len(self._samples) < FEWEST_SAMPLES or not fitter.spans(values):
+        if len(self._samples) < MIN_SAMPLES or not fitter.spans(values):
             return None
         fits = [fitter.fit(column) for column in zip(*results, strict=True)]
         return tuple(fit.at((*values, 1)) for fit in fits if fit) if all(fits) else None
@@ -94,34 +94,34 @@ def _blank(
 ) -> _Blank:
     if type(tensor) is not torch.Tensor:
         raise OpaqueError(type(tensor).__name__)
-    tag, start = storage_info.tag_of(tensor), len(dimensions)
+    info, start = storage_info.info_of(tensor), len(dimensions)
     same = (
         i
         for i, a in enumerate(arguments)
-        if storage_info.tag_of(a) is tag and a.shape == tensor.shape
+        if storage_info.info_of(a) is info and a.shape == tensor.shape
     )
     dimensions += tensor.shape
     blank = _Blank(
         tensor.dtype,
         slice(start, len(dimensions)),
-        tag.gpu if tag else HOST,
-        max(tag.trust, storage_info.ASSUMED) if tag else storage_info.ASSUMED,
+        info.gpu if info else HOST,
+        max(info.trust, storage_info.ASSUMED) if info else storage_info.ASSUMED,
         tensor.requires_grad,
-        next(same, None) if tag else None,
+        next(same, None) if info else None,
     )
-    blanks.append((blank, tag.allocation if tag else None))
+    blanks.append((blank, info.allocation if info else None))
     return blank
 
 
-def _fill(blank: _Blank, arguments: list[Any], dimensions: Vector, piece: Piece) -> Any:
+def _fill(blank: _Blank, arguments: list[Any], dimensions: Vector, span: Span) -> Any:
     if blank.argument is not None:
         return arguments[blank.argument]
     layout = storage_info.Layout.dense(dimensions[blank.dimensions], blank.dtype)
     tensor = storage_info.make(layout, blank.gpu, "imitation")
-    if tag := storage_info.tag_of(tensor):
-        tag.trust = blank.trust
-        if tag.allocation and blank.key is not None:
-            piece.adopted[tag.allocation] = blank.key
+    if info := storage_info.info_of(tensor):
+        info.trust = blank.trust
+        if info.allocation and blank.key is not None:
+            span.adopted[info.allocation] = blank.key
     return _Derived.apply(_ROOT, [tensor]) if blank.requires_grad else tensor
 
 

@@ -13,7 +13,7 @@ from oomcast.agent.observe.steps import Listener, tracker
 from oomcast.agent.virtual_gpu.journal import Allocation, Journal
 from oomcast.agent.virtual_gpu.stubs.transformers import loaded
 from oomcast.agent.virtual_gpu.tensor import storage_info
-from oomcast.agent.virtual_gpu.thread_state import here
+from oomcast.agent.virtual_gpu.thread_state import tls
 
 # What sharding libraries hold for themselves: part of the file's path, phase, kind.
 BY_SITE = (
@@ -30,7 +30,7 @@ BY_PHASE = {"setup": "weights", "optimizer": "optimizer", "checkpoint": "buffers
 SHORTEST_SCORES = 16
 
 
-class Models(Listener):
+class ModelRegistry(Listener):
     """Every module that the job has called from outside any other."""
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ class Models(Listener):
 
         def call_named(module: Any, *args: Any, **kwargs: Any) -> Any:
             outer = journal.module
-            if here.backward:
+            if tls.backward:
                 self.recomputed = True
             elif not outer and module not in self.roots:
                 self._meet(module)
@@ -84,16 +84,18 @@ class Models(Listener):
     def label(self) -> None:
         """Name the owner of every weight, gradient and optimizer state that is alive now."""
         for optimizer in self._optimizers:
-            held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-            _mark([*held, *optimizer.state.values()], "optimizer")  # master copies stay so
-            _mark((parameter.grad for parameter in held), "gradients")
+            prefetched = [
+                parameter for group in optimizer.param_groups for parameter in group["params"]
+            ]
+            _mark([*prefetched, *optimizer.state.values()], "optimizer")  # master copies stay so
+            _mark((parameter.grad for parameter in prefetched), "gradients")
         for model in self.known():
             for module in model.modules():
                 packed = hasattr(module, "qweight")
                 _mark(module._buffers.values(), "weights" if packed else "buffers")
                 for parameter in (p for p in module._parameters.values() if p is not None):
                     state = getattr(parameter, "quant_state", None)
-                    if parameter.is_leaf:  # first: in an imitated step, it is the weight itself
+                    if parameter.is_leaf:  # first: in a skipped step, it is the weight itself
                         _mark([parameter.grad], "gradients")
                     _mark([parameter, getattr(state, "absmax", None)], "weights")
 
@@ -111,12 +113,12 @@ def _mark(values: Iterable[Any], kind: str) -> None:
         if isinstance(value, Mapping):
             _mark(value.values(), kind)
         elif isinstance(value, torch.Tensor):
-            tag = storage_info.tag_of(getattr(value, "_local_tensor", value))
-            if tag is not None and tag.allocation is not None:
-                tag.allocation.kind = kind
+            info = storage_info.info_of(getattr(value, "_local_tensor", value))
+            if info is not None and info.allocation is not None:
+                info.allocation.kind = kind
 
 
-models = Models()
+models = ModelRegistry()
 
 
 def kind_of(allocation: Allocation) -> str:

@@ -15,87 +15,91 @@ from typing import Any
 
 import torch
 
-from oomcast.agent.forecast.record.spans import Session
+from oomcast.agent.forecast.record.spans import SpanRecorder
 from oomcast.agent.forecast.record.tensors import rebuild
 from oomcast.agent.observe import batches
-from oomcast.agent.observe.batches import Fetched
+from oomcast.agent.observe.batches import BatchInfo
 from oomcast.agent.virtual_gpu.dispatch import modes
 from oomcast.agent.virtual_gpu.journal import ALLOCATE
 
-MOST_BYTES = 128 * 2**20
-MOST_BATCHES = 4096
+MAX_BYTES = 128 * 2**20
+MAX_BATCHES = 4096
 TIME_SHARE = 0.1  # of the budget, for one read
 
 
 @dataclasses.dataclass
-class Held(Fetched):
+class PrefetchedBatch(BatchInfo):
     """A batch that can be executed at any time. `peers` are those of ranks 1 and up."""
 
     batch: Any = None
-    peers: list[Held] = dataclasses.field(default_factory=list)
-    window: Window | None = None
+    peers: list[PrefetchedBatch] = dataclasses.field(default_factory=list)
+    prefetcher: Prefetcher | None = None
     number: int = 0  # in its epoch
 
 
-class Window:
+class Prefetcher:
     """The batches of one iterator that have been loaded, and not yet trained on."""
 
-    def __init__(self, session: Session, iterator: Any) -> None:
-        self._session, self._iterator = session, weakref.ref(iterator)
-        self._waiting: collections.deque[tuple[Any, Fetched] | Exception] = collections.deque()
-        self._loaded: weakref.WeakValueDictionary[int, Held] = weakref.WeakValueDictionary()
+    def __init__(self, recorder: SpanRecorder, iterator: Any) -> None:
+        self._recorder, self._iterator = recorder, weakref.ref(iterator)
+        self._waiting: collections.deque[tuple[Any, BatchInfo] | Exception] = collections.deque()
+        self._loaded: weakref.WeakValueDictionary[int, PrefetchedBatch] = (
+            weakref.WeakValueDictionary()
+        )
         self._numbers = itertools.count()
         self._bytes = 0
         self._ended = False
         self.samplers = batches.samplers_of(iterator)
 
-    def take(self, iterator: Any) -> tuple[Any, Fetched]:
+    def take(self, iterator: Any) -> tuple[Any, BatchInfo]:
         if not self._waiting:
             return self._load(iterator)
         if isinstance(self._waiting[0], Exception):
             raise self._waiting.popleft()  # type: ignore[misc]
         return self._waiting.popleft()  # type: ignore[return-value]
 
-    def after(self, number: int) -> list[Held]:
-        return [held for at, held in list(self._loaded.items()) if at > number]
+    def after(self, number: int) -> list[PrefetchedBatch]:
+        return [prefetched for at, prefetched in list(self._loaded.items()) if at > number]
 
     def read(self, count: int) -> bool:
         """Load up to `count` more, once the last read is used up. Whether there is news."""
         iterator = self._iterator()
         if self._waiting or self._ended or iterator is None or count <= 0:
             return False
-        deadline = time.monotonic() + TIME_SHARE * self._session.request.time_budget
+        deadline = time.monotonic() + TIME_SHARE * self._recorder.request.time_budget
         self._bytes = 0
         try:
-            with modes.host_only():  # only a loader that has left the card alone is read ahead
-                for _ in range(min(count, MOST_BATCHES)):
+            with modes.host_only():  # only a loader that has left the GPU alone is read ahead
+                for _ in range(min(count, MAX_BATCHES)):
                     self._waiting.append(self._load(iterator))
-                    if self._bytes > MOST_BYTES or time.monotonic() > deadline:
+                    if self._bytes > MAX_BYTES or time.monotonic() > deadline:
                         break
         except Exception as error:  # the end of the data, or a bad row: the job's, in its turn
             self._ended = True
             self._waiting.append(error.with_traceback(None) if _is_end(error) else error)
         return True
 
-    def _load(self, iterator: Any) -> tuple[Any, Fetched]:
-        journal = self._session.journal
+    def _load(self, iterator: Any) -> tuple[Any, BatchInfo]:
+        journal = self._recorder.journal
         start = len(journal.events)
-        batch, fetched, rows = self._session.tracker.loaders.load(iterator)
-        on_card = any(event[0] == ALLOCATE for event in journal.events[start:])
-        if on_card or self._session.activity == "evaluation":
+        batch, fetched, rows = self._recorder.tracker.loaders.load(iterator)
+        on_gpu = any(event[0] == ALLOCATE for event in journal.events[start:])
+        if on_gpu or self._recorder.activity == "evaluation":
             return batch, fetched
         batch = rebuild(batch, self._keep)
-        held = Held(**vars(fetched), batch=rebuild(batch, lambda tensor: tensor), window=self)
-        held.number = next(self._numbers)
-        self._loaded[held.number] = held
+        prefetched = PrefetchedBatch(
+            **vars(fetched), batch=rebuild(batch, lambda tensor: tensor), prefetcher=self
+        )
+        prefetched.number = next(self._numbers)
+        self._loaded[prefetched.number] = prefetched
         if peers := getattr(rows, "peers", None):
             with _same_randomness():
-                held.peers = [self._load_peer(iterator, other) for other in peers]
-        return batch, held
+                prefetched.peers = [self._load_peer(iterator, other) for other in peers]
+        return batch, prefetched
 
-    def _load_peer(self, iterator: Any, rows: list[int]) -> Held:
+    def _load_peer(self, iterator: Any, rows: list[int]) -> PrefetchedBatch:
         batch = rebuild(batches.collate(iterator, rows), self._keep)
-        return Held(**vars(batches.describe(batch, rows)), batch=batch)
+        return PrefetchedBatch(**vars(batches.describe(batch, rows)), batch=batch)
 
     def _keep(self, tensor: Any) -> Any:
         self._bytes += tensor.numel() * tensor.element_size()
@@ -121,12 +125,12 @@ def _same_randomness() -> Iterator[None]:
             numpy.set_state(states[2])
 
 
-def install(session: Session) -> None:
-    def supply(iterator: Any) -> tuple[Any, Fetched]:
+def install(recorder: SpanRecorder) -> None:
+    def supply(iterator: Any) -> tuple[Any, BatchInfo]:
         notes = batches.notes_on(iterator)
         if "window" not in notes:
-            notes["window"] = Window(session, iterator)
-        window: Window = notes["window"]
-        return window.take(iterator)
+            notes["window"] = Prefetcher(recorder, iterator)
+        prefetcher: Prefetcher = notes["window"]
+        return prefetcher.take(iterator)
 
-    session.tracker.loaders.supply = supply
+    recorder.tracker.loaders.supply = supply

@@ -1,4 +1,4 @@
-"""Cuts the journal into pieces and stages, and learns from the pieces that were executed."""
+"""Cuts the journal into spans and stages, and learns from the spans that were executed."""
 
 from __future__ import annotations
 
@@ -13,43 +13,43 @@ from dataclasses import dataclass, field
 import torch
 
 from oomcast.agent.forecast.model.signature import Signature
-from oomcast.agent.forecast.model.template_store import Library, Role
-from oomcast.agent.forecast.model.trace import Program, Recorder
-from oomcast.agent.forecast.replay.schedule import ACTIVITIES, NO_INDEX, Act, Script
-from oomcast.agent.observe.batches import Fetched
+from oomcast.agent.forecast.model.template_store import Role, TemplateStore
+from oomcast.agent.forecast.model.trace import AllocationTrace, TraceBuilder
+from oomcast.agent.forecast.replay.schedule import ACTIVITIES, NO_INDEX, Entry, Schedule
+from oomcast.agent.observe.batches import BatchInfo
 from oomcast.agent.observe.steps import Listener, Tracker
 from oomcast.agent.virtual_gpu.journal import FREE, Allocation, Journal
 from oomcast.common.capture.request import Request
 
-NOTHING = Fetched(Signature(), [], [], ())
+NOTHING = BatchInfo(Signature(), [], [], ())
 LEARNING_SHARE = 0.5  # of the time budget, after which only the heaviest batches are executed
 
 
 @dataclass(eq=False)
-class Piece:
+class Span:
     """A stretch of the job that a template could stand in for."""
 
     role: Role
-    ran: Fetched | None  # what is executed in it, if anything
+    ran: BatchInfo | None  # what is executed in it, if anything
     batch: int = NO_INDEX  # what the real run would have here
     ranks: int = 1
     kept: bool = False  # the script gets this very execution, and not the template
     sample: bool = True  # it has no one-time work, so templates may learn from it
     adopted: dict[Allocation, int] = field(default_factory=dict)
-    on_recorded: list[Callable[[Program], None]] = field(default_factory=list)
+    on_recorded: list[Callable[[AllocationTrace], None]] = field(default_factory=list)
 
 
-class Session(Listener):
+class SpanRecorder(Listener):
     def __init__(self, request: Request, journal: Journal, tracker: Tracker) -> None:
         self.request, self.journal, self.tracker = request, journal, tracker
-        self.recorder, self.library, self.script = Recorder(), Library(), Script()
-        self.piece: Piece | None = None
+        self.builder, self.store, self.schedule = TraceBuilder(), TemplateStore(), Schedule()
+        self.span: Span | None = None
         self.activity = "setup"
         self.steps = self.executed_steps = 0
-        self.lessons = 0  # pieces learned from
-        self.corrections = 0  # lessons that overturned what had been taken as known
-        self.disagreements = collections.Counter[Role]()  # the same batch, and another piece
-        self.skipped_randomness = False  # an imitated call would have drawn from the host's
+        self.samples_recorded = 0  # spans learned from
+        self.corrections = 0  # samples that overturned what had been taken as known
+        self.disagreements = collections.Counter[Role]()  # the same batch, and another span
+        self.skipped_randomness = False  # a skipped call would have drawn from the host's
         self.hurried_decoding = False
         self.covered: set[str] = set()
         self.after_step: list[Callable[[], None]] = []
@@ -85,52 +85,52 @@ class Session(Listener):
 
     def phase_changed(self, phase: str) -> None:
         self.journal.phase = phase
-        if self.piece is None:
+        if self.span is None:
             self.settle()
 
     def training_began(self, trainer: object) -> None:
         self.close_stage()
         self._steps_done = self.tracker.steps_done
 
-    def step_ended(self, step: int, batches: list[Fetched]) -> None:
+    def step_ended(self, step: int, batches: list[BatchInfo]) -> None:
         self._step_due = True
-        if self.piece is None:
+        if self.span is None:
             self.settle()
 
-    def begin(self, piece: Piece) -> None:
+    def begin(self, span: Span) -> None:
         self.cut()
-        self.piece = piece
+        self.span = span
         self.began = min(self.began, time.monotonic())
-        if piece.ran is not None:
+        if span.ran is not None:
             counter = self.journal.shapes_from_values
             self._before = (time.monotonic(), counter, torch.get_rng_state())
 
     def end(self) -> None:
-        piece, self.piece = self.piece, None
-        assert piece is not None
-        program = self.recorder.record(self.journal.drain(), True, piece.adopted)
-        for callback in piece.on_recorded:
-            callback(program)
-        if piece.ran is None:
-            self.skipped_randomness |= piece.role in self._random
+        span, self.span = self.span, None
+        assert span is not None
+        trace = self.builder.record(self.journal.drain(), True, span.adopted)
+        for callback in span.on_recorded:
+            callback(trace)
+        if span.ran is None:
+            self.skipped_randomness |= span.role in self._random
         else:
-            program = self.recorder.interned(program)
-            self._executed |= piece.ran is not NOTHING
-            self._learn(piece, piece.ran, program)
+            trace = self.builder.interned(trace)
+            self._executed |= span.ran is not NOTHING
+            self._add_sample(span, span.ran, trace)
         if not self._step_due:  # a call's own first module may be what shows a new activity
             self._follow_activity()
-        self.script.add(Act(program if piece.kept else None, piece.role, piece.ranks), piece.batch)
+        self.schedule.add(Entry(trace if span.kept else None, span.role, span.ranks), span.batch)
         self.settle()
 
     def abandon(self) -> None:
-        """The piece has turned out to be something else, so it stays just as it ran."""
-        self.piece = None
+        """The span has turned out to be something else, so it stays just as it ran."""
+        self.span = None
         self.cut()
         self.settle()
 
     @contextlib.contextmanager
-    def within(self, piece: Piece) -> Iterator[None]:
-        self.begin(piece)
+    def within(self, span: Span) -> Iterator[None]:
+        self.begin(span)
         try:
             yield
         except BaseException:
@@ -150,15 +150,15 @@ class Session(Listener):
 
     def cut(self) -> None:
         if events := self.journal.drain():
-            self.script.add(Act(self.recorder.interned(self.recorder.record(events))))
+            self.schedule.add(Entry(self.builder.interned(self.builder.record(events))))
 
     def close_stage(self, ends_step: bool = False) -> None:
         self.cut()
         activity = "training" if ends_step else self.activity
-        self.script.close(activity, self._steps_done, ends_step, self._executed)
+        self.schedule.close(activity, self._steps_done, ends_step, self._executed)
 
     def settle(self) -> None:
-        """Act on what happened while a piece was open."""
+        """Act on what happened while a span was open."""
         if self._step_due:
             self._step_due = False
             self.close_stage(ends_step=True)
@@ -178,21 +178,19 @@ class Session(Listener):
             self.activity = activity
             self.covered.add("saving" if activity == "checkpoint" else activity)
 
-    def _learn(self, piece: Piece, ran: Fetched, program: Program) -> None:
-        library, (began, counter, state) = self.library, self._before
+    def _add_sample(self, span: Span, ran: BatchInfo, trace: AllocationTrace) -> None:
+        store, (began, counter, state) = self.store, self._before
         self._learning += time.monotonic() - began
-        if not piece.sample:
+        if not span.sample:
             return
         if not torch.equal(state, torch.get_rng_state()):
-            self._random.add(piece.role)
-        by_values, point = library.by_values, library.point(ran.signature, ran.counts)
+            self._random.add(span.role)
+        by_values, point = store.by_values, store.point(ran.signature, ran.counts)
         if self.journal.shapes_from_values > counter and ran.counts:
-            library.use_values()
-        surprise = library.covers(piece.role, point) and library.contradicts(
-            piece.role, point, program
-        )
-        again = library.executed(piece.role, point) is not None
-        library.learn(piece.role, ran.signature, ran.counts, program)
-        self.lessons += 1
-        self.corrections += surprise or by_values != library.by_values
-        self.disagreements[piece.role] += surprise and again and by_values == library.by_values
+            store.use_values()
+        surprise = store.covers(span.role, point) and store.contradicts(span.role, point, trace)
+        again = store.executed(span.role, point) is not None
+        store.add_sample(span.role, ran.signature, ran.counts, trace)
+        self.samples_recorded += 1
+        self.corrections += surprise or by_values != store.by_values
+        self.disagreements[span.role] += surprise and again and by_values == store.by_values

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from oomcast.agent.observe.batches import Fetched, describe
+from oomcast.agent.observe.batches import BatchInfo, describe
 from oomcast.agent.virtual_gpu.tensor import storage_info
 
 PLAIN = (str, bytes, int, float, type(None), enum.Enum, type, torch.dtype, torch.device, torch.Size)
@@ -77,16 +77,16 @@ def tensors_of(value: Any) -> list[Any]:
     return found
 
 
-def describe_on_card(value: Any) -> Fetched:
+def describe_on_gpu(value: Any) -> BatchInfo:
     """Masks and labels on a virtual GPU still have their values. Call this aside from the job."""
 
     def readable(tensor: Any) -> Any:
         known = (
             tensor.dim() == 2
             and not tensor.is_floating_point()
-            and not storage_info.is_hollow(tensor)
+            and not storage_info.is_fake(tensor)
         )
-        tag = storage_info.tag_of(tensor)
-        return tensor.cpu() if known and tag and tag.trust == storage_info.KNOWN else tensor
+        info = storage_info.info_of(tensor)
+        return tensor.cpu() if known and info and info.trust == storage_info.KNOWN else tensor
 
     return describe(rebuild(value, readable))

@@ -9,47 +9,47 @@ from typing import Any
 import torch
 
 from oomcast.agent import patching
-from oomcast.agent.forecast.record.outputs import Outputs
-from oomcast.agent.forecast.record.scheduler import Pilot
-from oomcast.agent.forecast.record.spans import NOTHING, Piece
+from oomcast.agent.forecast.record.outputs import OutputStubs
+from oomcast.agent.forecast.record.scheduler import MicroBatchScheduler
+from oomcast.agent.forecast.record.spans import NOTHING, Span
 
 
 class _Updates:
-    def __init__(self, pilot: Pilot) -> None:
-        self._pilot, self._session = pilot, pilot.session
+    def __init__(self, scheduler: MicroBatchScheduler) -> None:
+        self._scheduler, self._recorder = scheduler, scheduler.recorder
         self._calls = collections.Counter[str]()  # in this step
-        self._outputs: dict[Any, Outputs] = collections.defaultdict(Outputs)
+        self._outputs: dict[Any, OutputStubs] = collections.defaultdict(OutputStubs)
         self._patched: set[type] = set()
-        self._session.after_step.append(self._calls.clear)
+        self._recorder.after_step.append(self._calls.clear)
 
     def call(self, name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
-        pilot, session = self._pilot, self._session
-        if session.piece or session.activity != "training" or not pilot.passes:
+        scheduler, recorder = self._scheduler, self._recorder
+        if recorder.span or recorder.activity != "training" or not scheduler.passes:
             return original(*args, **kwargs)
         self._calls[name] += 1
-        role = (name, pilot.run, self._calls[name])
-        imitate = self._outputs[role].imitation([]) if session.library.knows(role) else None
-        if imitate is None or pilot.warming:
-            with session.within(piece := Piece(role, NOTHING, kept=True, sample=pilot.step > 0)):
+        role = (name, scheduler.run, self._calls[name])
+        stub = self._outputs[role].make_stub([]) if recorder.store.knows(role) else None
+        if stub is None or scheduler.warming:
+            with recorder.within(span := Span(role, NOTHING, kept=True, sample=scheduler.step > 0)):
                 result = original(*args, **kwargs)
-                self._outputs[role].learn([], result, piece)
+                self._outputs[role].add_sample([], result, span)
                 return result
-        with session.within(piece := Piece(role, None)):
-            if name == "zero_grad" and (pilot.ran_in_step or not session.tracker.in_trainer):
+        with recorder.within(span := Span(role, None)):
+            if name == "zero_grad" and (scheduler.ran_in_step or not recorder.tracker.in_trainer):
                 return original(*args, **kwargs)
             if name == "step":
-                session.tracker.updated()
-            return imitate(piece)
+                recorder.tracker.updated()
+            return stub(span)
 
     def call_in_trainer(self, name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
         """Elsewhere these wrappers decide for themselves whether it is time to update."""
-        if self._session.tracker.in_trainer:
+        if self._recorder.tracker.in_trainer:
             return self.call(name, original, *args, **kwargs)
         return original(*args, **kwargs)
 
     def step(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if any(map(callable, (*args, *kwargs.values()))):  # a closure runs the passes in here
-            self._pilot.can_imitate = False
+            self._scheduler.can_skip = False
             return original(optimizer, *args, **kwargs)
         return self.call("step", original, optimizer, *args, **kwargs)
 
@@ -60,8 +60,8 @@ class _Updates:
             patching.wrap(type(optimizer), "step")(self.step)
 
 
-def install(pilot: Pilot) -> None:
-    updates = _Updates(pilot)
+def install(scheduler: MicroBatchScheduler) -> None:
+    updates = _Updates(scheduler)
     patching.wrap(torch.optim.Optimizer, "__init__")(updates.created)
     patching.wrap(torch.nn.utils, "clip_grad_norm_")(functools.partial(updates.call, "clip"))
     for owner in (torch.nn.Module, torch.optim.Optimizer):

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from oomcast.agent.forecast.model.signature import Point
-from oomcast.agent.forecast.model.template_store import Library, Role
-from oomcast.agent.forecast.model.trace import GIVE, TAKE
-from oomcast.agent.forecast.replay.compiled_trace import WIDTH, Sizes, Tape
+from oomcast.agent.forecast.model.template_store import Role, TemplateStore
+from oomcast.agent.forecast.model.trace import MALLOC, RELEASE
+from oomcast.agent.forecast.replay.compiled_trace import WIDTH, CompiledTrace, Sizes
 from oomcast.agent.forecast.replay.schedule import NO_INDEX, Batches, Stage
 from oomcast.agent.virtual_gpu.journal import Allocation
 from oomcast.common.capture.memory import Batch, Moment, TensorInfo, Timeline
@@ -22,8 +22,8 @@ Source = tuple[Role, Point]
 Tensor = tuple[int, Allocation]  # the size of its block, and its origin
 
 
-class Played(NamedTuple):
-    tape: Tape
+class ReplayedSpan(NamedTuple):
+    compiled: CompiledTrace
     granted: Sizes
     dropped: list[tuple[int, int, Allocation]]
     batch: int
@@ -31,18 +31,18 @@ class Played(NamedTuple):
 
 
 class Change(NamedTuple):
-    piece: int
+    span: int
     row: int
     size: int  # negative for a free
     allocation: Allocation
 
 
 @dataclass
-class Scene:
+class ReplayedStep:
     stage: Stage
     table: Batches
     heaviest_batch: int
-    pieces: Sequence[Played]
+    spans: Sequence[ReplayedSpan]
     alive_after: list[Tensor]
     reserved: int
 
@@ -51,13 +51,15 @@ class Scene:
         return self.stage.steps_done + (self.stage.activity == "training")
 
 
-class Study:
-    """One card's view of a scene."""
+class StepBreakdown:
+    """One GPU's view of a scene."""
 
-    def __init__(self, scene: Scene, gpu: int, library: Library, kind_of: KindOf) -> None:
-        self._scene, self._library, self._kind_of = scene, library, kind_of
+    def __init__(
+        self, replayed_step: ReplayedStep, gpu: int, store: TemplateStore, kind_of: KindOf
+    ) -> None:
+        self._replayed_step, self._store, self._kind_of = replayed_step, store, kind_of
         self._gpu = gpu
-        self._before = collections.Counter(t for t in scene.alive_after if t[1].gpu == gpu)
+        self._before = collections.Counter(t for t in replayed_step.alive_after if t[1].gpu == gpu)
         for _, _, size, allocation in self._changes(refresh=False):
             self._before[abs(size), allocation] -= 1 if size > 0 else -1
         self._all = list(self._changes(refresh=True))
@@ -68,11 +70,11 @@ class Study:
             level += change.size
             if level > top or (level == top and not end):
                 top, end = level, index + 1
-        return self._moment(end, self._all[end - 1] if end else None, self._scene.reserved)
+        return self._moment(end, self._all[end - 1] if end else None, self._replayed_step.reserved)
 
-    def before(self, piece: int, row: int, reserved: int) -> tuple[Moment, TensorInfo]:
+    def before(self, span: int, row: int, reserved: int) -> tuple[Moment, TensorInfo]:
         """The moment at which an allocation was asked for, and that allocation."""
-        end = next(i for i, change in enumerate(self._all) if change[:2] == (piece, row))
+        end = next(i for i, change in enumerate(self._all) if change[:2] == (span, row))
         change = self._all[end]
         return self._moment(end, change, reserved), self.describe(change.size, change.allocation)
 
@@ -91,7 +93,7 @@ class Study:
                 points[-1] = (level, phase, dict(kinds))
         series = {kind: [point[2].get(kind, 0) for point in points] for kind in kinds}
         series = {kind: values for kind, values in series.items() if any(values)}
-        return Timeline(gpu, self._scene.step, series, [point[1] for point in points])
+        return Timeline(gpu, self._replayed_step.step, series, [point[1] for point in points])
 
     def describe(self, size: int, allocation: Allocation) -> TensorInfo:
         # A template's allocation has the shape of the batch that it was learned on.
@@ -99,25 +101,25 @@ class Study:
         return describe(allocation, self._kind_of, None if own_shape else size)
 
     def _changes(self, refresh: bool) -> Iterator[Change]:
-        for number, piece in enumerate(self._scene.pieces):
-            allocations = self._origins(piece) if refresh else piece.tape.allocations
-            code = piece.tape.code
-            changes = [Change(number, row, -size, origin) for row, size, origin in piece.dropped]
+        for number, span in enumerate(self._replayed_step.spans):
+            allocations = self._origins(span) if refresh else span.compiled.allocations
+            code = span.compiled.code
+            changes = [Change(number, row, -size, origin) for row, size, origin in span.dropped]
             for row, (action, slot) in enumerate(zip(code[::WIDTH], code[1::WIDTH], strict=True)):
-                if action in (TAKE, GIVE) and (size := piece.granted[slot]):
-                    sign = 1 if action == TAKE else -1
+                if action in (MALLOC, RELEASE) and (size := span.granted[slot]):
+                    sign = 1 if action == MALLOC else -1
                     changes.append(Change(number, row, sign * size, allocations[slot]))
             changes.sort(key=lambda change: change.row)
             yield from (change for change in changes if change.allocation.gpu == self._gpu)
 
-    def _origins(self, piece: Played) -> list[Allocation]:
+    def _origins(self, span: ReplayedSpan) -> list[Allocation]:
         """If this very batch has been executed since, its tensors have the true shapes."""
-        executed = piece.source and self._library.executed(*piece.source)
-        if not executed or len(executed.allocations) != len(piece.tape.allocations):
-            return piece.tape.allocations
+        executed = span.source and self._store.executed(*span.source)
+        if not executed or len(executed.allocations) != len(span.compiled.allocations):
+            return span.compiled.allocations
         origins = list(executed.allocations)
-        for slot, _ in piece.tape.survivors:  # these are freed under the template's name
-            origins[slot] = piece.tape.allocations[slot]
+        for slot, _ in span.compiled.survivors:  # these are freed under the template's name
+            origins[slot] = span.compiled.allocations[slot]
         return origins
 
     def _by_kind(self, alive: collections.Counter[Tensor]) -> collections.Counter[str]:
@@ -132,11 +134,11 @@ class Study:
         for _, _, size, allocation in self._all[:end]:
             alive[abs(size), allocation] += 1 if size > 0 else -1
         breakdown = dict(self._by_kind(alive).most_common())
-        phase, allocated = self._scene.stage.activity, sum(breakdown.values())
+        phase, allocated = self._replayed_step.stage.activity, sum(breakdown.values())
         if phase == "training":
             phase = change.allocation.phase if change else "forward"
         return Moment(
-            step=self._scene.step,
+            step=self._replayed_step.step,
             phase=phase,
             allocated=allocated,
             reserved=max(reserved, allocated),
@@ -146,9 +148,9 @@ class Study:
         )
 
     def _batch(self, change: Change | None) -> Batch | None:
-        index = self._scene.pieces[change.piece].batch if change else NO_INDEX
-        index = self._scene.heaviest_batch if index == NO_INDEX else index
-        return None if index == NO_INDEX else self._scene.table.record(index)
+        index = self._replayed_step.spans[change.span].batch if change else NO_INDEX
+        index = self._replayed_step.heaviest_batch if index == NO_INDEX else index
+        return None if index == NO_INDEX else self._replayed_step.table.record(index)
 
     def _largest(self, alive: collections.Counter[Tensor]) -> list[TensorInfo]:
         groups: dict[tuple[object, ...], TensorInfo] = {}

@@ -1,4 +1,4 @@
-"""A program flattened into integers, for the player's inner loop."""
+"""A trace flattened into integers, for the player's inner loop."""
 
 from __future__ import annotations
 
@@ -6,13 +6,20 @@ from array import array
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from oomcast.agent.forecast.model.trace import CALL, GIVE, SHARE, TAKE, Program, Reach
+from oomcast.agent.forecast.model.trace import (
+    CALL,
+    MALLOC,
+    RECORD_STREAM_USE,
+    RELEASE,
+    AllocationTrace,
+    CrossSpanEvent,
+)
 
 WIDTH = 5
 Sizes = Sequence[int]  # an array("q")
 
 
-class Tape:
+class CompiledTrace:
     """Rows of `WIDTH` integers:
 
     TAKE slot gpu column stream, GIVE slot gpu, SHARE slot gpu 0 stream,
@@ -21,16 +28,18 @@ class Tape:
 
     def __init__(
         self,
-        program: Program,
+        trace: AllocationTrace,
         columns: Sequence[int] | None = None,
-        reaches: Iterable[Reach] | None = None,
+        cross_events: Iterable[CrossSpanEvent] | None = None,
     ) -> None:
-        self.allocations = program.allocations
-        self.survivors = program.survivors
+        self.allocations = trace.allocations
+        self.survivors = trace.survivors
         self.calls: list[tuple[int, Any]] = []
-        columns = columns or range(len(program.allocations))
-        rows = [self._row(columns, *event) for event in program.events]
-        ordered = sorted(program.reaches if reaches is None else reaches, key=lambda r: r.position)
+        columns = columns or range(len(trace.allocations))
+        rows = [self._row(columns, *event) for event in trace.events]
+        ordered = sorted(
+            trace.cross_events if cross_events is None else cross_events, key=lambda r: r.position
+        )
         self.code = array("q")
         done = 0
         for position, code, key, older, newer in ordered:
@@ -44,10 +53,10 @@ class Tape:
             self.calls.append((slot, detail))
             return CALL, len(self.calls) - 1, 0, 0, 0
         allocation = self.allocations[slot]
-        if code == TAKE:
-            return TAKE, slot, allocation.gpu, columns[slot], allocation.stream
+        if code == MALLOC:
+            return MALLOC, slot, allocation.gpu, columns[slot], allocation.stream
         return (
-            (SHARE, slot, allocation.gpu, 0, detail)
-            if code == SHARE
-            else (GIVE, slot, allocation.gpu, 0, 0)
+            (RECORD_STREAM_USE, slot, allocation.gpu, 0, detail)
+            if code == RECORD_STREAM_USE
+            else (RELEASE, slot, allocation.gpu, 0, 0)
         )

@@ -3,15 +3,15 @@ cimport cython
 from oomcast.common.allocator.blocks cimport Block
 from oomcast.common.allocator.core cimport Allocator
 
-cdef long long TAKE, GIVE, SHARE, DROP, SHARE_KEPT, WIDTH
+cdef long long MALLOC, RELEASE, RECORD_STREAM_USE, RELEASE_CARRIED, RECORD_CARRIED_STREAM_USE, WIDTH
 
 
 @cython.final
-cdef class Player:
+cdef class TraceExecutor:
     cdef public list allocators, kept, caps, dropped
     cdef public object granted
     cdef public Py_ssize_t row
-    cdef object _call, _tape
+    cdef object _call, _compiled
     cdef list _slots
 
     @cython.locals(

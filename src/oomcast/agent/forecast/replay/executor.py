@@ -11,11 +11,15 @@ from oomcast.agent.forecast.replay import compiled_trace
 from oomcast.agent.virtual_gpu.journal import Allocation
 from oomcast.common.allocator import blocks, core
 
-TAKE, GIVE, SHARE = trace.TAKE, trace.GIVE, trace.SHARE
-DROP, SHARE_KEPT, WIDTH = trace.DROP, trace.SHARE_KEPT, compiled_trace.WIDTH
+MALLOC, RELEASE, RECORD_STREAM_USE = trace.MALLOC, trace.RELEASE, trace.RECORD_STREAM_USE
+RELEASE_CARRIED, RECORD_CARRIED_STREAM_USE, WIDTH = (
+    trace.RELEASE_CARRIED,
+    trace.RECORD_CARRIED_STREAM_USE,
+    compiled_trace.WIDTH,
+)
 
 
-class Player:
+class TraceExecutor:
     """Plays a tape in three calls: `load`, `run` (again, to go on after a failure), `unload`."""
 
     def __init__(self, allocators: list[core.Allocator], call: Callable[[int, Any], None]) -> None:
@@ -25,45 +29,45 @@ class Player:
         self._call = call
         self.row = 0
 
-    def load(self, piece: compiled_trace.Tape) -> None:
-        self._tape = piece
-        self._slots: list[blocks.Block | None] = [None] * len(piece.allocations)
-        self.granted = array("q", bytes(8 * len(piece.allocations)))  # block sizes, by slot
+    def load(self, span: compiled_trace.CompiledTrace) -> None:
+        self._compiled = span
+        self._slots: list[blocks.Block | None] = [None] * len(span.allocations)
+        self.granted = array("q", bytes(8 * len(span.allocations)))  # block sizes, by slot
         self.dropped: list[tuple[int, int, Allocation]] = []  # row, size, survivor
         self.row = 0
 
     def run(self, column_sizes: Any) -> None:
-        code, sizes, granted = self._tape.code, column_sizes, self.granted
+        code, sizes, granted = self._compiled.code, column_sizes, self.granted
         slots, allocators = self._slots, self.allocators
         at, end = self.row * WIDTH, len(code)
         try:
             while at < end:
                 action, slot = code[at], code[at + 1]
-                if action == TAKE:
+                if action == MALLOC:
                     if sizes[code[at + 3]]:
                         allocator = allocators[code[at + 2]]
                         taken = allocator.take(sizes[code[at + 3]], code[at + 4])
                         slots[slot], granted[slot] = taken, taken.size
-                elif action in (GIVE, SHARE):
+                elif action in (RELEASE, RECORD_STREAM_USE):
                     block, allocator = slots[slot], allocators[code[at + 2]]
-                    if block is not None and action == GIVE:
+                    if block is not None and action == RELEASE:
                         slots[slot] = None
                         allocator.give(block)
                     elif block is not None:
                         allocator.share(block, code[at + 4])
-                elif action == DROP:
+                elif action == RELEASE_CARRIED:
                     self._drop(at // WIDTH, slot, code[at + 3], code[at + 4])
-                elif action == SHARE_KEPT:
+                elif action == RECORD_CARRIED_STREAM_USE:
                     self._share(slot, code[at + 3], code[at + 4])
                 else:
-                    self._call(*self._tape.calls[slot])
+                    self._call(*self._compiled.calls[slot])
                 at += WIDTH
         finally:
             self.row = at // WIDTH
 
     def unload(self) -> None:
-        allocations = self._tape.allocations
-        for slot, key in self._tape.survivors:
+        allocations = self._compiled.allocations
+        for slot, key in self._compiled.survivors:
             if self._slots[slot] is not None:
                 self.kept[key].append((self._slots[slot], allocations[slot]))
                 self._drop(self.row, key, 0, self.caps[key])

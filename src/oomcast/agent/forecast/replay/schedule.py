@@ -1,4 +1,4 @@
-"""The run in its true order, in a few bytes a step: pieces that ran, and pieces to be replayed."""
+"""The run in its true order, in a few bytes a step: spans that ran, and spans to be replayed."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from oomcast.agent.forecast.model.signature import Signature
 from oomcast.agent.forecast.model.template_store import Role
-from oomcast.agent.forecast.model.trace import Program
+from oomcast.agent.forecast.model.trace import AllocationTrace
 from oomcast.common.capture.memory import Batch
 
 NO_INDEX = -1
@@ -50,10 +50,10 @@ class Batches:
         return Batch(signature.shapes(), list(rows), signature.length)
 
 
-class Act(NamedTuple):
-    """One piece. Without a program, its role's template stands in."""
+class Entry(NamedTuple):
+    """One span. Without a trace, its role's template stands in."""
 
-    program: Program | None
+    trace: AllocationTrace | None
     role: Role = None
     ranks: int = 1  # whose batches are known
 
@@ -61,21 +61,21 @@ class Act(NamedTuple):
 class Stage(NamedTuple):
     """A step, or part of what happens before, between or after steps."""
 
-    acts: Sequence[tuple[Act, int]]  # each with its batch
+    entries: Sequence[tuple[Entry, int]]  # each with its batch
     activity: str
     steps_done: int  # when it began
     ends_step: bool = False
     executed: bool = True
 
 
-class Script:
+class Schedule:
     def __init__(self) -> None:
         self.batches = Batches()
         self.ranks = 1
-        self._acts: list[Act] = []
-        self._numbers: dict[Act, int] = {}
-        self._entries = array("i")  # an act and its batch, in turn
-        self._ends = array("Q", [0])  # into `_entries`, by stage
+        self._entries: list[Entry] = []
+        self._numbers: dict[Entry, int] = {}
+        self._order = array("i")  # the number of an entry and its batch, in turn
+        self._ends = array("Q", [0])  # into `_order`, by stage
         self._facts = array("q")  # the rest of each stage
 
     def __len__(self) -> int:
@@ -84,40 +84,40 @@ class Script:
     def __getitem__(self, index: int) -> Stage:
         if not 0 <= index < len(self):
             raise IndexError(index)
-        entries = self._entries[self._ends[index] : self._ends[index + 1]]
-        acts = [(self._acts[n], b) for n, b in zip(entries[::2], entries[1::2], strict=True)]
+        order = self._order[self._ends[index] : self._ends[index + 1]]
+        entries = [(self._entries[n], b) for n, b in zip(order[::2], order[1::2], strict=True)]
         activity, steps_done, ends_step, executed = self._facts[4 * index : 4 * index + 4]
-        return Stage(acts, ACTIVITIES[activity], steps_done, bool(ends_step), bool(executed))
+        return Stage(entries, ACTIVITIES[activity], steps_done, bool(ends_step), bool(executed))
 
-    def add(self, act: Act, batch: int = NO_INDEX) -> None:
-        number = self._numbers.setdefault(act, len(self._acts))
-        if number == len(self._acts):
-            self._acts.append(act)
-            self.ranks = max(self.ranks, act.ranks)
-        self._entries.extend((number, batch))
+    def add(self, entry: Entry, batch: int = NO_INDEX) -> None:
+        number = self._numbers.setdefault(entry, len(self._entries))
+        if number == len(self._entries):
+            self._entries.append(entry)
+            self.ranks = max(self.ranks, entry.ranks)
+        self._order.extend((number, batch))
 
     def close(self, activity: str, steps_done: int, ends_step: bool, executed: bool) -> None:
         """What has been added since the last call becomes a stage."""
-        if ends_step or len(self._entries) > self._ends[-1]:
+        if ends_step or len(self._order) > self._ends[-1]:
             self._facts.extend((ACTIVITIES.index(activity), steps_done, ends_step, executed))
-            self._ends.append(len(self._entries))
+            self._ends.append(len(self._order))
 
     def foresee(self, batch: int, steps_done: int) -> None:
         """Add a step like the last one, with this batch in each of its passes."""
         stages = map(self.__getitem__, reversed(range(len(self))))
         if last := next((stage for stage in stages if stage.ends_step), None):
-            for act, own in last.acts:
+            for entry, own in last.entries:
                 self.add(
                     *(
-                        (act, own)
-                        if own == NO_INDEX or act.program
-                        else (Act(None, act.role), batch)
+                        (entry, own)
+                        if own == NO_INDEX or entry.trace
+                        else (Entry(None, entry.role), batch)
                     )
                 )
             self.close("training", steps_done, True, False)
 
     def repeat(self, stages: range, steps_done: int) -> None:
         for stage in map(self.__getitem__, stages):
-            for act, batch in stage.acts:
-                self.add(act, batch)
+            for entry, batch in stage.entries:
+                self.add(entry, batch)
             self.close(stage.activity, steps_done, False, False)

@@ -6,12 +6,12 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from oomcast.agent.forecast.replay.breakdown import KindOf, Scene, Study
+from oomcast.agent.forecast.replay.breakdown import KindOf, ReplayedStep, StepBreakdown
 from oomcast.agent.forecast.replay.rank import Replay, Row
 from oomcast.agent.forecast.replay.schedule import NO_INDEX
 from oomcast.common.capture.memory import Failure, Leak, Step, TensorInfo, Timeline, Usage
 
-MOST_STEP_RECORDS = 10_000  # for all ranks together; past that, a sample and those that stand out
+MAX_STEP_RECORDS = 10_000  # for all ranks together; past that, a sample and those that stand out
 SLIGHT_LEAK = 2**16  # bytes a step
 Record = Step | Failure | Usage | Leak | Timeline
 
@@ -25,60 +25,66 @@ class Suspect(NamedTuple):
 
 
 class Summary:
-    """One card of one rank."""
+    """One GPU of one rank."""
 
-    def __init__(self, replay: Replay, card: int, kind_of: KindOf) -> None:
-        self._replay, self._card, self._kind_of = replay, card, kind_of
-        self._tally = replay.tallies[card]
-        self._rows = list(self._tally.rows())
-        self._fall = replay.fall if replay.fall and replay.fall.gpu == card else None
-        self.gpu = replay.rank * len(replay.tallies) + card
+    def __init__(self, replay: Replay, device: int, kind_of: KindOf) -> None:
+        self._replay, self._device, self._kind_of = replay, device, kind_of
+        self._stats = replay.device_stats[device]
+        self._rows = list(self._stats.rows())
+        self._first_oom = (
+            replay.first_oom if replay.first_oom and replay.first_oom.gpu == device else None
+        )
+        self.gpu = replay.rank * len(replay.device_stats) + device
 
     def records(self, suspects: list[Suspect], total_steps: int | None) -> Iterator[Record]:
         usage = self._usage()
-        suspect = next((each for each in suspects if each.gpu == self._card), None)
+        suspect = next((each for each in suspects if each.gpu == self._device), None)
         leak = self._leak(suspect) if suspect else None
         yield from self._steps()
         yield from filter(None, [leak, self._failure() or self._foreseen(leak, usage, total_steps)])
-        if scene := self._fall.scene if self._fall else self._tally.peak_scene:
-            yield self._study(scene).timeline(self.gpu)
+        if (
+            replayed_step := self._first_oom.replayed_step
+            if self._first_oom
+            else self._stats.peak_step
+        ):
+            yield self._step_breakdown(replayed_step).timeline(self.gpu)
         yield usage
 
-    def _study(self, scene: Scene) -> Study:
-        return Study(scene, self._card, self._replay.library, self._kind_of)
+    def _step_breakdown(self, replayed_step: ReplayedStep) -> StepBreakdown:
+        return StepBreakdown(replayed_step, self._device, self._replay.store, self._kind_of)
 
     def _usage(self) -> Usage:
-        tally, table = self._tally, self._replay.script.batches
+        stats, table = self._stats, self._replay.schedule.batches
         lengths = [table.signature(r.batch).length for r in self._rows if r.batch != NO_INDEX]
         return Usage(
             self.gpu,
-            tally.limit,
-            *tally.peaks,
-            *tally.needs,
-            peak=self._study(tally.peak_scene).peak() if tally.peak_scene else None,
-            setup_allocated=tally.setup,
+            stats.limit,
+            *stats.peaks,
+            *stats.needs,
+            peak=self._step_breakdown(stats.peak_step).peak() if stats.peak_step else None,
+            setup_allocated=stats.setup,
             typical_allocated=_median([row.peak_allocated for row in self._rows]),
             typical_length=_median(lengths),
-            retries=tally.retries,
+            retries=stats.retries,
         )
 
     def _fails(self, row: Row) -> bool:
-        """A later step fails if it needs more than the card has, or as much as the failed one."""
-        if self._fall is None or self._fall.scene is None:
+        """A later step fails if it needs more than the GPU has, or as much as the failed one."""
+        if self._first_oom is None or self._first_oom.replayed_step is None:
             return False
-        stage = self._fall.scene.stage
+        stage = self._first_oom.replayed_step.stage
         if row.step <= stage.steps_done:
             return False
         in_step = stage.activity == "training"
         if in_step and row.step == stage.steps_done + 1:
             return True
-        return row.peak_allocated > self._tally.limit or (
-            in_step and row.peak_allocated >= self._fall.needs
+        return row.peak_allocated > self._stats.limit or (
+            in_step and row.peak_allocated >= self._first_oom.needs
         )
 
     def _steps(self) -> Iterator[Step]:
-        table, highest = self._replay.script.batches, 0
-        stride = 1 + len(self._rows) * self._replay.script.ranks // MOST_STEP_RECORDS
+        table, highest = self._replay.schedule.batches, 0
+        stride = 1 + len(self._rows) * self._replay.schedule.ranks // MAX_STEP_RECORDS
         failed = next(filter(self._fails, self._rows), None)
         for number, row in enumerate(self._rows):
             record = row.peak_allocated > 1.001 * highest
@@ -89,18 +95,24 @@ class Summary:
                 yield Step(*row[:5], batch, self.gpu, executed, self._fails(row))
 
     def _failure(self) -> Failure | None:
-        if (fall := self._fall) is None or fall.scene is None:
+        if (first_oom := self._first_oom) is None or first_oom.replayed_step is None:
             return None
-        stage = fall.scene.stage
-        moment, tensor = self._study(fall.scene).before(fall.piece, fall.row, fall.reserved)
+        stage = first_oom.replayed_step.stage
+        moment, tensor = self._step_breakdown(first_oom.replayed_step).before(
+            first_oom.span, first_oom.row, first_oom.reserved
+        )
         first = stage.steps_done + (stage.activity == "training")
         later = sum(self._fails(row) for row in self._rows if row.step > first)
         return Failure(
-            self.gpu, stage.steps_done, fall.requested, moment, tensor, fall.needs, later
+            self.gpu, stage.steps_done, first_oom.requested, moment, tensor, first_oom.needs, later
         )
 
     def _leak(self, suspect: Suspect) -> Leak | None:
-        fatal = self._fall.scene.stage.steps_done + 1 if self._fall and self._fall.scene else None
+        fatal = (
+            self._first_oom.replayed_step.stage.steps_done + 1
+            if self._first_oom and self._first_oom.replayed_step
+            else None
+        )
         rows = [row for row in self._rows if fatal is None or row.step < fatal]
         rows = rows if len(rows) > 1 else self._rows[:3]
         if len(rows) < 2:
@@ -109,13 +121,13 @@ class Summary:
         if growth < SLIGHT_LEAK:
             return None
         if fatal is None:
-            spare = max(self._tally.limit - self._tally.needs[0], 0)
+            spare = max(self._stats.limit - self._stats.needs[0], 0)
             fatal = rows[0].step + len(rows) + spare // growth
         return Leak(self.gpu, growth, suspect.tensor, suspect.holder, fatal)
 
     def _foreseen(self, leak: Leak | None, usage: Usage, total: int | None) -> Failure | None:
-        """A leak that fills the card after the last step that there was time to replay."""
-        if not (leak and leak.fatal_step and usage.peak and total) or self._replay.fall:
+        """A leak that fills the GPU after the last step that there was time to replay."""
+        if not (leak and leak.fatal_step and usage.peak and total) or self._replay.first_oom:
             return None
         if leak.fatal_step > total:
             return None

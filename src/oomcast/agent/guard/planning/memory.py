@@ -10,22 +10,22 @@ from typing import Any
 import torch
 
 from oomcast.agent.guard.splitting.rows import Shape
-from oomcast.agent.guard.techniques.levels import Level, Means
+from oomcast.agent.guard.techniques.levels import Level, MemoryTechniques
 from oomcast.agent.observe import peaks
 
 _PATIENCE = 25  # clean steps before a shape that failed is tried again; four times more each time
-_MOST_SCALE = 2.5  # times the estimate: what a model with a wide MLP and fp32 norms may hold
+_MAX_SCALE = 2.5  # times the estimate: what a model with a wide MLP and fp32 norms may hold
 _LEFT_OVER = 0.005  # of the limit
 _LIMIT_AGE = 100  # steps for which the driver's figure of free memory is trusted
 
 
-class Gauge:
-    """The card that holds the model's last weight, and so its logits. Nothing on a CPU."""
+class MemoryGauge:
+    """The GPU that holds the model's last weight, and so its logits. Nothing on a CPU."""
 
     def __init__(self, model: Any, cap: int | None) -> None:
-        cards = [p.device for p in model.parameters() if p.device.type == "cuda"]
-        cards = cards or ([torch.device("cuda")] if torch.cuda.is_initialized() else [])
-        indices = [torch.cuda.current_device() if d.index is None else d.index for d in cards]
+        devices = [p.device for p in model.parameters() if p.device.type == "cuda"]
+        devices = devices or ([torch.device("cuda")] if torch.cuda.is_initialized() else [])
+        indices = [torch.cuda.current_device() if d.index is None else d.index for d in devices]
         self.devices: list[int] = sorted(set(indices))
         self._span = peaks.Span(indices[-1]) if indices else None
         self._cap = cap
@@ -55,10 +55,10 @@ class Gauge:
 
 
 class MemoryModel:
-    """For each level, measured bytes against `Means.size`, and the size at which a pass failed."""
+    """Predicts the bytes that a pass needs at each level, from earlier passes and failures."""
 
-    def __init__(self, means: Means) -> None:
-        self._means = means
+    def __init__(self, techniques: MemoryTechniques) -> None:
+        self._techniques = techniques
         self._points: dict[Level, dict[int, tuple[float, float]]] = {}
         self._curves: dict[Level, list[tuple[float, float]]] = {}
         self._ceilings: dict[Level, float] = {}  # sizes that failed
@@ -70,11 +70,11 @@ class MemoryModel:
 
     def risky(self, level: Level, shape: Shape) -> bool:
         """Near a size that failed. That is a reason to divide a batch, but not to slow it down."""
-        return self._means.size(level, shape) >= self._targets.get(level, math.inf)
+        return self._techniques.size(level, shape) >= self._targets.get(level, math.inf)
 
     def need(self, level: Level, shape: Shape, cautious: bool = False) -> float:
         """`cautious` is for a pass that cannot be redone, where a guess must err high."""
-        size = self._means.size(level, shape)
+        size = self._techniques.size(level, shape)
         if size >= self._ceilings.get(level, math.inf):
             return math.inf
         if level in self._curves:
@@ -83,12 +83,12 @@ class MemoryModel:
         for other in sorted(self._curves, key=lambda known: (known < level, known)):
             if other.chunked == level.chunked:
                 largest, held = self._curves[other][-1]
-                scale = min(held / largest, _MOST_SCALE)
+                scale = min(held / largest, _MAX_SCALE)
                 return size * (max(1.25 * scale, 1.5) if cautious else scale)
-        return size * (_MOST_SCALE if cautious else 1.0)
+        return size * (_MAX_SCALE if cautious else 1.0)
 
     def observe(self, level: Level, shape: Shape, held: float) -> None:
-        size = self._means.size(level, shape)
+        size = self._techniques.size(level, shape)
         points = self._points.setdefault(level, {})
         bucket = round(4 * math.log2(size))
         known_size, known = points.get(bucket, (1.0, 0.0))
@@ -99,9 +99,9 @@ class MemoryModel:
     def failed(self, level: Level, shape: Shape) -> None:
         """What fails at one level fails at the weaker ones too."""
         share = 0.8 if self.measured(level) else 0.55
-        for weaker in self._means.ladder:
+        for weaker in self._techniques.ladder:
             if weaker <= level:
-                size = self._means.size(weaker, shape)
+                size = self._techniques.size(weaker, shape)
                 self._ceilings[weaker] = min(0.95 * size, self._ceilings.get(weaker, math.inf))
                 self._targets[weaker] = min(share * size, self._targets.get(weaker, math.inf))
         if self._clean or self._patience < _PATIENCE:

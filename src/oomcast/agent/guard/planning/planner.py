@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from oomcast.agent.guard.splitting.rows import Rows, Shape
+from oomcast.agent.guard.splitting.rows import BatchRows, Shape
 from oomcast.agent.guard.techniques.levels import Level
 
 _PASS_COST = 256  # tokens of padding that take about as long as starting one more pass
@@ -22,7 +22,7 @@ class Part:
 
 
 @dataclass
-class Planner:
+class PartPlanner:
     ladder: list[Level]
     fits: Callable[[Level, Shape], bool]
     may_fit: Callable[[Level, Shape], bool]  # worth trying, where the alternative is slower
@@ -38,12 +38,12 @@ class Planner:
         usable = self.ladder[len(free) - 1 :]
         return next((level for level in usable if self.may_fit(level, shape)), self.ladder[-1])
 
-    def whole(self, rows: Rows) -> Part:
+    def whole(self, rows: BatchRows) -> Part:
         cheap = self.cheap(rows.shape)
         smallest = cheap is None or rows.count == 1
         return Part(list(range(rows.count)), cheap or self.level(rows.shape), rows.shape, smallest)
 
-    def divide(self, rows: Rows, units: list[list[int]], trim: Collection[str]) -> list[Part]:
+    def divide(self, rows: BatchRows, units: list[list[int]], trim: Collection[str]) -> list[Part]:
         """Longest first, cut where the padding saved is worth one more pass."""
         order = sorted(units, key=lambda unit: -rows.length(unit, trim))
         lengths = [rows.length(unit, trim) for unit in order]
@@ -69,7 +69,7 @@ class Planner:
         return (own == level or not level.costly) and self.fits(level, shape)
 
     def _confirmed(
-        self, rows: Rows, units: list[list[int]], level: Level, trim: Collection[str]
+        self, rows: BatchRows, units: list[list[int]], level: Level, trim: Collection[str]
     ) -> list[Part]:
         """Rows padded on different sides, or in different fields, are longer together."""
         part = part_of(rows, units, level, trim)
@@ -79,12 +79,12 @@ class Planner:
         return [part for half in halves for part in self._confirmed(rows, half, level, trim)]
 
 
-def part_of(rows: Rows, units: list[list[int]], level: Level, trim: Collection[str]) -> Part:
+def part_of(rows: BatchRows, units: list[list[int]], level: Level, trim: Collection[str]) -> Part:
     indices = [row for side in zip(*units, strict=True) for row in side]  # chosen, then rejected
     return Part(indices, level, (len(indices), rows.length(indices, trim)), len(units) == 1)
 
 
-def stretch(parts: list[Part], count: int, rows: Rows, trim: Collection[str]) -> list[Part]:
+def stretch(parts: list[Part], count: int, rows: BatchRows, trim: Collection[str]) -> list[Part]:
     """Exactly `count` parts, by halving the largest, and then by repeating the smallest."""
     parts = list(parts)
     while len(parts) < count:

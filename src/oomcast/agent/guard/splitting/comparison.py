@@ -14,28 +14,28 @@ from torch.overrides import TorchFunctionMode
 
 from oomcast.agent.guard import nested, torch_private
 from oomcast.agent.guard.splitting.known_losses import SUM
-from oomcast.agent.guard.splitting.rows import IGNORED, SIDES, Rows
+from oomcast.agent.guard.splitting.rows import IGNORED, SIDES, BatchRows
 from oomcast.agent.guard.state import UnsuitableError
 
-_MOST_UNITS = 5
+_MAX_UNITS = 5
 _SLACK = 4  # columns of padding that the sample keeps, so that reading them shows
 _QUIET = 0.01  # a gradient this far below the largest is mostly rounding, as a key bias's is
 FP32_TOLERANCE, HALF_TOLERANCE = 1e-4, 5e-2
 
 
 @dataclass
-class Sketch:
+class GradientSketch:
     """A loss, and a linear image of each gradient that is small enough to keep several of."""
 
     loss: float
     gradients: list[Any]  # on the host
 
     @classmethod
-    def of(cls, loss: float, gradients: Sequence[Any]) -> Sketch:
+    def of(cls, loss: float, gradients: Sequence[Any]) -> GradientSketch:
         return cls(loss, [_project(gradient) for gradient in gradients])
 
     @classmethod
-    def combined(cls, parts: Sequence[Sketch], weights: Sequence[float]) -> Sketch:
+    def combined(cls, parts: Sequence[GradientSketch], weights: Sequence[float]) -> GradientSketch:
         used = [(part, weight) for part, weight in zip(parts, weights, strict=True) if weight]
         gradients = [
             sum(weight * part.gradients[index] for part, weight in used) + torch.zeros(())
@@ -44,11 +44,11 @@ class Sketch:
         return cls(sum(weight * part.loss for part, weight in used), gradients)
 
     @property
-    def telling(self) -> bool:
+    def is_conclusive(self) -> bool:
         norms = [float(gradient.norm()) for gradient in self.gradients]
         return math.isfinite(self.loss + sum(norms)) and any(norms)
 
-    def error(self, other: Sketch) -> float:
+    def error(self, other: GradientSketch) -> float:
         """The worst relative error of the loss, or of any one gradient."""
         norms = [float(gradient.norm()) for gradient in self.gradients]
         floor = _QUIET * max(norms)
@@ -71,10 +71,10 @@ def _project(gradient: Any) -> Any:
     return gradient.cpu().float()
 
 
-Measure = Callable[[Any], Sketch]
+Measure = Callable[[Any], GradientSketch]
 
 
-def sample(rows: Rows, paired: bool, config: Any, least: int = 3) -> Rows:
+def sample(rows: BatchRows, paired: bool, config: Any, least: int = 3) -> BatchRows:
     """A few short rows that differ in every way in which the batch's rows do."""
     units = sorted(rows.units(paired), key=rows.length)
     chosen = units[:1]
@@ -83,9 +83,11 @@ def sample(rows: Rows, paired: bool, config: Any, least: int = 3) -> Rows:
             other = (u for u in units if any(values[row] != values[chosen[0][0]] for row in u))
             chosen.append(next(other))
     chosen += [unit for unit in units if unit not in chosen][: max(0, least - len(chosen))]
-    indices = [row for side in zip(*chosen[:_MOST_UNITS], strict=True) for row in side]
+    indices = [row for side in zip(*chosen[:_MAX_UNITS], strict=True) for row in side]
     batch = rows.take(indices, SIDES, _SLACK)
-    return Rows(nested.rebuild(batch, [_thinned(*leaf) for leaf in nested.leaves(batch)]), config)
+    return BatchRows(
+        nested.rebuild(batch, [_thinned(*leaf) for leaf in nested.leaves(batch)]), config
+    )
 
 
 def _thinned(name: str, value: Any) -> Any:
@@ -98,7 +100,7 @@ def _thinned(name: str, value: Any) -> Any:
     return value
 
 
-def weights(rows: Rows, parts: Sequence[Sequence[int]], weighting: str) -> list[float]:
+def weights(rows: BatchRows, parts: Sequence[Sequence[int]], weighting: str) -> list[float]:
     """Each part's share of what the loss averages over."""
     if weighting == SUM:
         return [1.0] * len(parts)
@@ -108,7 +110,11 @@ def weights(rows: Rows, parts: Sequence[Sequence[int]], weighting: str) -> list[
 
 
 def weighting_errors(
-    rows: Rows, paired: bool, whole: Sketch, measure: Measure, trim: frozenset[str] = frozenset()
+    rows: BatchRows,
+    paired: bool,
+    whole: GradientSketch,
+    measure: Measure,
+    trim: frozenset[str] = frozenset(),
 ) -> dict[str, float]:
     """For each way to weight two parts of the sample, how far their sum is from the whole."""
     units = rows.units(paired)
@@ -116,12 +122,12 @@ def weighting_errors(
     parts = [[row for side in zip(*group, strict=True) for row in side] for group in groups]
     sketches = [measure(rows.take(part, trim)) for part in parts]
     return {
-        name: whole.error(Sketch.combined(sketches, weights(rows, parts, name)))
+        name: whole.error(GradientSketch.combined(sketches, weights(rows, parts, name)))
         for name in (SUM, *rows.counts)
     }
 
 
-class Wary(TorchFunctionMode):
+class ToleranceMode(TorchFunctionMode):
     """Watches a check's passes for their precision, and for what a few rows cannot show."""
 
     def __init__(self) -> None:

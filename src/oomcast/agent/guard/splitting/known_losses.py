@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from oomcast.agent.guard import nested, torch_private
-from oomcast.agent.guard.splitting.rows import IGNORED, SIDES, Rows
+from oomcast.agent.guard.splitting.rows import IGNORED, SIDES, BatchRows
 from oomcast.agent.guard.state import batch_statistics, no_graph
 
 SUM = "sum"  # the loss is already divided by a count over the whole step
@@ -31,8 +31,8 @@ _PROBE_TOKENS = 16
 
 
 @dataclass
-class Known:
-    weighting: str  # SUM, or the key in `Rows.counts` of what the loss averages over
+class KnownLoss:
+    weighting: str  # SUM, or the key in `BatchRows.counts` of what the loss averages over
     causal: bool  # no position reads a later one, so padding on the right is never read
 
 
@@ -59,7 +59,9 @@ def depends_on_width(model: Any) -> bool:
     return any("dynamic" in kind or "longrope" in kind for kind in kinds)
 
 
-def recognise(caller: Any, rows: Rows, constant: Any, run: Callable[[Any], Any]) -> Known | None:
+def recognise(
+    caller: Any, rows: BatchRows, constant: Any, run: Callable[[Any], Any]
+) -> KnownLoss | None:
     """`run(batch)` computes the loss by calling the module `caller`; `constant` is the step's
     count of labels. Known means: the batch reached the model as it was, and the loss is one
     cross-entropy that only the libraries' own code made and scaled."""
@@ -89,10 +91,10 @@ def recognise(caller: Any, rows: Rows, constant: Any, run: Callable[[Any], Any])
     causal = labels.dim() == 2 and counted == labels[:, 1:].numel()
     if reduction not in ("mean", SUM) or not (causal or counted == labels.numel()):
         return None
-    return Known(SUM if reduction == SUM else "labels[1:]" if causal else "labels", causal)
+    return KnownLoss(SUM if reduction == SUM else "labels[1:]" if causal else "labels", causal)
 
 
-def _probe(rows: Rows) -> Any:
+def _probe(rows: BatchRows) -> Any:
     """The start of the shortest row, with every label valid, so that their count tells a shift."""
     if not rows.labelled:
         return None

@@ -19,7 +19,7 @@ _SCALARS = (type(None), bool, int, float, str)
 Shape = tuple[int, int]  # rows, and tokens in each
 
 
-class Rows:
+class BatchRows:
     """`shape` costs nothing. The rest reads values, and so waits for the GPU."""
 
     def __init__(self, batch: Any, config: Any = None) -> None:

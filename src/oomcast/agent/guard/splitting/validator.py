@@ -11,19 +11,19 @@ from typing import Any
 import torch
 
 from oomcast.agent.guard import nested
-from oomcast.agent.guard.context import Kit
-from oomcast.agent.guard.micro_batch import Work, on_update, refuse_update
+from oomcast.agent.guard.context import GuardContext
+from oomcast.agent.guard.micro_batch import MicroBatch, on_update, refuse_update
 from oomcast.agent.guard.splitting import comparison, known_losses
-from oomcast.agent.guard.splitting.comparison import Sketch
-from oomcast.agent.guard.splitting.rows import Rows
+from oomcast.agent.guard.splitting.comparison import GradientSketch
+from oomcast.agent.guard.splitting.rows import BatchRows
 from oomcast.agent.guard.state import discard_gradients, is_out_of_memory, without_noise
 from oomcast.common.messages.text import text
 
-_MOST_TRIES = 3  # at a check that overflows or does not fit, and so shows nothing
+_MAX_TRIES = 3  # at a check that overflows or does not fit, and so shows nothing
 
 
 @dataclasses.dataclass
-class Verdict:
+class SplitPolicy:
     weighting: str | None = None  # None: the batch must reach the loss whole
     paired: bool = False
     trim: frozenset[str] = frozenset()
@@ -35,114 +35,126 @@ class NeedsCleanStartError(Exception):
     """A check runs backward passes of its own, so the step's gradients must go first."""
 
 
-class Judge:
-    def __init__(self, kit: Kit) -> None:
-        self._kit = kit
-        self._verdicts: dict[Any, Verdict] = {}
+class SplitValidator:
+    def __init__(self, context: GuardContext) -> None:
+        self._context = context
+        self._verdicts: dict[Any, SplitPolicy] = {}
         self._inconclusive: list[int] = []  # the steps at which a check showed nothing
 
-    def remembers(self, work: Work, rows: Rows) -> bool:
-        return _key(work, rows) in self._verdicts
+    def remembers(self, micro_batch: MicroBatch, rows: BatchRows) -> bool:
+        return _key(micro_batch, rows) in self._verdicts
 
-    def recognised(self, work: Work, rows: Rows, afresh: bool = False) -> Verdict:
+    def recognised(
+        self, micro_batch: MicroBatch, rows: BatchRows, afresh: bool = False
+    ) -> SplitPolicy:
         """Without a check, and so with one forward pass at the most."""
-        key = _key(work, rows)
+        key = _key(micro_batch, rows)
         if afresh or key not in self._verdicts:
-            self._verdicts[key] = self._recognise(work, rows)
+            self._verdicts[key] = self._recognise(micro_batch, rows)
         return self._verdicts[key]
 
-    def verdict(self, work: Work, rows: Rows, clean: bool) -> Verdict:
+    def policy(self, micro_batch: MicroBatch, rows: BatchRows, clean: bool) -> SplitPolicy:
         """`clean` says that the step has no gradients yet."""
-        kit, verdict = self._kit, self.recognised(work, rows)
-        wanted = rows.padded_sides - verdict.trim if verdict.known else _differences(rows)
-        if verdict.seen is None or wanted <= verdict.seen:
-            return verdict
-        if kit.session.hollow:
-            kit.log.assume(text("guard.assumed_untrimmed" if verdict.known else "guard.assumed"))
-            return verdict
-        tired = len(self._inconclusive) >= _MOST_TRIES or kit.log.step in self._inconclusive
-        if not tired and not kit.ranks.talks:
+        context, policy = self._context, self.recognised(micro_batch, rows)
+        wanted = rows.padded_sides - policy.trim if policy.known else _differences(rows)
+        if policy.seen is None or wanted <= policy.seen:
+            return policy
+        if context.session.fake:
+            context.log.assume(text("guard.assumed_untrimmed" if policy.known else "guard.assumed"))
+            return policy
+        tired = len(self._inconclusive) >= _MAX_TRIES or context.log.step in self._inconclusive
+        if not tired and not context.ranks.loss_uses_collectives:
             if not clean:
                 raise NeedsCleanStartError
-            if found := self._check(work, rows, verdict):
-                found.seen = None if found.weighting is None else verdict.seen | wanted
-                self._verdicts[_key(work, rows)] = found
+            if found := self._check(micro_batch, rows, policy):
+                found.seen = None if found.weighting is None else policy.seen | wanted
+                self._verdicts[_key(micro_batch, rows)] = found
                 return found
-            self._inconclusive.append(kit.log.step)
-        return verdict if verdict.known else Verdict()
+            self._inconclusive.append(context.log.step)
+        return policy if policy.known else SplitPolicy()
 
-    def _recognise(self, work: Work, rows: Rows) -> Verdict:
-        model, found = self._kit.model, None
-        if self._kit.statistics or known_losses.routes_with_a_loss(model):
-            return Verdict()
+    def _recognise(self, micro_batch: MicroBatch, rows: BatchRows) -> SplitPolicy:
+        model, found = self._context.model, None
+        if self._context.statistics or known_losses.routes_with_a_loss(model):
+            return SplitPolicy()
         if known_losses.rows_are_independent(model):
-            with self._rehearsing(work, rows), self._tolerating():
-                found = known_losses.recognise(model, rows, work.constant, work.forward)
+            with self._rehearsing(micro_batch, rows), self._tolerating():
+                found = known_losses.recognise(
+                    model, rows, micro_batch.constant, micro_batch.forward
+                )
         fixed_width = known_losses.depends_on_width(model)
         if found is None:
-            return Verdict(seen=frozenset())
+            return SplitPolicy(seen=frozenset())
         trim = frozenset({"right"} if found.causal and not fixed_width else ())
-        return Verdict(found.weighting, False, trim, True, None if fixed_width else frozenset())
+        return SplitPolicy(found.weighting, False, trim, True, None if fixed_width else frozenset())
 
-    def _check(self, work: Work, rows: Rows, earlier: Verdict) -> Verdict | None:
+    def _check(
+        self, micro_batch: MicroBatch, rows: BatchRows, earlier: SplitPolicy
+    ) -> SplitPolicy | None:
         """None when it could not be told."""
         pairings = [False] if earlier.known or rows.count % 2 or rows.count < 4 else [False, True]
         for paired in pairings:
-            with self._rehearsing(work, rows), without_noise(self._kit.model):
+            with self._rehearsing(micro_batch, rows), without_noise(self._context.model):
                 try:
-                    found = self._compare(work, rows, paired, earlier)
+                    found = self._compare(micro_batch, rows, paired, earlier)
                 except Exception as error:  # a loss need not work on any rows that it is given
                     if is_out_of_memory(error):
                         return None
                     continue
                 finally:
-                    discard_gradients(self._kit.model)
+                    discard_gradients(self._context.model)
             if found is None or found.weighting:
                 return found
-        return earlier if earlier.known else Verdict()
+        return earlier if earlier.known else SplitPolicy()
 
-    def _compare(self, work: Work, rows: Rows, paired: bool, earlier: Verdict) -> Verdict | None:
-        sample = comparison.sample(rows, paired, self._kit.config)
+    def _compare(
+        self, micro_batch: MicroBatch, rows: BatchRows, paired: bool, earlier: SplitPolicy
+    ) -> SplitPolicy | None:
+        sample = comparison.sample(rows, paired, self._context.config)
         everything = [*range(sample.count)]
-        wary = comparison.Wary()
-        measure = functools.partial(self._measure, work, wary)
+        tolerance = comparison.ToleranceMode()
+        measure = functools.partial(self._measure, micro_batch, tolerance)
         whole = measure(sample.take(everything))
-        if not whole.telling:
+        if not whole.is_conclusive:
             return None
         weighting = earlier.weighting
         if not earlier.known:
             errors = comparison.weighting_errors(sample, paired, whole, measure)
             weighting = min(errors, key=lambda name: errors[name])
-            if errors[weighting] > wary.tolerance:
-                return Verdict()
+            if errors[weighting] > tolerance.tolerance:
+                return SplitPolicy()
         trim = set(earlier.trim - sample.padded_sides if not earlier.known else earlier.trim)
-        fixed_width = known_losses.depends_on_width(self._kit.model)
+        fixed_width = known_losses.depends_on_width(self._context.model)
         for side in sorted(() if fixed_width else sample.padded_sides - trim):
             errors = comparison.weighting_errors(sample, paired, whole, measure, frozenset({side}))
-            if errors[str(weighting)] <= wary.tolerance:
+            if errors[str(weighting)] <= tolerance.tolerance:
                 trim.add(side)
-        return Verdict(weighting, paired, frozenset(trim), earlier.known)
+        return SplitPolicy(weighting, paired, frozenset(trim), earlier.known)
 
-    def _measure(self, work: Work, wary: comparison.Wary, batch: Any) -> Sketch:
-        with wary:
-            loss = work.run(batch, 1.0, False)
-        sketch = Sketch.of(float(loss), [parameter.grad for parameter in self._kit.parameters()])
-        discard_gradients(self._kit.model)
+    def _measure(
+        self, micro_batch: MicroBatch, tolerance: comparison.ToleranceMode, batch: Any
+    ) -> GradientSketch:
+        with tolerance:
+            loss = micro_batch.run(batch, 1.0, False)
+        sketch = GradientSketch.of(
+            float(loss), [parameter.grad for parameter in self._context.parameters()]
+        )
+        discard_gradients(self._context.model)
         return sketch
 
     @contextlib.contextmanager
-    def _rehearsing(self, work: Work, rows: Rows) -> Iterator[None]:
+    def _rehearsing(self, micro_batch: MicroBatch, rows: BatchRows) -> Iterator[None]:
         """Passes that use little memory, and of which nothing remains."""
-        kit = self._kit
-        snapshot = kit.snapshot(work)
-        level = dataclasses.replace(kit.means.ladder[-1], offload=False)
-        if kit.ranks.lockstep:
+        context = self._context
+        snapshot = context.snapshot(micro_batch)
+        level = dataclasses.replace(context.techniques.ladder[-1], offload=False)
+        if context.ranks.lockstep:
             level = dataclasses.replace(level, recompute=0)
         try:
             with (
-                kit.ranks.silence(),
+                context.ranks.silence(),
                 on_update(refuse_update),
-                kit.means.applied(level, rows.batch, kit.gauge.room(), say=False),
+                context.techniques.applied(level, rows.batch, context.gauge.room(), say=False),
             ):
                 yield
         finally:
@@ -154,14 +166,14 @@ class Judge:
         try:
             yield
         except Exception as error:  # the probe is ours, so its failure is not the job's
-            if self._kit.ranks.lockstep and is_out_of_memory(error):
+            if self._context.ranks.lockstep and is_out_of_memory(error):
                 raise
 
 
-def _key(work: Work, rows: Rows) -> Any:
+def _key(micro_batch: MicroBatch, rows: BatchRows) -> Any:
     names = [name for name, _ in nested.leaves(rows.batch)]
-    return *names, work.constant is None
+    return *names, micro_batch.constant is None
 
 
-def _differences(rows: Rows) -> frozenset[str]:
+def _differences(rows: BatchRows) -> frozenset[str]:
     return frozenset({"rows", *rows.traits, *rows.padded_sides})

@@ -15,7 +15,7 @@ import torch
 
 from oomcast.agent.guard import nested
 from oomcast.agent.guard.splitting import comparison
-from oomcast.agent.guard.splitting.rows import Rows
+from oomcast.agent.guard.splitting.rows import BatchRows
 from oomcast.agent.guard.state import (
     RandomState,
     UnsuitableError,
@@ -27,8 +27,8 @@ from oomcast.agent.guard.state import (
 )
 from oomcast.agent.guard.techniques.deferred import Deferred
 
-Divide = Callable[[Rows], list[list[int]]]
-Watch = Callable[[Rows, list[int]], contextlib.AbstractContextManager[Any]]
+Divide = Callable[[BatchRows], list[list[int]]]
+Monitor = Callable[[BatchRows, list[int]], contextlib.AbstractContextManager[Any]]
 
 
 class GradientCache:
@@ -44,7 +44,7 @@ class GradientCache:
         forward = self._model.forward
 
         def in_parts(*args: Any, **kwargs: Any) -> Any:
-            rows = Rows((args, kwargs), self._config)
+            rows = BatchRows((args, kwargs), self._config)
             if not torch.is_grad_enabled():
                 return forward(*args, **kwargs)
             if not rows.separable or any(t.requires_grad for t in nested.tensors(rows.batch)):
@@ -60,10 +60,10 @@ class GradientCache:
         finally:
             self._calls.clear()
 
-    def _check_independence(self, forward: Any, rows: Rows) -> None:
+    def _check_independence(self, forward: Any, rows: BatchRows) -> None:
         """The first row's outputs must be the same alone as beside the second."""
         state, results = RandomState(self._devices), []
-        with no_graph(), without_noise(self._model), comparison.Wary() as wary:
+        with no_graph(), without_noise(self._model), comparison.ToleranceMode() as tolerance:
             for args, kwargs in (rows.take([0]), rows.take([0, 1])):
                 results.append(nested.tensors(forward(*args, **kwargs)))
         state.restore()
@@ -71,11 +71,11 @@ class GradientCache:
             if not alone.dim() or together.shape != (2 * len(alone), *alone.shape[1:]):
                 continue  # it cannot be joined either, which shows if the loss reads it
             difference = (together[: len(alone)].float() - alone.float()).norm()
-            if not difference <= wary.tolerance * alone.float().norm():
+            if not difference <= tolerance.tolerance * alone.float().norm():
                 raise UnsuitableError("cached")
         self._vouched = True
 
-    def replay(self, watch: Watch) -> None:
+    def replay(self, watch: Monitor) -> None:
         """After the loss's backward pass."""
         if not self._calls:  # the script calls the model's insides
             raise UnsuitableError("cached")
@@ -87,7 +87,12 @@ class GradientCache:
 
 class _Call:
     def __init__(
-        self, forward: Any, rows: Rows, parts: list[list[int]], devices: list[int], used: set[int]
+        self,
+        forward: Any,
+        rows: BatchRows,
+        parts: list[list[int]],
+        devices: list[int],
+        used: set[int],
     ) -> None:
         self._forward, self._rows, self._parts = forward, rows, parts
         self._devices, self._used = devices, used
@@ -162,7 +167,7 @@ class _Call:
         earlier = self._gradients.get(index)
         self._gradients[index] = gradient if earlier is None else earlier + gradient
 
-    def replay(self, watch: Watch) -> None:
+    def replay(self, watch: Monitor) -> None:
         self._values.clear()
         for part, state in zip(self._parts, self._states, strict=True):
             if self._gradients:

@@ -1,4 +1,4 @@
-"""The means that leave a batch whole, as a ladder from cheapest to strongest."""
+"""The techniques that leave a batch whole, as a ladder from cheapest to strongest."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from oomcast.agent.guard import nested
-from oomcast.agent.guard.session import Log
+from oomcast.agent.guard.session import GuardLog
 from oomcast.agent.guard.splitting.rows import Shape
 from oomcast.agent.guard.techniques import attention, chunked_loss, head, recompute
 from oomcast.common.messages.text import text
@@ -44,8 +44,8 @@ class Level:
 PLAIN = Level()
 
 
-class Means:
-    def __init__(self, model: Any, log: Log, *, whole_weights: bool, training: bool) -> None:
+class MemoryTechniques:
+    def __init__(self, model: Any, log: GuardLog, *, whole_weights: bool, training: bool) -> None:
         self._model, self._log, self._training = model, log, training
         self._refused: set[str] = set() if training else {"recompute", "offload"}
         self._all_layers = recompute.find_layers(model)
@@ -77,8 +77,8 @@ class Means:
                 ladder.append(level)
         return ladder
 
-    def refuse(self, means: str) -> None:
-        self._refused.add(means)
+    def refuse(self, technique: str) -> None:
+        self._refused.add(technique)
         self.ladder = self._climb()
 
     def size(self, level: Level, shape: Shape) -> float:
@@ -92,8 +92,8 @@ class Means:
         kept = len(self._layers) - level.recompute
         saved = kept * layer + (count - kept) * self._hidden * self._bytes
         held = saved if self._training and not level.offload else 0
-        passing = max(layer, 0 if level.chunked else _LOGIT * self._vocabulary)
-        return float(max(1, rows * length) * (held + passing))
+        transient = max(layer, 0 if level.chunked else _LOGIT * self._vocabulary)
+        return float(max(1, rows * length) * (held + transient))
 
     def output_size(self, shape: Shape) -> int:
         """A whole batch's last hidden states in fp32, as gathered, and their gradient."""
@@ -119,8 +119,8 @@ class Means:
         if level.chunked and all(family.made for family in families):
             used.remove("chunked")  # the job's loss is fused already, or it reads all logits
         values = {"step": self._log.step, "count": level.recompute, "of": len(self._all_layers)}
-        for means in used if say else ():
-            self._log.used(means, text(f"guard.{means}", **values))
+        for technique in used if say else ():
+            self._log.used(technique, text(f"guard.{technique}", **values))
 
 
 def _starts_with_padding(batch: Any) -> bool:

@@ -1,4 +1,4 @@
-"""`torch.cuda` and `torch.accelerator`, answered from the virtual cards."""
+"""`torch.cuda` and `torch.accelerator`, answered from the virtual GPUs."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ import torch
 from oomcast.agent import patching
 from oomcast.agent.virtual_gpu import torch_private
 from oomcast.agent.virtual_gpu.cuda import streams
-from oomcast.agent.virtual_gpu.cuda.streams import card_index
+from oomcast.agent.virtual_gpu.cuda.streams import device_index
 from oomcast.agent.virtual_gpu.machine import machine
-from oomcast.agent.virtual_gpu.thread_state import here
+from oomcast.agent.virtual_gpu.thread_state import tls
 
 CUDA_VERSION, NCCL_VERSION = "12.8", (2, 27, 5)
 
@@ -34,7 +34,7 @@ def install() -> None:
     for name, ours in (("Stream", streams.Stream), ("Event", streams.Event)):
         if hasattr(torch, name):
             patching.replace(torch, name, streams.generic(getattr(torch, name), ours))
-    if machine.card.vendor == "nvidia" and torch.version.cuda is None:
+    if machine.gpu_spec.vendor == "nvidia" and torch.version.cuda is None:
         patching.replace(torch.version, "cuda", CUDA_VERSION)
 
 
@@ -48,15 +48,15 @@ def _profile_the_host(original: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _properties(device: Any = None) -> Any:
-    card, index = machine.card, card_index(device)
+    gpu_spec, index = machine.gpu_spec, device_index(device)
     if not 0 <= index < machine.count:
         raise AssertionError("Invalid device id")
     return types.SimpleNamespace(
-        name=card.name if card.vendor == "amd" else f"NVIDIA {card.name}",
-        total_memory=card.capacity,
-        major=card.capability[0],
-        minor=card.capability[1],
-        multi_processor_count=card.multiprocessors,
+        name=gpu_spec.name if gpu_spec.vendor == "amd" else f"NVIDIA {gpu_spec.name}",
+        total_memory=gpu_spec.capacity,
+        major=gpu_spec.capability[0],
+        minor=gpu_spec.capability[1],
+        multi_processor_count=gpu_spec.multiprocessors,
         max_threads_per_multi_processor=2048,
         regs_per_multiprocessor=65536,
         shared_memory_per_multiprocessor=102400,
@@ -64,18 +64,18 @@ def _properties(device: Any = None) -> Any:
         warp_size=32,
         is_integrated=0,
         is_multi_gpu_board=0,
-        gcnArchName=card.name,
+        gcnArchName=gpu_spec.name,
         uuid=f"00000000-0000-0000-0000-{index:012}",
     )
 
 
 def _set_device(index: int) -> int:
     """Returns the previous one. A negative index changes nothing."""
-    previous = here.device
+    previous = tls.device
     if index >= machine.count:
         raise RuntimeError(f"CUDA error: invalid device ordinal (GPU {index} of {machine.count})")
     if index >= 0:
-        here.device = index
+        tls.device = index
     return previous if index >= 0 else -1
 
 
@@ -100,32 +100,32 @@ def _stats(device: int) -> dict[str, Any]:
 
 
 def _free_and_total(device: Any = None) -> tuple[int, int]:
-    used = machine.allocator(card_index(device)).reserved + machine.overhead
-    return max(machine.card.capacity - used, 0), machine.card.capacity
+    used = machine.allocator(device_index(device)).reserved + machine.overhead
+    return max(machine.gpu_spec.capacity - used, 0), machine.gpu_spec.capacity
 
 
 def _fraction(device: int) -> float:
     limit = machine.limit(device)
-    return limit / machine.card.capacity if limit else 1.0
+    return limit / machine.gpu_spec.capacity if limit else 1.0
 
 
 def _supports_bfloat16(including_emulation: bool = True) -> bool:
     emulates = including_emulation and torch.__version__ >= (2, 3)
-    return bool(machine.card.capability >= (8, 0) or emulates)
+    return bool(machine.gpu_spec.capability >= (8, 0) or emulates)
 
 
 def _surface() -> dict[str, Any]:
     return {
         "is_available": lambda: True,
         "is_initialized": lambda: machine.initialized,
-        "_lazy_call": lambda function, **tags: machine.when_initialized(function),
+        "_lazy_call": lambda function, **infos: machine.when_initialized(function),
         "_initialized": True,
         "_lazy_init": _nothing,
         "init": _nothing,
         "ipc_collect": _nothing,
         "device_count": lambda: machine.count,
         "get_device_properties": _properties,
-        "get_arch_list": lambda: ["sm_{}{}".format(*machine.card.capability)],
+        "get_arch_list": lambda: ["sm_{}{}".format(*machine.gpu_spec.capability)],
         "is_bf16_supported": _supports_bfloat16,
         "is_current_stream_capturing": lambda: False,
         "can_device_access_peer": lambda device, peer: True,
@@ -150,7 +150,7 @@ def _natives() -> dict[str, Any]:
     """Libraries that imported a function by name still reach these."""
     cuda = torch.device("cuda")
     both = {
-        ("getDevice", "getDeviceIndex"): lambda: here.device,
+        ("getDevice", "getDeviceIndex"): lambda: tls.device,
         ("setDevice", "setDeviceIndex"): _set_device,
         ("exchangeDevice", "exchangeDevice"): _set_device,
         ("maybeExchangeDevice", "maybeExchangeDevice"): _set_device,

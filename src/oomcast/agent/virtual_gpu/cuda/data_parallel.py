@@ -1,4 +1,4 @@
-"""The native copies between cards that `nn.DataParallel` is built on (`csrc/cuda/comm.cpp`)."""
+"""The native copies between GPUs that `nn.DataParallel` is built on (`csrc/cuda/comm.cpp`)."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch.nn.parallel._functions import Broadcast
 
 from oomcast.agent import patching
 from oomcast.agent.virtual_gpu import torch_private
-from oomcast.agent.virtual_gpu.cuda.streams import card_index
+from oomcast.agent.virtual_gpu.cuda.streams import device_index
 from oomcast.agent.virtual_gpu.thread_state import setting
 
 
@@ -39,7 +39,7 @@ def _remember_outputs(original: Any, context: Any, *args: Any) -> Any:
 
 
 def _fill_gradients(original: Any, context: Any, *gradients: Any) -> Any:
-    """Autograd makes zeros even for frozen weights, each on the card of its replica."""
+    """Autograd makes zeros even for frozen weights, each on the GPU of its replica."""
     filled = [
         torch.zeros(shape, dtype=dtype, device=device) if gradient is None else gradient
         for gradient, (shape, dtype, device) in zip(gradients, context.outputs, strict=True)
@@ -65,7 +65,7 @@ def _scatter(tensor: Any, devices: Sequence[int], sizes: Any, dim: int, streams:
 def _gather(tensors: Sequence[Any], dim: int, destination: int | None) -> Any:
     sizes, shape = [tensor.shape[dim] for tensor in tensors], list(tensors[0].shape)
     shape[dim] = sum(sizes)
-    device = "cpu" if destination == -1 else card_index(destination)
+    device = "cpu" if destination == -1 else device_index(destination)
     result = torch.empty(shape, dtype=tensors[0].dtype, device=device)
     for part, tensor in zip(result.split(sizes, dim), tensors, strict=True):
         part.copy_(tensor)
@@ -73,10 +73,10 @@ def _gather(tensors: Sequence[Any], dim: int, destination: int | None) -> Any:
 
 
 def _in_turn(modules: Any, inputs: Any, kwargs: Any = None, devices: Any = None) -> list[Any]:
-    """Each card's events are as they would be from threads, and in a repeatable order."""
+    """Each GPU's events are as they would be from threads, and in a repeatable order."""
     outputs = []
     for index, module in enumerate(modules):
         args = inputs[index] if isinstance(inputs[index], (list, tuple)) else (inputs[index],)
-        with setting(device=card_index(devices[index] if devices else None)):
+        with setting(device=device_index(devices[index] if devices else None)):
             outputs.append(module(*args, **(kwargs[index] if kwargs else {})))
     return outputs

@@ -1,6 +1,6 @@
 """Random generators. The host's must end up where a real run's would, or batches shuffle wrongly.
 
-So each card has a generator of its own, and draws that were skipped on the host, such as for
+So each GPU has a generator of its own, and draws that were skipped on the host, such as for
 initialising weights, are a debt that is paid before the next real draw.
 """
 
@@ -14,11 +14,11 @@ import torch
 
 from oomcast.agent import patching
 from oomcast.agent.virtual_gpu import torch_private
-from oomcast.agent.virtual_gpu.cuda.streams import card_index
+from oomcast.agent.virtual_gpu.cuda.streams import device_index
 from oomcast.agent.virtual_gpu.machine import machine
-from oomcast.agent.virtual_gpu.thread_state import HOST, unseen
+from oomcast.agent.virtual_gpu.thread_state import HOST, modes_disabled
 
-MOST_DEBT = 2**32  # draws; paying more would take longer than the rest of a forecast
+MAX_DEBT = 2**32  # draws; paying more would take longer than the rest of a forecast
 _CHUNK = 2**20
 _Generator = torch_private.C.Generator
 
@@ -60,10 +60,10 @@ def lose_order() -> None:
 def pay() -> None:
     global _debt
     debt, _debt = _debt, 0
-    if debt > MOST_DEBT:
+    if debt > MAX_DEBT:
         lose_order()
     elif debt and machine.order_known:
-        with unseen():
+        with modes_disabled():
             chunk = torch.empty(min(debt, _CHUNK), dtype=torch.uint8)
             for start in range(0, debt, _CHUNK):
                 chunk[: debt - start].random_()
@@ -94,8 +94,8 @@ def _paid(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _set_state(state: Any, device: Any = None) -> None:
-    if state.numel() == _state(0).numel():  # a real card's, from a checkpoint, has another form
-        _states[card_index(device)] = state.clone()
+    if state.numel() == _state(0).numel():  # a real GPU's, from a checkpoint, has another form
+        _states[device_index(device)] = state.clone()
 
 
 class _AnyGenerator(type(_Generator)):  # type: ignore[misc]
@@ -115,14 +115,14 @@ def install() -> None:
         "seed": lambda: None,
         "seed_all": lambda: None,
         "initial_seed": lambda: _seed,
-        "get_rng_state": lambda device=None: _state(card_index(device)).clone(),
+        "get_rng_state": lambda device=None: _state(device_index(device)).clone(),
         "set_rng_state": _set_state,
     }
     for owner in (torch.cuda, torch.cuda.random):
         for name, function in functions.items():
             patching.replace(owner, name, function)
-    cards = tuple(_Generator() for _ in range(machine.count))
-    patching.replace(torch.cuda, "default_generators", cards)
+    per_device = tuple(_Generator() for _ in range(machine.count))
+    patching.replace(torch.cuda, "default_generators", per_device)
     patching.replace(torch, "Generator", Generator)
     for owner in (torch, torch.random):
         patching.wrap(owner, "manual_seed")(_reseeded)

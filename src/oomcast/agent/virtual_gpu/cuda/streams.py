@@ -13,19 +13,19 @@ import torch
 
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.tensor.moves import as_device
-from oomcast.agent.virtual_gpu.thread_state import here
+from oomcast.agent.virtual_gpu.thread_state import tls
 
 _ids = itertools.count(1)
 
 
-def card_index(device: Any = None) -> int:
+def device_index(device: Any = None) -> int:
     index = device if device is None or isinstance(device, int) else as_device(device).index
-    return here.device if index is None else int(index)
+    return tls.device if index is None else int(index)
 
 
 class Stream:
     def __init__(self, device: Any = None, priority: int = 0, **ids: int) -> None:
-        self.device_index: int = ids.get("device_index", card_index(device))
+        self.device_index: int = ids.get("device_index", device_index(device))
         self.stream_id = self.cuda_stream = ids["stream_id"] if ids else next(_ids)
         self.device, self.device_type, self.priority = as_device(self.device_index), 1, priority
         self._entered: list[Any] = []
@@ -94,27 +94,27 @@ def _stream(gpu: int, stream_id: int) -> Stream:
 
 
 def current(device: Any = None) -> Stream:
-    gpu = card_index(device)
-    return _stream(gpu, here.streams.get(gpu, 0))
+    gpu = device_index(device)
+    return _stream(gpu, tls.streams.get(gpu, 0))
 
 
 def default(device: Any = None) -> Stream:
-    return _stream(card_index(device), 0)
+    return _stream(device_index(device), 0)
 
 
 def set_current(stream: Any) -> None:
     if stream is not None:
-        here.device, here.streams[stream.device_index] = stream.device_index, stream.stream_id
+        tls.device, tls.streams[stream.device_index] = stream.device_index, stream.stream_id
 
 
 @contextlib.contextmanager
 def using(stream: Any) -> Iterator[None]:
-    saved = here.device, dict(here.streams)
+    saved = tls.device, dict(tls.streams)
     set_current(stream)
     try:
         yield
     finally:
-        here.device, here.streams = saved
+        tls.device, tls.streams = saved
 
 
 def generic(native: Any, ours: type) -> type:

@@ -18,7 +18,7 @@ from oomcast.agent.virtual_gpu.tensor.storage_info import (
     KNOWN,
     PLACEHOLDER,
     Layout,
-    forget,
+    mark_unknown,
     tensors_in,
 )
 from oomcast.agent.virtual_gpu.torch_private import storage_of
@@ -27,7 +27,7 @@ from oomcast.agent.virtual_gpu.torch_private import storage_of
 SMALL_FLOATS, SMALL_INTEGERS = 4096, 2**22
 LARGEST_BATCH_DATA = 2**26  # floats that descend from a batch, such as pixels
 LARGEST_ROUTING = 2**28
-MOST_EXPERTS = 1024
+MAX_EXPERTS = 1024
 CONSTANTS = {
     name: value
     for word, value in (("zeros", 0), ("ones", 1), ("full", None))
@@ -37,10 +37,10 @@ CONSTANTS = {
 
 def affordable(operator: Operator, plan: Plan, inputs: Inputs) -> bool:
     """There is no cliff: what is known stays known through ops that do not much enlarge it."""
-    if inputs.hollow and not operator.like:
+    if inputs.fake and not operator.like:
         return False
     trust = KNOWN if operator.like else inputs.trust
-    largest = 0 if inputs.hollow else max((t.numel() for t in inputs.tensors), default=0)
+    largest = 0 if inputs.fake else max((t.numel() for t in inputs.tensors), default=0)
     floats = min(max(SMALL_FLOATS, largest), LARGEST_BATCH_DATA)
     integers = LARGEST_ROUTING if trust == ASSUMED else max(SMALL_INTEGERS, 4 * largest)
     if trust == INVENTED:
@@ -58,24 +58,24 @@ def affordable(operator: Operator, plan: Plan, inputs: Inputs) -> bool:
 def constant(
     operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: Inputs, dtype: Any
 ) -> tuple[Any, int]:
-    """The one value that a hollow result counts as, and how far that can be trusted."""
+    """The one value that a fake result counts as, and how far that can be trusted."""
     if operator.name in CONSTANTS:
         return operator.given(args, kwargs).get("fill_value", CONSTANTS[operator.name]), KNOWN
     if dtype is not torch.bool:
         return (1 if operator.name == "sum" else None), INVENTED  # a count may be divided by
-    first = inputs.tags[0] if inputs.hollow else None
+    first = inputs.infos[0] if inputs.fake else None
     if not operator.pointwise:
         keeps = operator.name in ("any", "all") or (first and inputs.tensors[0].dtype is dtype)
-        if first and first.hollow and keeps:
+        if first and first.fake and keeps:
             return bool(first.fill), max(inputs.trust, ASSUMED)
         return None, INVENTED
-    if not inputs.hollow:
+    if not inputs.fake:
         return None, INVENTED
     stand_ins = {
-        id(tensor): torch.full((), tag.fill, dtype=tensor.dtype)
-        if tag is not None and tag.hollow
+        id(tensor): torch.full((), info.fill, dtype=tensor.dtype)
+        if info is not None and info.fake
         else tensor[(0,) * tensor.dim()]
-        for tensor, tag in zip(inputs.tensors, inputs.tags, strict=True)
+        for tensor, info in zip(inputs.tensors, inputs.infos, strict=True)
         if tensor.numel()
     }
     value = operator.op(*(stand_ins.get(id(arg), arg) for arg in args), **kwargs)
@@ -99,7 +99,7 @@ def choices(operator: Operator, given: dict[str, Any], layout: Layout) -> Any:
     result = torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype)
     last = result.movedim(dim, -1) if dim is not None and result.dim() == source.dim() else result
     last.copy_(spread.view(last.shape))
-    if operator.name == "topk" and machine.journal.module and options <= MOST_EXPERTS:
+    if operator.name == "topk" and machine.journal.module and options <= MAX_EXPERTS:
         most = options // max(given["k"], 1)
         machine.note("assumption", "routing", call_sites.current(), experts=options, most=most)
     return result
@@ -108,19 +108,21 @@ def choices(operator: Operator, given: dict[str, Any], layout: Layout) -> Any:
 def fill_in_constants(inputs: Inputs) -> None:
     """Routers scatter their choices into large zeros, and count what is there afterwards."""
     pairs = [
-        (t, tag) for t, tag in zip(inputs.tensors, inputs.tags, strict=True) if tag and tag.hollow
+        (t, info)
+        for t, info in zip(inputs.tensors, inputs.infos, strict=True)
+        if info and info.fake
     ]
-    if all(tag.trust == KNOWN and t.numel() <= LARGEST_BATCH_DATA for t, tag in pairs):
-        for tensor, tag in pairs:
-            torch.empty(0, dtype=tensor.dtype).set_(storage_of(tensor)).fill_(tag.fill)
-            tag.hollow = False
-        inputs.hollow = False
+    if all(info.trust == KNOWN and t.numel() <= LARGEST_BATCH_DATA for t, info in pairs):
+        for tensor, info in pairs:
+            torch.empty(0, dtype=tensor.dtype).set_(storage_of(tensor)).fill_(info.fill)
+            info.fake = False
+        inputs.fake = False
 
 
-def hollow_weight(tensor: Any) -> None:
+def fake_weight(tensor: Any) -> None:
     dense = tensor.layout is torch.strided
     if dense and tensor.is_floating_point() and tensor.numel() > SMALL_FLOATS:
-        forget(tensor)
+        mark_unknown(tensor)
 
 
 def covers(tensor: Any, size: int) -> bool:

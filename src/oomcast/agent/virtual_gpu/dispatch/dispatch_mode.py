@@ -1,4 +1,4 @@
-"""The dispatch mode: it sees every op below autograd, skips the arithmetic and charges the card."""
+"""The dispatch mode: it sees every op below autograd, skips the arithmetic and charges the GPU."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from oomcast.agent.virtual_gpu.dispatch.operators import Operator
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.tensor import storage_info
 from oomcast.agent.virtual_gpu.tensor.storage_info import ASSUMED, KNOWN
-from oomcast.agent.virtual_gpu.thread_state import HOST, here
+from oomcast.agent.virtual_gpu.thread_state import HOST, tls
 
 aten = torch.ops.aten
 Arguments = tuple[Any, ...]
@@ -95,13 +95,13 @@ def run(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
     if gpu == ELSEWHERE or (inputs.gpu == ELSEWHERE and not operator.like):
         return operator.op(*args, **kwargs)
     if inputs.tensors:
-        here.last = gpu
-    if gpu == HOST and inputs.gpu == HOST and inputs.trust == KNOWN and not inputs.hollow:
+        tls.last = gpu
+    if gpu == HOST and inputs.gpu == HOST and inputs.trust == KNOWN and not inputs.fake:
         if not (operator.blank or operator.name in operators.ZEROS) or operator.written:
             return results.execute(operator, args, kwargs, HOST)
     elif inputs.mixed:
         inputs.refuse_mixed(operator.name)
-    if inputs.trust == ASSUMED and inputs.hollow and operator.name in operators.SCATTERING:
+    if inputs.trust == ASSUMED and inputs.fake and operator.name in operators.SCATTERING:
         contents.fill_in_constants(inputs)
     if operator.written:
         return mutations.mutate(operator, args, kwargs, inputs)
@@ -145,12 +145,12 @@ def _library_op(
     gpu = Inputs(args, kwargs).gpu
     if gpu < 0 or machine.compute:
         return run(operator, args, kwargs)
-    saved = here.call, here.quiet
-    here.call, here.quiet = (), True
+    saved = tls.call, tls.in_kernel_wrapper
+    tls.call, tls.in_kernel_wrapper = (), True
     try:
         with watching():
             result = kernel(*args, **kwargs)
     finally:
-        here.call, here.quiet = saved
+        tls.call, tls.in_kernel_wrapper = saved
     storage_info.written_natively([result, *args, *kwargs.values()])
     return result

@@ -10,22 +10,22 @@ import torch
 from oomcast.agent.virtual_gpu import torch_private
 from oomcast.agent.virtual_gpu.dispatch.inputs import Inputs
 from oomcast.agent.virtual_gpu.dispatch.plans import Plan
-from oomcast.agent.virtual_gpu.tensor.storage_info import Tag
-from oomcast.agent.virtual_gpu.thread_state import here
+from oomcast.agent.virtual_gpu.tensor.storage_info import StorageInfo
+from oomcast.agent.virtual_gpu.thread_state import tls
 
 _sole: list[tuple[int, int]] = []
 
 
-def donor(args: tuple[Any, ...], inputs: Inputs, plan: Plan) -> Tag | None:
+def donor(args: tuple[Any, ...], inputs: Inputs, plan: Plan) -> StorageInfo | None:
     """The tag of a first argument that nothing else holds, and that the result could overwrite."""
-    first, tag, layout = args[0], inputs.tags[0], plan.outputs[0]
-    if not here.backward or here.call is not None or tag is None or tag.allocation is None:
+    first, info, layout = args[0], inputs.infos[0], plan.outputs[0]
+    if not tls.backward or tls.call is not None or info is None or info.allocation is None:
         return None
     same = first.dtype is layout.dtype and first.shape == layout.shape
-    if not same or tag.allocation.size != layout.size or torch.is_grad_enabled():
+    if not same or info.allocation.size != layout.size or torch.is_grad_enabled():
         return None
     tensor, storage = torch_private.owners(first)
-    return tag if tensor <= _sole[0][0] and storage <= _sole[0][1] else None
+    return info if tensor <= _sole[0][0] and storage <= _sole[0][1] else None
 
 
 class _Counter(torch_private.DispatchMode):

@@ -15,7 +15,7 @@ from oomcast.agent.virtual_gpu import call_sites, torch_private
 from oomcast.agent.virtual_gpu.cuda import generators
 from oomcast.agent.virtual_gpu.dispatch import dispatch_mode, gradient_reuse, placement
 from oomcast.agent.virtual_gpu.tensor.storage_info import gpu_of
-from oomcast.agent.virtual_gpu.thread_state import HOST, here, setting
+from oomcast.agent.virtual_gpu.thread_state import HOST, setting, tls
 
 
 def install() -> None:
@@ -30,7 +30,7 @@ def install() -> None:
 
 @contextlib.contextmanager
 def host_only() -> Iterator[None]:
-    """Run code that uses no card, such as a data loader's, at full speed."""
+    """Run code that uses no GPU, such as a data loader's, at full speed."""
     generators.pay()
     _leave()
     try:
@@ -85,13 +85,13 @@ def _calling_back() -> Iterator[None]:
 
 
 def _watch_packing(original: Any, hooks: Any, pack_hook: Any, unpack_hook: Any) -> None:
-    """A hook that offloads activations makes tensors on the host, in the middle of a card's op."""
+    """A hook that offloads activations makes tensors on the host, in the middle of a GPU's op."""
 
     def pack(tensor: Any) -> Any:
         with torch_private.with_function_mode(), _calling_back(), setting(target=None):
             return pack_hook(tensor)
 
-    plain = here.unseen or getattr(pack_hook, "__module__", "") == "torch.utils.checkpoint"
+    plain = tls.modes_disabled or getattr(pack_hook, "__module__", "") == "torch.utils.checkpoint"
     original(hooks, pack_hook if plain else pack, unpack_hook)
 
 
@@ -103,11 +103,11 @@ class _Engine:
         return getattr(self._engine, name)
 
     def run_backward(self, roots: Any, *args: Any, **kwargs: Any) -> Any:
-        if here.unseen:
+        if tls.modes_disabled:
             return self._engine.run_backward(roots, *args, **kwargs)
         first = next((gpu_of(root) for root in roots if isinstance(root, torch.Tensor)), HOST)
         with _calling_back(), setting(backward=True, call=None, target=None, last=first):
             gradients = self._engine.run_backward(roots, *args, **kwargs)
-        if not here.backward:
+        if not tls.backward:
             call_sites.forget_graph()
         return gradients

@@ -18,7 +18,7 @@ from oomcast.agent.virtual_gpu.tensor.storage_info import (
     KNOWN,
     PLACEHOLDER,
     Layout,
-    Tag,
+    StorageInfo,
     peek,
 )
 from oomcast.agent.virtual_gpu.thread_state import HOST
@@ -41,7 +41,7 @@ def mutate(operator: Operator, args: Arguments, kwargs: dict[str, Any], inputs: 
     elif machine.compute or _computable(operator, inputs, targets):
         return _compute(operator, args, kwargs, inputs, targets)
     for target in targets:
-        storage_info.forget(target)
+        storage_info.mark_unknown(target)
     if operator.fresh:
         return results.produce(operator, args, kwargs, Inputs(args, kwargs), inputs.gpu)
     if not operator.returns:
@@ -57,7 +57,7 @@ def _initialises_weight(target: Any, inputs: Inputs) -> bool:
 
 
 def _computable(operator: Operator, inputs: Inputs, targets: list[Any]) -> bool:
-    if inputs.hollow:
+    if inputs.fake:
         return False
     largest = max((target.numel() for target in targets), default=0)
     if inputs.trust == INVENTED and any(target.is_floating_point() for target in targets):
@@ -72,12 +72,12 @@ def _compute(
     for target in targets:
         trust, storage = inputs.trust, storage_of(target)
         if operator.name in OVERWRITING and contents.covers(target, storage.nbytes()):
-            trust = max((tag.trust for tag in inputs.tags[1:] if tag), default=KNOWN)
-        tag = peek(target)
-        if tag is None and trust != KNOWN:
-            tag = storage.tag = Tag(HOST)
-        if tag is not None:
-            tag.trust, tag.blank = trust, False
+            trust = max((info.trust for info in inputs.infos[1:] if info), default=KNOWN)
+        info = peek(target)
+        if info is None and trust != KNOWN:
+            info = storage.info = StorageInfo(HOST)
+        if info is not None:
+            info.trust, info.blank = trust, False
     if operator.fresh and inputs.gpu != HOST:
         for tensor in storage_info.tensors_in([result]):
             storage_info.attach(tensor, inputs.gpu, inputs.trust, operator.label)
@@ -102,14 +102,14 @@ def resize(tensor: Any, shape: Any) -> Any:
         return tensor.resize_(shape)
     if old is None and storage.resizable():
         return tensor.resize_(shape)
-    tag = Tag(old.gpu, old.trust) if old else Tag(HOST)
-    tag.charge(size, "resize_", layout.shape, layout.dtype)
+    info = StorageInfo(old.gpu, old.trust) if old else StorageInfo(HOST)
+    info.charge(size, "resize_", layout.shape, layout.dtype)
     limit = contents.SMALL_FLOATS if tensor.is_floating_point() else contents.SMALL_INTEGERS
-    if not machine.compute and old and (old.hollow or layout.elements > limit):
-        tag.trust, larger = INVENTED, storage_info.hollow_storage(size, tag)
+    if not machine.compute and old and (old.fake or layout.elements > limit):
+        info.trust, larger = INVENTED, storage_info.fake_storage(size, info)
     else:
         larger = arena.zeroed(size)
-        larger.tag, tag.blank = tag, not storage.nbytes()
+        larger.info, info.blank = info, not storage.nbytes()
         if storage.nbytes():
             _bytes(larger)[: storage.nbytes()] = _bytes(storage)
     return tensor.set_(larger, tensor.storage_offset(), layout.shape, layout.stride)

@@ -13,7 +13,7 @@ from oomcast.agent.virtual_gpu.dispatch import reads
 from oomcast.agent.virtual_gpu.dispatch.inputs import CPU, ELSEWHERE, index_of
 from oomcast.agent.virtual_gpu.tensor import moves, storage_info
 from oomcast.agent.virtual_gpu.tensor.moves import as_device
-from oomcast.agent.virtual_gpu.thread_state import HOST, here
+from oomcast.agent.virtual_gpu.thread_state import HOST, tls
 
 Arguments = tuple[Any, ...]
 Base = torch_private.TensorBase
@@ -26,17 +26,17 @@ class Placement(TorchFunctionMode):
         special = _SPECIAL.get(function)
         if special is not None:
             return special(function, args, kwargs or {})
-        outer = here.call
+        outer = tls.call
         try:
             if not kwargs:
-                here.call = args
+                tls.call = args
                 return function(*args)
-            here.call = (*args, *kwargs.values())
+            tls.call = (*args, *kwargs.values())
             if "device" in kwargs or "pin_memory" in kwargs:
                 return _placed(function, args, kwargs)
             return function(*args, **kwargs)
         finally:
-            here.call = outer
+            tls.call = outer
 
 
 mode = Placement()
@@ -50,20 +50,20 @@ def _placed(function: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
     gpu = index_of(as_device(kwargs["device"]))
     if gpu == ELSEWHERE:
         return function(*args, **kwargs)
-    outer, here.target = here.target, gpu
+    outer, tls.target = tls.target, gpu
     try:
         return function(*args, **{**kwargs, "device": CPU})
     finally:
-        here.target = outer
+        tls.target = outer
 
 
 def _factory(function: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
-    """These do not follow their arguments to a card."""
-    outer, here.call = here.call, ()
+    """These do not follow their arguments to a GPU."""
+    outer, tls.call = tls.call, ()
     try:
         return _placed(function, args, kwargs)
     finally:
-        here.call = outer
+        tls.call = outer
 
 
 def _from_data(function: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
@@ -86,12 +86,12 @@ def _from_data(function: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
         if not method and len(args) == 1 and kwargs.get("dtype") is None:
             kwargs["dtype"] = data[0].dtype
     sized = function is Base.new and not isinstance(data, (list, tuple))
-    outer = here.call, here.target
-    here.call, here.target = (), index_of(device) if sized else None
+    outer = tls.call, tls.target
+    tls.call, tls.target = (), index_of(device) if sized else None
     try:
         result = function(*args, **kwargs, device=CPU)
     finally:
-        here.call, here.target = outer
+        tls.call, tls.target = outer
     result = moves.to(result, device)
     return result.requires_grad_() if grad else result
 
@@ -105,11 +105,11 @@ def _device(function: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
 
 
 def _to_list(function: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
-    tag = storage_info.tag_of(args[0])
-    reads.report(args[0], tag)
-    if tag is not None and tag.hollow:
+    info = storage_info.info_of(args[0])
+    reads.report(args[0], info)
+    if info is not None and info.fake:
         with torch_private.without_dispatch_mode():
-            return torch.full(args[0].shape, tag.fill, dtype=args[0].dtype).tolist()
+            return torch.full(args[0].shape, info.fill, dtype=args[0].dtype).tolist()
     return function(*args, **kwargs)
 
 
@@ -120,20 +120,20 @@ def _to_numpy(function: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
             f"can't convert cuda:{gpu} device type tensor to numpy. "
             "Use Tensor.cpu() to copy the tensor to host memory first."
         )
-    reads.report(args[0], storage_info.tag_of(args[0]))
+    reads.report(args[0], storage_info.info_of(args[0]))
     return function(*args, **kwargs)
 
 
 def _describe(function: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
     """Printing a tensor does arithmetic on a few of its elements, to lay them out."""
     tensor, gpu = args[0], storage_info.gpu_of(args[0])
-    if storage_info.tag_of(tensor) is None or type(tensor) not in (
+    if storage_info.info_of(tensor) is None or type(tensor) not in (
         torch.Tensor,
         torch.nn.Parameter,
     ):
         return function(*args, **kwargs)
     where = "" if gpu == HOST else f", device='cuda:{gpu}'"
-    if storage_info.is_hollow(tensor):
+    if storage_info.is_fake(tensor):
         return f"tensor(..., size={tuple(tensor.shape)}, dtype={tensor.dtype}{where})"
     with torch_private.without_dispatch_mode():
         return f"{repr(tensor.detach().clone())[:-1]}{where})"

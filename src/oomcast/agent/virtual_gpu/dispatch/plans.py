@@ -12,7 +12,7 @@ from oomcast.agent.virtual_gpu.kernels import temporaries
 from oomcast.agent.virtual_gpu.kernels.temporaries import Temporary
 from oomcast.agent.virtual_gpu.tensor.storage_info import Layout, tensors_in
 
-MOST_PLANS = 50_000
+MAX_PLANS = 50_000
 _META = torch.device("meta")
 Tensor = torch.Tensor
 
@@ -33,7 +33,7 @@ def plan_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
         key += (*kwargs, _signature(tuple(kwargs.values())))
     plan = _plans.get(key)
     if plan is None:
-        if len(_plans) >= MOST_PLANS:
+        if len(_plans) >= MAX_PLANS:
             _plans.clear()
         plan = _plans[key] = _learn(op, args, kwargs)
     return plan

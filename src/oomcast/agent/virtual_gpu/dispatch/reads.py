@@ -12,20 +12,26 @@ from oomcast.agent.virtual_gpu.dispatch.inputs import Inputs
 from oomcast.agent.virtual_gpu.dispatch.operators import Operator
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.tensor import storage_info
-from oomcast.agent.virtual_gpu.tensor.storage_info import ASSUMED, INVENTED, KNOWN, Layout, Tag
-from oomcast.agent.virtual_gpu.thread_state import HOST, here
+from oomcast.agent.virtual_gpu.tensor.storage_info import (
+    ASSUMED,
+    INVENTED,
+    KNOWN,
+    Layout,
+    StorageInfo,
+)
+from oomcast.agent.virtual_gpu.thread_state import HOST, tls
 
-MOST_INVENTED_INDICES = 2**24
+MAX_INVENTED_INDICES = 2**24
 Arguments = tuple[Any, ...]
 
 
-def report(tensor: Any, tag: Tag | None) -> None:
+def report(tensor: Any, info: StorageInfo | None) -> None:
     """Python has looked at a value. Inside a model, it may choose what runs next."""
-    if tag is None or here.quiet:
+    if info is None or tls.in_kernel_wrapper:
         return
-    if tag.gpu != HOST:
+    if info.gpu != HOST:
         machine.synchronize()
-    if tag.trust != INVENTED or machine.compute:
+    if info.trust != INVENTED or machine.compute:
         return
     site, journal = call_sites.current(), machine.journal
     if journal.module and journal.phase != "setup" and not tensor.dtype.is_floating_point:
@@ -35,29 +41,29 @@ def report(tensor: Any, tag: Tag | None) -> None:
 
 
 def _scalar(operator: Operator, args: Arguments, kwargs: dict[str, Any], inputs: Inputs) -> Any:
-    tensor, tag = args[0], inputs.tags[0]
-    report(tensor, tag)
-    if tag is not None and tag.hollow:
-        tensor = torch.full((), tag.fill, dtype=tensor.dtype)
+    tensor, info = args[0], inputs.infos[0]
+    report(tensor, info)
+    if info is not None and info.fake:
+        tensor = torch.full((), info.fill, dtype=tensor.dtype)
     return operator.op(tensor)
 
 
 def _compare(operator: Operator, args: Arguments, kwargs: dict[str, Any], inputs: Inputs) -> Any:
-    if not inputs.hollow:
+    if not inputs.fake:
         return operator.op(*args, **kwargs)
-    return inputs.tags[0] is inputs.tags[1] and args[0].shape == args[1].shape
+    return inputs.infos[0] is inputs.infos[1] and args[0].shape == args[1].shape
 
 
 def _sized_by_values(
     operator: Operator, args: Arguments, kwargs: dict[str, Any], inputs: Inputs
 ) -> Any:
-    deciding = inputs.tags[1] if operator.name == "masked_select" else inputs.tags[0]
+    deciding = inputs.infos[1] if operator.name == "masked_select" else inputs.infos[0]
     if inputs.gpu != HOST:
         machine.journal.shapes_from_values += 1
         machine.synchronize()
-    if deciding is not None and (deciding.hollow or deciding.trust == INVENTED):
+    if deciding is not None and (deciding.fake or deciding.trust == INVENTED):
         return _largest(operator, args, kwargs, inputs.gpu)
-    if inputs.hollow:
+    if inputs.fake:
         count = int(args[1].expand(torch.broadcast_shapes(args[0].shape, args[1].shape)).sum())
         return storage_info.make(Layout.dense([count], args[0].dtype), inputs.gpu, operator.name)
     result = operator.op(*args, **kwargs)
@@ -72,11 +78,11 @@ def _largest(operator: Operator, args: Arguments, kwargs: dict[str, Any], gpu: i
     given = operator.given(args, kwargs)
     if name == "repeat_interleave" and given.get("output_size") is not None:
         return storage_info.make(Layout.dense([given["output_size"]], source.dtype), gpu, name)
-    if not here.quiet:
+    if not tls.in_kernel_wrapper:
         bounded = name not in ("bincount", "repeat_interleave")
         kind, message = ("assumption", "largest") if bounded else ("guess", "branch")
         machine.note(kind, message, call_sites.current())
-    if name == "nonzero" and source.numel() <= MOST_INVENTED_INDICES:
+    if name == "nonzero" and source.numel() <= MAX_INVENTED_INDICES:
         result = torch.ones(source.shape, dtype=torch.bool).nonzero()
         storage_info.attach(result, gpu, ASSUMED, name)
         return result

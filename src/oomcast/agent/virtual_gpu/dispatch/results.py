@@ -14,14 +14,20 @@ from oomcast.agent.virtual_gpu.dispatch.plans import Plan, plan_of, rebuild
 from oomcast.agent.virtual_gpu.kernels import temporaries
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.tensor import arena, storage_info
-from oomcast.agent.virtual_gpu.tensor.storage_info import ASSUMED, INVENTED, KNOWN, Layout, Tag
-from oomcast.agent.virtual_gpu.thread_state import HOST, here
+from oomcast.agent.virtual_gpu.tensor.storage_info import (
+    ASSUMED,
+    INVENTED,
+    KNOWN,
+    Layout,
+    StorageInfo,
+)
+from oomcast.agent.virtual_gpu.thread_state import HOST, tls
 from oomcast.agent.virtual_gpu.torch_private import storage_of
 
 MAPPED_FROM = 2**20  # bytes from which the host's empty tensors and zeros are mapped
 Arguments = tuple[Any, ...]
 
-_workspaces: dict[tuple[int, bool, int, int], Tag] = {}
+_workspaces: dict[tuple[int, bool, int, int], StorageInfo] = {}
 
 
 def produce(
@@ -34,11 +40,11 @@ def produce(
     except NotImplementedError:  # it has no meta kernel
         return _run_regardless(operator, args, kwargs, gpu)
     before = hold(plan.before, gpu, operator.label) if plan.before else None
-    exact = gpu == HOST and inputs.trust == KNOWN and not inputs.hollow
+    exact = gpu == HOST and inputs.trust == KNOWN and not inputs.fake
     if machine.compute or exact or contents.affordable(operator, plan, inputs):
         result = _compute(operator, args, kwargs, inputs, gpu, plan)
     else:
-        result = _invent(operator, args, kwargs, inputs, gpu, plan)
+        result = _make_fake(operator, args, kwargs, inputs, gpu, plan)
     if plan.after:
         hold(plan.after, gpu, operator.label)
     if operator.blas and gpu != HOST:
@@ -48,21 +54,21 @@ def produce(
 
 
 def _run_regardless(operator: Operator, args: Arguments, kwargs: dict[str, Any], gpu: int) -> Any:
-    """The CPU's kernel gives the shapes. Hollow pages read as zeros."""
+    """The CPU's kernel gives the shapes. Fake pages read as zeros."""
     result = execute(operator, args, kwargs, gpu)
     outputs = storage_info.tensors_in([result])
     for tensor in outputs[:1] if operator.name == "_pack_padded_sequence" else outputs:
         storage_info.attach(tensor, gpu, KNOWN, operator.label)
         if not machine.compute:
-            storage_info.forget(tensor)
+            storage_info.mark_unknown(tensor)
     return result
 
 
-def hold(buffers: Any, gpu: int, label: str) -> list[Tag]:
+def hold(buffers: Any, gpu: int, label: str) -> list[StorageInfo]:
     """They are freed, last first, when the list is."""
     held = []
     for size, formula, shape, dtype in buffers:
-        held.append(Tag(gpu))
+        held.append(StorageInfo(gpu))
         held[-1].charge(size, label, shape, dtype, formula)
     return held
 
@@ -70,12 +76,12 @@ def hold(buffers: Any, gpu: int, label: str) -> list[Tag]:
 def open_workspace(gpu: int, with_bias: bool = False) -> None:
     """A product with a bias goes through cuBLASLt, which has a further one."""
     for light in range(1 + with_bias):
-        key = gpu, here.backward, here.streams.get(gpu, 0), light
+        key = gpu, tls.backward, tls.streams.get(gpu, 0), light
         if key not in _workspaces:
             size = temporaries.LIGHT_BLAS_WORKSPACE if light else temporaries.blas_workspace()
-            tag = _workspaces[key] = storage_info.scratch(gpu, size, "cublas_workspace")
-            if tag.allocation:
-                tag.allocation.kind = "buffers"
+            info = _workspaces[key] = storage_info.scratch(gpu, size, "cublas_workspace")
+            if info.allocation:
+                info.allocation.kind = "buffers"
 
 
 def execute(operator: Operator, args: Arguments, kwargs: dict[str, Any], gpu: int) -> Any:
@@ -105,8 +111,8 @@ def _compute(
     if gpu != HOST or trust != KNOWN:
         donor = gradient_reuse.donor(args, inputs, plan) if operator.donating else None
         if donor:
-            storage_of(result).tag = tag = Tag(gpu, trust)
-            tag.take_over(donor)
+            storage_of(result).info = info = StorageInfo(gpu, trust)
+            info.take_over(donor)
         for tensor in storage_info.tensors_in([result]):
             storage_info.attach(tensor, gpu, trust, operator.label).blank = operator.blank
     return result
@@ -120,7 +126,7 @@ def _zeroed(layout: Layout, gpu: int) -> Any:
     return torch.empty(0, dtype=layout.dtype).set_(storage, 0, layout.shape, layout.stride)
 
 
-def _invent(
+def _make_fake(
     operator: Operator,
     args: Arguments,
     kwargs: dict[str, Any],
@@ -141,12 +147,12 @@ def _invent(
         fill, trust = None, INVENTED
         if not layout.dtype.is_floating_point or operator.name in contents.CONSTANTS:
             fill, trust = contents.constant(operator, args, kwargs, inputs, layout.dtype)
-        tag = Tag(gpu, trust)
+        info = StorageInfo(gpu, trust)
         if donor:
-            tag.take_over(donor)
+            info.take_over(donor)
         else:
-            tag.charge(layout.size, label, layout.shape, layout.dtype)
-        return storage_info.invent(layout, tag, fill)
+            info.charge(layout.size, label, layout.shape, layout.dtype)
+        return storage_info.make_fake(layout, info, fill)
 
     if operator.name == "convolution" and gpu != HOST:
         machine.note("assumption", "convolution")

@@ -15,19 +15,19 @@ from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.tensor.storage_info import gpu_of
 from oomcast.agent.virtual_gpu.thread_state import placing
 
-_cards: dict[int, int] = {}  # by the id of a reducer, which takes no attributes
+_gpus: dict[int, int] = {}  # by the id of a reducer, which takes no attributes
 
 
 def install() -> None:
     @patching.wrap(dist.Reducer, "__init__")
     def build(original: Any, reducer: Any, weights: list[Any], *args: Any, **kwargs: Any) -> None:
-        _cards[id(reducer)] = gpu_of(weights[0])
-        with _making_buckets(_cards[id(reducer)]):
+        _gpus[id(reducer)] = gpu_of(weights[0])
+        with _making_buckets(_gpus[id(reducer)]):
             original(reducer, weights, *args, **kwargs)
 
     @patching.wrap(dist.Reducer, "_rebuild_buckets")
     def rebuild(original: Any, reducer: Any) -> Any:
-        with _making_buckets(_cards[id(reducer)]):
+        with _making_buckets(_gpus[id(reducer)]):
             return original(reducer)
 
 

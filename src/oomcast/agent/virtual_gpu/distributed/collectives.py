@@ -48,8 +48,8 @@ def _run(op: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
 def _reduce(args: Arguments, given: dict[str, Any]) -> None:
     """Jobs count tokens and ranks by summing."""
     for tensor in args[0] if groups.is_summing() else ():
-        tag = storage_info.peek(tensor)
-        real = tag is None or not (tag.hollow or tag.trust == storage_info.INVENTED)
+        info = storage_info.peek(tensor)
+        real = info is None or not (info.fake or info.trust == storage_info.INVENTED)
         if real and tensor.dtype != torch.bool and tensor.numel() <= contents.SMALL_INTEGERS:
             tensor.mul_(groups.size_of(given["process_group"]))
 
@@ -59,8 +59,8 @@ def _fill(target: Any, source: Any) -> None:
     if not target.numel() or storage_info.peek(target) is storage_info.peek(source) is not None:
         return
     copies, rest = divmod(target.numel(), max(source.numel(), 1))
-    if storage_info.is_hollow(source) or (copies and rest) or not source.numel():
-        storage_info.forget(target)
+    if storage_info.is_fake(source) or (copies and rest) or not source.numel():
+        storage_info.mark_unknown(target)
         return
     part = source.reshape(-1)[: target.numel()]
     with dispatch_mode.watching():
@@ -98,9 +98,9 @@ def _nccl_stream() -> int:
 
 def _lend_to_nccl(args: Arguments) -> None:
     """Until torch 2.8, a block that NCCL's own stream had used waited for that stream."""
-    for tag in map(storage_info.peek, storage_info.tensors_in(args)):
-        if tag is not None and tag.allocation is not None:
-            machine.record_stream(tag.allocation, _nccl_stream())
+    for info in map(storage_info.peek, storage_info.tensors_in(args)):
+        if info is not None and info.allocation is not None:
+            machine.record_stream(info.allocation, _nccl_stream())
 
 
 def _each(names: str, effect: Callable[[Arguments, dict[str, Any]], None]) -> dict[str, Any]:

@@ -110,7 +110,7 @@ def _stand_in_backend(name: str) -> None:
     def barrier(original: Any, group: Any, *_: Any, **__: Any) -> Any:
         torch.cuda.synchronize()
         options = dist.distributed_c10d.BarrierOptions()
-        options.device = torch.device("cpu")  # C++ would make a tensor on a real card
+        options.device = torch.device("cpu")  # C++ would make a tensor on a real GPU
         return original(group, options)
 
 

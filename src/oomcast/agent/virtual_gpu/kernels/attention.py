@@ -15,7 +15,7 @@ from oomcast.agent.virtual_gpu.kernels.temporaries import Temporary
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.tensor import storage_info
 from oomcast.agent.virtual_gpu.tensor.storage_info import Layout, gpu_of
-from oomcast.agent.virtual_gpu.thread_state import unseen
+from oomcast.agent.virtual_gpu.thread_state import modes_disabled
 
 aten = torch.ops.aten
 MASK_ALIGNMENT = 8
@@ -59,7 +59,7 @@ def _additive(mask: Any, dtype: Any) -> Any:
     additive = storage_info.make(Layout.dense(mask.shape, dtype), gpu, "attention_mask")
     del scalars
     if machine.compute:
-        with unseen():
+        with modes_disabled():
             additive.fill_(-torch.inf).masked_fill_(mask, 0)
     return additive
 
@@ -74,7 +74,7 @@ def _aligned(mask: Any) -> Any:
     layout = Layout.dense((*leading, length + -length % MASK_ALIGNMENT), mask.dtype)
     padded = storage_info.make(layout, gpu_of(mask), "attention_mask", formula)[..., :length]
     if machine.compute:
-        with unseen():
+        with modes_disabled():
             padded.copy_(mask)
     return padded
 
@@ -131,14 +131,14 @@ class _Fused(torch.autograd.Function):
     def forward(context: Any, *inputs: Any) -> Any:
         query, key, value, mask, kernel, needs_grad, options = inputs
         gpu, name = gpu_of(query), f"{kernel}_attention"
-        with unseen():
+        with modes_disabled():
             needs = attention_memory.forward(kernel, query, value, needs_grad)
         kept = _tensors(needs.before, gpu, name)
         result = storage_info.make(needs.results[0], gpu, name)
         kept += _tensors(needs.kept, gpu, name)
-        results.hold(needs.passing, gpu, name)
+        results.hold(needs.transient, gpu, name)
         if machine.compute:
-            with unseen(), generators.drawing_on(gpu):
+            with modes_disabled(), generators.drawing_on(gpu):
                 context.random = torch.default_generator.get_state()
                 result.copy_(_reference(query, key, value, mask, options))
         context.save_for_backward(mask, key, query, value, result, *kept)
@@ -149,7 +149,7 @@ class _Fused(torch.autograd.Function):
     def backward(context: Any, gradient: Any) -> Any:
         mask, key, query, value, *_kept = context.saved_tensors
         gpu, name = gpu_of(query), f"{context.kernel}_attention_backward"
-        with unseen():
+        with modes_disabled():
             needs = attention_memory.backward(context.kernel, query, key, value, gradient)
         held = results.hold(needs.before, gpu, name)
         layouts = needs.results
@@ -157,7 +157,7 @@ class _Fused(torch.autograd.Function):
             layouts = [*layouts, Layout.dense((*query.shape[:3], key.shape[2]), mask.dtype)]
         gradients = list(map(functools.partial(storage_info.make, gpu=gpu, op=name), layouts))
         results.hold(needs.kept, gpu, name)
-        results.hold(needs.passing, gpu, name)
+        results.hold(needs.transient, gpu, name)
         del held
         if machine.compute:
             _differentiate(context, [query, key, value, mask], gradient, gradients)
@@ -165,7 +165,7 @@ class _Fused(torch.autograd.Function):
 
 
 def _differentiate(context: Any, inputs: list[Any], gradient: Any, gradients: list[Any]) -> None:
-    with unseen():
+    with modes_disabled():
         host = torch.default_generator.get_state()
         torch.default_generator.set_state(context.random)
         for index, like in enumerate(gradients):

@@ -50,10 +50,10 @@ def choose(call: Call) -> str:
 
 
 def _cudnn_comes_first() -> bool:
-    card = machine.card
+    gpu_spec = machine.gpu_spec
     return (
-        card.vendor == "nvidia"
-        and card.capability[0] in (9, 10)
+        gpu_spec.vendor == "nvidia"
+        and gpu_spec.capability[0] in (9, 10)
         and torch.__version__ >= CUDNN_FIRST_FROM
         and os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") != "1"
     )
@@ -64,7 +64,7 @@ def _cudnn(call: Call) -> bool:
     strict = torch.are_deterministic_algorithms_enabled()
     return (
         call.query.dtype in HALF
-        and machine.card.capability >= (8, 0)
+        and machine.gpu_spec.capability >= (8, 0)
         and all(size % 8 == 0 for size in sizes)
         and (max(sizes) <= 128 or sizes == (192, 128))
         and call.key.shape[2] > 1
@@ -74,7 +74,7 @@ def _cudnn(call: Call) -> bool:
 
 
 def _flash(call: Call) -> bool:
-    size, capability = call.query.shape[-1], machine.card.capability
+    size, capability = call.query.shape[-1], machine.gpu_spec.capability
     small_cache = (8, 6) <= capability <= (8, 9) or capability[0] == 12
     too_wide = 192 < size <= 224 or (size > 224 and call.dropout > 0)
     return (
@@ -88,12 +88,15 @@ def _flash(call: Call) -> bool:
 
 
 def _efficient(call: Call) -> bool:
-    dtype, card = call.query.dtype, machine.card
-    tensor_cores = card.capability >= ((7, 0) if dtype in HALF else (8, 0))
+    dtype, gpu_spec = call.query.dtype, machine.gpu_spec
+    tensor_cores = gpu_spec.capability >= ((7, 0) if dtype in HALF else (8, 0))
     alignment = max(128 // (8 * dtype.itemsize) if tensor_cores else 1, 1)
-    takes_groups = torch.__version__ >= EFFICIENT_GROUPS_FROM and card.vendor == "nvidia"
+    takes_groups = torch.__version__ >= EFFICIENT_GROUPS_FROM and gpu_spec.vendor == "nvidia"
     return (
-        (dtype in (torch.float16, torch.float32) or (dtype in HALF and card.capability >= (8, 0)))
+        (
+            dtype in (torch.float16, torch.float32)
+            or (dtype in HALF and gpu_spec.capability >= (8, 0))
+        )
         and all(t.shape[-1] % alignment == 0 for t in (call.query, call.value))
         and (takes_groups or not call.grouped)
         and (call.mask is None or call.mask.stride(-1) == 1)

@@ -20,7 +20,7 @@ class Needs(NamedTuple):
     before: list[Temporary]  # allocated ahead of the results; in forward, kept for backward
     results: list[Layout]
     kept: list[Temporary]  # in backward, freed at once
-    passing: list[Temporary]
+    transient: list[Temporary]
 
 
 def forward(kernel: str, query: Any, value: Any, needs_grad: bool) -> Needs:

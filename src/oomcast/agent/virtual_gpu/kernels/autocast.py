@@ -1,4 +1,4 @@
-"""CUDA's autocast. Its own kernels cast only tensors that are really on a card."""
+"""CUDA's autocast. Its own kernels cast only tensors that are really on a GPU."""
 
 from __future__ import annotations
 

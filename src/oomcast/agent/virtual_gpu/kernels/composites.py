@@ -14,7 +14,7 @@ from oomcast.agent.virtual_gpu.kernels import attention
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.tensor import storage_info
 from oomcast.agent.virtual_gpu.tensor.storage_info import Layout, gpu_of
-from oomcast.agent.virtual_gpu.thread_state import HOST, here, unseen
+from oomcast.agent.virtual_gpu.thread_state import HOST, modes_disabled, tls
 from oomcast.agent.virtual_gpu.torch_private import decompose
 
 aten = torch.ops.aten
@@ -39,7 +39,7 @@ def install() -> None:
 
 def _on_cuda(op: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with torch_private.without_function_mode():
-        if here.unseen or gpu_of(args[0]) == HOST or hasattr(args[0], "__tensor_flatten__"):
+        if tls.modes_disabled or gpu_of(args[0]) == HOST or hasattr(args[0], "__tensor_flatten__"):
             return decompose(op, *args, **kwargs)
         return function(*args, **kwargs)
 
@@ -53,7 +53,7 @@ def _dropout(source: Any, share: float, train: bool) -> Any:
 
 def _softmax(op: Any, kernel: Any, source: Any, dim: int, dtype: Any = None) -> Any:
     """From float16, CUDA writes float32 with no copy of the input."""
-    if source.dtype is torch.float16 and dtype is torch.float32 and storage_info.is_hollow(source):
+    if source.dtype is torch.float16 and dtype is torch.float32 and storage_info.is_fake(source):
         return kernel(source, dim, True)
     return decompose(op, source, dim, dtype)
 
@@ -62,20 +62,20 @@ def _one_hot(indices: Any, classes: int = -1) -> Any:
     """CUDA does not read the indices to check them. Routing masks are kept at any size."""
     if classes < 0:
         classes = int(indices.max()) + 1
-    tag = storage_info.tag_of(indices)
-    assert tag is not None
-    if tag.hollow:
+    info = storage_info.info_of(indices)
+    assert info is not None
+    if info.fake:
         return storage_info.make(
-            Layout.dense((*indices.shape, classes), torch.int64), tag.gpu, "one_hot"
+            Layout.dense((*indices.shape, classes), torch.int64), info.gpu, "one_hot"
         )
-    with unseen():
+    with modes_disabled():
         result = decompose(aten.one_hot.default, indices, classes)
-        storage_info.attach(result, tag.gpu, tag.trust, "one_hot")
+        storage_info.attach(result, info.gpu, info.trust, "one_hot")
     return result
 
 
 def _ctc_loss(scores: Any, targets: Any, lengths: Any, target_lengths: Any, *rest: Any) -> Any:
-    """C++ would move the lengths to the card, had it known of one."""
+    """C++ would move the lengths to the GPU, had it known of one."""
     lengths, target_lengths = lengths.tolist(), target_lengths.tolist()
     return decompose(aten.ctc_loss.IntList, scores, targets, lengths, target_lengths, *rest)
 

@@ -14,7 +14,7 @@ from oomcast.agent.virtual_gpu.journal import Formula
 from oomcast.agent.virtual_gpu.machine import machine
 
 BLOCK, WARP = 512, 32
-FEWEST_VALUES, MOST_VALUES = 16, 256  # for each thread
+MIN_VALUES, MAX_VALUES = 16, 256  # for each thread
 # Threads that a multiprocessor holds, by compute capability, where that is not 2048.
 RESIDENT_THREADS = {(7, 5): 1024, (8, 6): 1536, (8, 7): 1536, (8, 9): 1536, (12, 0): 1536}
 
@@ -53,16 +53,16 @@ def _sizes(along: bool, vector: int, element: int, outputs: int, inputs: int) ->
     height = min(down, threads // min(across, WARP))
     width = min(across, threads // height)
     per_thread = _ceil(inputs, width if along else 1)
-    if per_thread < min(height * FEWEST_VALUES, MOST_VALUES):
+    if per_thread < min(height * MIN_VALUES, MAX_VALUES):
         return 0, 0
     per_thread = _ceil(inputs, height * (width if along else 1))
     grid = _ceil(outputs // out_vector, 1 if along else width)
-    resident = RESIDENT_THREADS.get(machine.card.capability, 2048)
-    wanted = machine.card.multiprocessors * (resident // (width * height))
-    if per_thread < MOST_VALUES or not 0 < grid <= wanted:
+    resident = RESIDENT_THREADS.get(machine.gpu_spec.capability, 2048)
+    wanted = machine.gpu_spec.multiprocessors * (resident // (width * height))
+    if per_thread < MAX_VALUES or not 0 < grid <= wanted:
         return 0, 0
-    filling = min(_ceil(wanted, grid), _ceil(per_thread, FEWEST_VALUES))
-    blocks = max(filling, _ceil(per_thread, MOST_VALUES))
+    filling = min(_ceil(wanted, grid), _ceil(per_thread, MIN_VALUES))
+    blocks = max(filling, _ceil(per_thread, MAX_VALUES))
     if blocks == 1:
         return 0, 0
     return element * outputs * blocks * (1 if along else width * out_vector), 4 * grid

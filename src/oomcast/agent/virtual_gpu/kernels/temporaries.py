@@ -47,10 +47,10 @@ def blas_workspace() -> int:
     """cuBLAS keeps one for each thread and stream (`CublasHandlePool.cpp`)."""
     if parts := re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", "")):
         return sum(int(size) * 1024 * int(count) for size, count in parts)
-    card = machine.card
-    if card.vendor == "amd":
-        return (128 if card.capability >= (9, 4) else 32) * MIB
-    return 32 * MIB if card.capability >= (9, 0) else 8 * MIB + 128 * 1024
+    gpu_spec = machine.gpu_spec
+    if gpu_spec.vendor == "amd":
+        return (128 if gpu_spec.capability >= (9, 4) else 32) * MIB
+    return 32 * MIB if gpu_spec.capability >= (9, 0) else 8 * MIB + 128 * 1024
 
 
 def _like(tensor: Any, dtype: Any = None) -> Temporary:

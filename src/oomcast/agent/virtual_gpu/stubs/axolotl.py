@@ -25,7 +25,7 @@ def _pack_here(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _collect_once(module: Any) -> None:
-    """Each packing ends by collecting garbage. Nothing happens on the card between them."""
+    """Each packing ends by collecting garbage. Nothing happens on the GPU between them."""
     ours = types.SimpleNamespace(collect=gc.collect)
     patching.replace(module, "gc", ours)
 

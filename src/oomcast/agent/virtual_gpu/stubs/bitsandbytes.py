@@ -49,7 +49,7 @@ def install() -> None:
 
 
 def _paged(*shape: int, dtype: Any = torch.float32, device: Any = None) -> Any:
-    """Unified memory is outside the allocator, and moves to the host when the card is full."""
+    """Unified memory is outside the allocator, and moves to the host when the GPU is full."""
     machine.note("assumption", "paged")
     tensor = storage_info.make(Layout.dense(shape, dtype), HOST, "paged")
     tensor.is_paged, tensor.page_deviceid = True, device.index if device else 0

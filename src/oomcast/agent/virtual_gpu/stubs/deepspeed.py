@@ -16,7 +16,7 @@ from oomcast.common.messages.text import text
 
 # Python makes these optimizers' state, and their kernels only update it in place.
 IN_PLACE = ("cpu_adam", "cpu_adagrad", "cpu_lion", "fused_adam", "fused_lamb", "fused_lion")
-MOST_QUERIES = 16  # after which an event is over, so that polling for it ends
+MAX_QUERIES = 16  # after which an event is over, so that polling for it ends
 
 
 def install() -> None:
@@ -35,7 +35,7 @@ def _patch_builder(builder: Any) -> None:
 
 
 def _patch_init(partitioning: Any) -> None:
-    """`zero.Init` sends `torch.empty` and the like to the card, which must not apply to our own."""
+    """`zero.Init` sends `torch.empty` and the like to the GPU, which must not apply to our own."""
 
     @patching.wrap(partitioning, "zero_wrapper_for_fp_tensor_constructor")
     def wrapper_for(original: Any, plain: Any, *args: Any, **kwargs: Any) -> Any:
@@ -54,7 +54,7 @@ class _Unhurried(streams.Event):
 
     def query(self) -> bool:
         self._asked += 1
-        return self._asked > MOST_QUERIES
+        return self._asked > MAX_QUERIES
 
 
 def _patch_reloading(engine: Any) -> None:

@@ -1,4 +1,4 @@
-"""flash-attn needs a card even to be imported, so this module answers to its name."""
+"""flash-attn needs a GPU even to be imported, so this module answers to its name."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Each is (batch, length, heads, size). Callers read these names to learn what is offered."""
-    if machine.card.capability < (8, 0):
+    if machine.gpu_spec.capability < (8, 0):
         raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
     if q.dtype not in (torch.float16, torch.bfloat16):
         raise RuntimeError("FlashAttention only support fp16 and bf16 data type")

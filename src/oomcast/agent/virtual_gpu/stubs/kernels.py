@@ -1,4 +1,4 @@
-"""kernels: what it would fetch from the Hub is compiled for a card, and cannot run here."""
+"""kernels: what it would fetch from the Hub is compiled for a GPU, and cannot run here."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def install() -> None:
 
 
 def _keep_layers(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Recent transformers asks for this whenever a model is loaded onto a card."""
+    """Recent transformers asks for this whenever a model is loaded onto a GPU."""
     machine.note("assumption", "hub_kernels")
     return model
 

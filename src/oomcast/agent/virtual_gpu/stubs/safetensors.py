@@ -1,4 +1,4 @@
-"""safetensors: only a file's header is read, and its weights are hollow."""
+"""safetensors: only a file's header is read, and its weights are fake."""
 
 from __future__ import annotations
 

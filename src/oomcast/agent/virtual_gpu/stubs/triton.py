@@ -10,7 +10,7 @@ import torch
 from oomcast.agent import patching
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.tensor import storage_info
-from oomcast.agent.virtual_gpu.thread_state import here
+from oomcast.agent.virtual_gpu.thread_state import tls
 
 
 def install() -> None:
@@ -35,23 +35,23 @@ def _launch(kernel: Any, *args: Any, **kwargs: Any) -> None:
 
 
 class _Driver:
-    """Libraries ask it about the card, some while they are being imported."""
+    """Libraries ask it about the GPU, some while they are being imported."""
 
     def __init__(self) -> None:
         self.utils = self
 
     def get_current_device(self) -> int:
-        return here.device
+        return tls.device
 
     def get_current_stream(self, device: int) -> int:
         return 0
 
     def get_current_target(self) -> Any:
-        major, minor = machine.card.capability
+        major, minor = machine.gpu_spec.capability
         return types.SimpleNamespace(backend="cuda", arch=10 * major + minor, warp_size=32)
 
     def get_active_torch_device(self) -> Any:
-        return torch.device("cuda", here.device)
+        return torch.device("cuda", tls.device)
 
     def get_device_interface(self) -> Any:
         return torch.cuda
@@ -60,10 +60,10 @@ class _Driver:
         return lambda *args, **kwargs: 0.0
 
     def get_device_properties(self, device: int) -> dict[str, int]:
-        card = torch.cuda.get_device_properties(device)
+        properties = torch.cuda.get_device_properties(device)
         return {
-            "max_shared_mem": card.shared_memory_per_block_optin,
-            "multiprocessor_count": card.multi_processor_count,
-            "max_num_regs": card.regs_per_multiprocessor,
-            "warpSize": card.warp_size,
+            "max_shared_mem": properties.shared_memory_per_block_optin,
+            "multiprocessor_count": properties.multi_processor_count,
+            "max_num_regs": properties.regs_per_multiprocessor,
+            "warpSize": properties.warp_size,
         }

@@ -1,4 +1,4 @@
-"""TRL: it chooses its loss by whether Triton is installed, which it is wherever there is a card."""
+"""TRL: it chooses its loss by whether Triton is installed, which it is wherever there is a GPU."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from oomcast.agent.virtual_gpu.dispatch import contents
 from oomcast.agent.virtual_gpu.dispatch.inputs import CPU, index_of
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.tensor import moves, storage_info
-from oomcast.agent.virtual_gpu.tensor.storage_info import INVENTED, Tag, gpu_of, tag_of
+from oomcast.agent.virtual_gpu.tensor.storage_info import INVENTED, StorageInfo, gpu_of, info_of
 from oomcast.agent.virtual_gpu.thread_state import HOST, placing
 
 Tensor = torch.Tensor
@@ -23,7 +23,7 @@ LEGACY_TYPES = {
     "BFloat16": torch.bfloat16, "Long": torch.int64, "Int": torch.int32, "Short": torch.int16,
     "Char": torch.int8, "Byte": torch.uint8, "Bool": torch.bool,
 }  # fmt: skip
-_card = functools.cache(moves.as_device)
+_cuda_device = functools.cache(moves.as_device)
 
 
 def install() -> None:
@@ -58,18 +58,18 @@ def install() -> None:
 
 def _device(tensor: Any) -> Any:
     with torch_private.without_function_mode():
-        tag = storage_info.peek(tensor) or tag_of(tensor)
+        info = storage_info.peek(tensor) or info_of(tensor)
         return (
             torch_private.native_device(tensor)
-            if tag is None or tag.gpu == HOST
-            else _card(tag.gpu)
+            if info is None or info.gpu == HOST
+            else _cuda_device(info.gpu)
         )
 
 
 def _record_stream(tensor: Any, stream: Any) -> None:
-    tag = tag_of(tensor)
-    if tag is not None and tag.allocation is not None:
-        machine.record_stream(tag.allocation, stream.stream_id)
+    info = info_of(tensor)
+    if info is not None and info.allocation is not None:
+        machine.record_stream(info.allocation, stream.stream_id)
 
 
 def _pin(tensor: Any, device: Any = None) -> Any:
@@ -121,60 +121,58 @@ def _make_wrapper(original: Any, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
     with torch_private.without_function_mode():
         wrapper = original(*args, **{**kwargs, "device": CPU})
-        torch_private.storage_of(wrapper).tag = Tag(gpu)
+        torch_private.storage_of(wrapper).info = StorageInfo(gpu)
     return wrapper
 
 
 def _new_parameter(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """Weights are hollow from the start, so that initialising them costs nothing."""
+    """Weights are fake from the start, so that initialising them costs nothing."""
     parameter = original(*args, **kwargs)
     with torch_private.without_function_mode(), torch_private.without_dispatch_mode():
         plain = not hasattr(parameter, "__tensor_flatten__") and not parameter.is_meta
         if plain and not machine.compute:
-            contents.hollow_weight(parameter)
+            contents.fake_weight(parameter)
     return parameter
 
 
 def _resize_storage(original: Any, storage: Any, size: int) -> Any:
     """FSDP frees and regains gathered weights this way. A mapped storage keeps its addresses."""
-    tag = getattr(storage, "tag", None)
-    if tag is None and storage.resizable():
+    info = getattr(storage, "info", None)
+    if info is None and storage.resizable():
         return original(storage, size)
-    if tag is None:
-        tag = storage.tag = Tag(HOST)
+    if info is None:
+        info = storage.info = StorageInfo(HOST)
     if size != storage.nbytes():
-        last = tag.allocation
-        tag.charge(size, "resize_", last.shape if last else ())
+        last = info.allocation
+        info.charge(size, "resize_", last.shape if last else ())
     physical = torch_private.C.StorageBase.nbytes(storage)
     if size > physical and not storage.resizable():
-        larger = (
-            storage_info.hollow_storage(size, tag) if tag.hollow else torch.UntypedStorage(size)
-        )
-        vars(larger).pop("tag", None)
+        larger = storage_info.fake_storage(size, info) if info.fake else torch.UntypedStorage(size)
+        vars(larger).pop("info", None)
         torch_private.swap_memory(storage, larger)
     elif size > physical or (machine.compute and storage.resizable()):
         original(storage, size)
-    tag.size = size
+    info.size = size
     return storage
 
 
 def _storage_size(original: Any, storage: Any) -> int:
-    tag = getattr(storage, "tag", None)
-    return int(original(storage) if tag is None or tag.size is None else tag.size)
+    info = getattr(storage, "info", None)
+    return int(original(storage) if info is None or info.size is None else info.size)
 
 
 def _clone_storage(original: Any, storage: Any) -> Any:
     """`copy.deepcopy` comes here."""
-    source = getattr(storage, "tag", None)
+    source = getattr(storage, "info", None)
     if source is None:
         return original(storage)
-    tag = Tag(source.gpu, INVENTED if source.hollow else source.trust)
-    tag.charge(storage.nbytes(), "clone")
-    if source.hollow:
-        return storage_info.hollow_storage(storage.nbytes(), tag)
+    info = StorageInfo(source.gpu, INVENTED if source.fake else source.trust)
+    info.charge(storage.nbytes(), "clone")
+    if source.fake:
+        return storage_info.fake_storage(storage.nbytes(), info)
     with torch_private.without_dispatch_mode(), placing(HOST):
         copy = original(storage)
-    copy.tag = tag
+    copy.info = info
     return copy
 
 

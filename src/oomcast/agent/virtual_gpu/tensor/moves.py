@@ -9,7 +9,7 @@ import torch
 from oomcast.agent.virtual_gpu import torch_private
 from oomcast.agent.virtual_gpu.dispatch.inputs import CPU, ELSEWHERE, index_of
 from oomcast.agent.virtual_gpu.tensor.storage_info import gpu_of
-from oomcast.agent.virtual_gpu.thread_state import HOST, here
+from oomcast.agent.virtual_gpu.thread_state import HOST, tls
 
 _native_to = torch_private.TensorBase.to
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -61,12 +61,12 @@ def _to(tensor: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _copy(tensor: Any, target: int, options: dict[str, Any]) -> Any:
-    outer, here.target = here.target, target
+    outer, tls.target = tls.target, target
     try:
         with torch_private.without_function_mode():
             return _native_to(tensor, device=CPU, **{**options, "copy": True})
     finally:
-        here.target = outer
+        tls.target = outer
 
 
 class _Move(torch.autograd.Function):

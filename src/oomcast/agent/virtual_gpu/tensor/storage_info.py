@@ -14,7 +14,7 @@ from oomcast.agent.virtual_gpu import call_sites, host_memory, torch_private
 from oomcast.agent.virtual_gpu.journal import Allocation, Formula
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.tensor import arena
-from oomcast.agent.virtual_gpu.thread_state import HOST, here
+from oomcast.agent.virtual_gpu.thread_state import HOST, tls
 from oomcast.agent.virtual_gpu.torch_private import storage_of
 
 # How far contents can be trusted.
@@ -46,15 +46,24 @@ class Layout(NamedTuple):
         return cls(shape, tuple(strides), dtype, elements * dtype.itemsize, elements)
 
 
-class Tag:
+class StorageInfo:
     """`hollow` pages are never touched, and count as being `fill` throughout."""
 
     __slots__ = (
-        "allocation", "blank", "block", "fill", "gpu", "hollow", "ram", "range", "size", "trust",
+        "allocation",
+        "blank",
+        "block",
+        "fake",
+        "fill",
+        "gpu",
+        "ram",
+        "range",
+        "size",
+        "trust",
     )  # fmt: skip
 
-    def __init__(self, gpu: int, trust: int = KNOWN, hollow: bool = False) -> None:
-        self.gpu, self.trust, self.hollow = gpu, trust, hollow
+    def __init__(self, gpu: int, trust: int = KNOWN, fake: bool = False) -> None:
+        self.gpu, self.trust, self.fake = gpu, trust, fake
         self.blank = False  # nothing has been written yet
         self.fill: Any = 1
         self.allocation: Allocation | None = None
@@ -78,7 +87,7 @@ class Tag:
             journal = machine.journal
             site, module = call_sites.origin(journal.module)
             allocation = Allocation(
-                gpu, size, here.streams.get(gpu, 0), op, shape, _NAMES[dtype], site, module,
+                gpu, size, tls.streams.get(gpu, 0), op, shape, _NAMES[dtype], site, module,
                 journal.phase, formula,
             )  # fmt: skip
             block = machine.allocate(allocation)
@@ -89,7 +98,7 @@ class Tag:
             machine.free(self.allocation, self.block)
         self.allocation, self.block = allocation, block
 
-    def take_over(self, other: Tag) -> None:
+    def take_over(self, other: StorageInfo) -> None:
         self.allocation, self.block = other.allocation, other.block
         self.ram, other.ram = other.ram, 0
         other.allocation = other.block = None
@@ -114,30 +123,30 @@ class _Names(dict[Any, str]):
 _NAMES = _Names()
 
 
-def peek(tensor: Any) -> Tag | None:
+def peek(tensor: Any) -> StorageInfo | None:
     """`tag_of`, for callers that have switched the function mode off."""
     try:
-        return getattr(storage_of(tensor), "tag", None)
+        return getattr(storage_of(tensor), "info", None)
     except (RuntimeError, NotImplementedError):  # sparse tensors have no storage
         return None
 
 
-def tag_of(tensor: Any) -> Tag | None:
+def info_of(tensor: Any) -> StorageInfo | None:
     with torch_private.without_function_mode():
-        tag = peek(tensor)
-        if tag is None and hasattr(tensor, "__tensor_flatten__"):  # a wrapper, such as DTensor
-            return tag_of(getattr(tensor, tensor.__tensor_flatten__()[0][0]))
-        return tag
+        info = peek(tensor)
+        if info is None and hasattr(tensor, "__tensor_flatten__"):  # a wrapper, such as DTensor
+            return info_of(getattr(tensor, tensor.__tensor_flatten__()[0][0]))
+        return info
 
 
 def gpu_of(tensor: Any) -> int:
-    tag = tag_of(tensor)
-    return HOST if tag is None else tag.gpu
+    info = info_of(tensor)
+    return HOST if info is None else info.gpu
 
 
-def is_hollow(tensor: Any) -> bool:
-    tag = tag_of(tensor)
-    return tag is not None and tag.hollow
+def is_fake(tensor: Any) -> bool:
+    info = info_of(tensor)
+    return info is not None and info.fake
 
 
 def tensors_in(values: Iterable[Any]) -> list[Any]:
@@ -150,75 +159,75 @@ def tensors_in(values: Iterable[Any]) -> list[Any]:
     return found
 
 
-def attach(tensor: Any, gpu: int, trust: int, op: str) -> Tag:
+def attach(tensor: Any, gpu: int, trust: int, op: str) -> StorageInfo:
     """Tag and charge a tensor that was really computed."""
     storage = storage_of(tensor)
-    tag: Tag | None = getattr(storage, "tag", None)
-    if tag is None:
-        tag = Tag(gpu, trust)
-        tag.charge(storage.nbytes(), op, tuple(tensor.shape), tensor.dtype)
-        storage.tag = tag
-    return tag
+    info: StorageInfo | None = getattr(storage, "info", None)
+    if info is None:
+        info = StorageInfo(gpu, trust)
+        info.charge(storage.nbytes(), op, tuple(tensor.shape), tensor.dtype)
+        storage.info = info
+    return info
 
 
-def hollow_storage(size: int, tag: Tag) -> Any:
-    tag.range, tag.hollow = arena.take(size), True
-    storage = torch_private.storage_at(tag.range[0], size)
-    storage.tag = tag
+def fake_storage(size: int, info: StorageInfo) -> Any:
+    info.range, info.fake = arena.take(size), True
+    storage = torch_private.storage_at(info.range[0], size)
+    storage.info = info
     return storage
 
 
-def invent(layout: Layout, tag: Tag, fill: Any = None) -> Any:
+def make_fake(layout: Layout, info: StorageInfo, fill: Any = None) -> Any:
     """An uncharged tensor with no real contents. The modes must be off."""
     shape, stride, dtype, size, elements = layout
     if fill is not None:
-        tag.fill = fill
+        info.fill = fill
     elif not dtype.is_floating_point:
-        tag.fill = 0  # valid as an index
+        info.fill = 0  # valid as an index
     if elements > PLACEHOLDER:
-        return torch.empty(0, dtype=dtype).set_(hollow_storage(size, tag), 0, shape, stride)
-    tensor = torch.empty_strided(shape, stride, dtype=dtype).fill_(tag.fill)
-    storage_of(tensor).tag = tag
+        return torch.empty(0, dtype=dtype).set_(fake_storage(size, info), 0, shape, stride)
+    tensor = torch.empty_strided(shape, stride, dtype=dtype).fill_(info.fill)
+    storage_of(tensor).info = info
     return tensor
 
 
 def make(layout: Layout, gpu: int, op: str, formula: Formula | None = None) -> Any:
     """What a kernel of ours returns, or a weight: charged, and with contents only if computing."""
     with torch_private.without_function_mode(), torch_private.without_dispatch_mode():
-        tag = Tag(gpu, KNOWN if machine.compute else INVENTED)
-        tag.charge(layout.size, op, layout.shape, layout.dtype, formula)
+        info = StorageInfo(gpu, KNOWN if machine.compute else INVENTED)
+        info.charge(layout.size, op, layout.shape, layout.dtype, formula)
         if not machine.compute:
-            return invent(layout, tag)
+            return make_fake(layout, info)
         tensor = torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype)
-        storage_of(tensor).tag = tag
+        storage_of(tensor).info = info
         return tensor
 
 
-def scratch(gpu: int, size: int, op: str, formula: Formula | None = None) -> Tag:
+def scratch(gpu: int, size: int, op: str, formula: Formula | None = None) -> StorageInfo:
     """Memory with no tensor, held for as long as the result is."""
-    tag = Tag(gpu)
-    tag.charge(size, op, formula=formula)
-    return tag
+    info = StorageInfo(gpu)
+    info.charge(size, op, formula=formula)
+    return info
 
 
-def forget(tensor: Any, trust: int = INVENTED) -> None:
+def mark_unknown(tensor: Any, trust: int = INVENTED) -> None:
     """Something that was not computed has been written to it. The modes must be off."""
     storage = storage_of(tensor)
-    tag = getattr(storage, "tag", None)
-    if tag is None:
-        tag = storage.tag = Tag(HOST)
-        tag.charge(storage.nbytes(), "empty")
-    if not tag.hollow and storage.nbytes() > PLACEHOLDER * tensor.element_size():
-        tag.hollow = True
-    elif tag.blank and not tag.hollow and tensor.dtype.is_floating_point:
+    info = getattr(storage, "info", None)
+    if info is None:
+        info = storage.info = StorageInfo(HOST)
+        info.charge(storage.nbytes(), "empty")
+    if not info.fake and storage.nbytes() > PLACEHOLDER * tensor.element_size():
+        info.fake = True
+    elif info.blank and not info.fake and tensor.dtype.is_floating_point:
         tensor.detach().fill_(1)
-    tag.trust, tag.blank, tag.fill = trust, False, int(tensor.dtype.is_floating_point)
+    info.trust, info.blank, info.fill = trust, False, int(tensor.dtype.is_floating_point)
 
 
 def written_natively(values: Iterable[Any]) -> None:
     """Native code that was skipped would have filled whichever of these are still empty."""
     with torch_private.without_function_mode(), torch_private.without_dispatch_mode():
         for tensor in tensors_in(values):
-            tag = peek(tensor)
-            if tag is not None and tag.blank:
-                forget(tensor)
+            info = peek(tensor)
+            if info is not None and info.blank:
+                mark_unknown(tensor)

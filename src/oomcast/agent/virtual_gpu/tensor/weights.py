@@ -19,7 +19,7 @@ from oomcast.agent.virtual_gpu.dispatch.inputs import index_of
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.tensor import storage_info
 from oomcast.agent.virtual_gpu.tensor.moves import as_device
-from oomcast.agent.virtual_gpu.tensor.storage_info import Tag
+from oomcast.agent.virtual_gpu.tensor.storage_info import StorageInfo
 
 # The keys of a state dict. Other floats in a file may be a dataset, whose values are kept.
 WEIGHT_KEY = re.compile(r"weight|bias|embed|lora_|exp_avg|momentum|state|param|partition")
@@ -31,8 +31,8 @@ def install() -> None:
 
 
 def _truncated_normal(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    """It may draw until every value is in range, which hollow values never are."""
-    if not storage_info.is_hollow(tensor):
+    """It may draw until every value is in range, which fake values never are."""
+    if not storage_info.is_fake(tensor):
         return original(tensor, *args, **kwargs)
     if not tensor.is_cuda:
         generators.lose_order()
@@ -54,23 +54,23 @@ def _load(original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs:
         else:
             wanted = saved if map_location is None else map_location
         if (gpu := index_of(as_device(wanted))) >= 0:
-            storage.tag = Tag(gpu)
-            storage.tag.charge(storage.nbytes(), "load")
+            storage.info = StorageInfo(gpu)
+            storage.info.charge(storage.nbytes(), "load")
         return storage
 
     loaded = original(f, place, *args, **kwargs)
     if not machine.compute:
         with torch_private.without_function_mode(), torch_private.without_dispatch_mode():
-            _hollow_out(loaded, False)
+            _make_sparse(loaded, False)
     return loaded
 
 
-def _hollow_out(value: Any, is_weight: bool) -> None:
+def _make_sparse(value: Any, is_weight: bool) -> None:
     if isinstance(value, Mapping):
         for key, item in value.items():
-            _hollow_out(item, is_weight or bool(WEIGHT_KEY.search(str(key))))
+            _make_sparse(item, is_weight or bool(WEIGHT_KEY.search(str(key))))
     elif isinstance(value, (list, tuple)) and is_weight:
         for item in value:
-            _hollow_out(item, is_weight)
+            _make_sparse(item, is_weight)
     elif is_weight and isinstance(value, torch.Tensor):
-        contents.hollow_weight(value)
+        contents.fake_weight(value)

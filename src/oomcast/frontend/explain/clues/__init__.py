@@ -10,20 +10,20 @@ from oomcast.frontend.diagnosis.evidence import Evidence
 from oomcast.frontend.diagnosis.rules import diagnose
 from oomcast.frontend.explain.clues import gpus, request, timing, wording
 from oomcast.frontend.explain.evidence import evidence_of
-from oomcast.frontend.explain.parse.failures import Case
+from oomcast.frontend.explain.parse.failures import LoggedFailure
 from oomcast.frontend.explain.shapes import Shape
 
 
-def causes_of(case: Case, shapes: Sequence[Shape]) -> list[Cause]:
+def causes_of(logged: LoggedFailure, shapes: Sequence[Shape]) -> list[Cause]:
     """Ranked. Once one cause is sure, those that are only guessed at are left out."""
-    clues, guesses, evidence = list(wording.wording(case)), list[Clue](), Evidence()
-    if case.on_gpu:
-        evidence = evidence_of(case)
-        clues += [*gpus.sharing(case), *gpus.several_cards(case)]
-        clues += [*timing.activity(case), *timing.late(case)]
-        if case.phase[0] in ("forward", "backward", "evaluation", None):
-            clues += request.tensor(case, shapes)
-            guesses += request.guesses(case)
+    clues, guesses, evidence = list(wording.wording(logged)), list[Clue](), Evidence()
+    if logged.on_gpu:
+        evidence = evidence_of(logged)
+        clues += [*gpus.sharing(logged), *gpus.several_gpus(logged)]
+        clues += [*timing.activity(logged), *timing.late(logged)]
+        if logged.phase[0] in ("forward", "backward", "evaluation", None):
+            clues += request.tensor(logged, shapes)
+            guesses += request.guesses(logged)
     causes = diagnose(evidence, [*clues, *guesses])
     if causes and causes[0].confidence == "high":
         supported = {cause.id for cause in diagnose(evidence, clues)}

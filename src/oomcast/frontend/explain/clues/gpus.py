@@ -1,4 +1,4 @@
-"""Clues in who shares the card, and how the job uses several."""
+"""Clues in who shares the GPU, and how the job uses several."""
 
 from __future__ import annotations
 
@@ -7,50 +7,52 @@ from collections.abc import Iterator
 from oomcast.frontend.diagnosis.causes import FAINT, FAIR, STRONG, WEAK, Clue
 from oomcast.frontend.explain import evidence
 from oomcast.frontend.explain.clues.clue import clue
-from oomcast.frontend.explain.parse.failures import MIB, OVERHEAD, Case
+from oomcast.frontend.explain.parse.failures import MIB, OVERHEAD, LoggedFailure
 
 
-def sharing(case: Case) -> Iterator[Clue]:
-    message, others = case.message, evidence.elsewhere(case)
-    crowded = others > 0.15 * case.size("capacity")
-    strays = [s.message for s in case.sightings if s.message.line.rank and s.message.device == 0]
-    if pids := evidence.siblings(case):
+def sharing(logged: LoggedFailure) -> Iterator[Clue]:
+    message, others = logged.message, evidence.elsewhere(logged)
+    crowded = others > 0.15 * logged.size("capacity")
+    strays = [
+        s.message for s in logged.occurrences if s.message.line.rank and s.message.device == 0
+    ]
+    if pids := evidence.siblings(logged):
         yield clue("placement", 2 * STRONG - 1, "siblings", None, pids=pids[:8], size=others)
         yield clue("other-process", STRONG + FAIR, "strangers", None, size=others)
     elif crowded and strays and (strays[0].line.rank or 0) % 8:
         yield clue("placement", 4 * STRONG, "stray_rank", None, rank=strays[0].line.rank)
-    elif crowded and (case.job.ranks > 1 or message.device or len(message.processes) > 2):
+    elif crowded and (logged.job.ranks > 1 or message.device or len(message.processes) > 2):
         yield clue("placement", FAIR, "maybe_placement", None)
     elif others and len(contexts := [s for _, s in message.processes if 0 < s < OVERHEAD]) > 1:
         yield clue("placement", WEAK, "contexts", None, count=len(contexts), size=sum(contexts))
-    if case.size("driver") > 0.4 * case.size("capacity"):
-        yield clue("other-process", FAIR + WEAK, "mps_other", None, size=case.size("driver"))
-    if not case.capped and case.size("free") > case.size("requested") + 256 * MIB:
-        yield clue("other-process", WEAK, "was_free", None, free=case.size("free"))
+    if logged.size("driver") > 0.4 * logged.size("capacity"):
+        yield clue("other-process", FAIR + WEAK, "mps_other", None, size=logged.size("driver"))
+    if not logged.capped and logged.size("free") > logged.size("requested") + 256 * MIB:
+        yield clue("other-process", WEAK, "was_free", None, free=logged.size("free"))
         yield clue("host-memory", WEAK, "page_file", None)
-    if "free" not in message.sizes and case.size("allocated") and not case.size("driver"):
-        unseen = case.size("capacity") - case.reserved - case.size("requested")
-        if unseen > 0.2 * case.size("capacity") and not case.capped:
+    if "free" not in message.sizes and logged.size("allocated") and not logged.size("driver"):
+        unseen = logged.size("capacity") - logged.reserved - logged.size("requested")
+        if unseen > 0.2 * logged.size("capacity") and not logged.capped:
             yield clue("other-process", WEAK, "unaccounted", None, size=unseen)
 
 
-def several_cards(case: Case) -> Iterator[Clue]:
-    replica = case.marked("replica")
-    piling = case.marked("piling")
-    in_piling = piling is not None and any(frame is piling for frame in case.frames[-3:])
-    if in_piling and not any("parallel/distributed.py" in frame.path for frame in case.frames):
+def several_gpus(logged: LoggedFailure) -> Iterator[Clue]:
+    replica = logged.marked("replica")
+    piling = logged.marked("piling")
+    in_piling = piling is not None and any(frame is piling for frame in logged.frames[-3:])
+    if in_piling and not any("parallel/distributed.py" in frame.path for frame in logged.frames):
         yield clue("data-parallel", 2 * STRONG, "piling", piling)
-    elif replica or any("in replica " in line.text for line in case.message.lead):
-        yield clue("data-parallel", FAINT if case.message.device else WEAK, "replica", replica)
-    elif _wrapped_by_trainer(case) and (visible := case.job.get("visible")):
-        weight = FAIR + FAINT if case.message.device == 0 else FAINT
-        yield clue("data-parallel", weight, "no_launcher", visible.line, count=case.job.visible)
-    if (hook := case.marked("device_map")) and case.job.ranks < 2 and case.message.device:
+    elif replica or any("in replica " in line.text for line in logged.message.lead):
+        yield clue("data-parallel", FAINT if logged.message.device else WEAK, "replica", replica)
+    elif _wrapped_by_trainer(logged) and (visible := logged.job.get("visible")):
+        weight = FAIR + FAINT if logged.message.device == 0 else FAINT
+        yield clue("data-parallel", weight, "no_launcher", visible.line, count=logged.job.visible)
+    if (hook := logged.marked("device_map")) and logged.job.ranks < 2 and logged.message.device:
         yield clue("placement", FAINT, "device_map", hook)
 
 
-def _wrapped_by_trainer(case: Case) -> bool:
-    job = case.job
-    spread = job.on("device_map") or case.marked("device_map") or job.on("deepspeed")
+def _wrapped_by_trainer(logged: LoggedFailure) -> bool:
+    job = logged.job
+    spread = job.on("device_map") or logged.marked("device_map") or job.on("deepspeed")
     trainer = job.framework in ("trainer", "trl")
-    return trainer and job.one_process and not spread and case.phase[0] != "setup"
+    return trainer and job.one_process and not spread and logged.phase[0] != "setup"

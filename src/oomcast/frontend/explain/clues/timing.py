@@ -6,21 +6,21 @@ from collections.abc import Iterator
 
 from oomcast.frontend.diagnosis.causes import FAINT, FAIR, STRONG, WEAK, Clue
 from oomcast.frontend.explain.clues.clue import clue
-from oomcast.frontend.explain.parse.failures import SMALL, Case
+from oomcast.frontend.explain.parse.failures import SMALL, LoggedFailure
 
 
-def activity(case: Case) -> Iterator[Clue]:
+def activity(logged: LoggedFailure) -> Iterator[Clue]:
     """What the job was doing, where the frames do not say or say only part."""
-    progress, phase = case.progress, case.phase[0]
-    functions = {frame.function for frame in case.frames}
+    progress, phase = logged.progress, logged.phase[0]
+    functions = {frame.function for frame in logged.frames}
     in_step = phase in ("backward", "optimizer") or "training_step" in functions
-    if phase is None and (frame := case.marked("unpickling")):
+    if phase is None and (frame := logged.marked("unpickling")):
         yield clue("checkpoint", STRONG - 1, "unpickling", frame)
         yield clue("weights", FAIR, "maybe_weights", None)
-    if frame := case.marked("collecting"):
+    if frame := logged.marked("collecting"):
         yield clue("evaluation", STRONG, "collecting", frame)
-    if phase != "evaluation" and (frame := case.marked("generation")):
-        yield clue("evaluation", FAIR if case.marked("training") else WEAK, "generating", frame)
+    if phase != "evaluation" and (frame := logged.marked("generation")):
+        yield clue("evaluation", FAIR if logged.marked("training") else WEAK, "generating", frame)
     if progress.doing in ("evaluation", "checkpoint") and not in_step and phase != "setup":
         if phase in (None, progress.doing) or progress.doing == "evaluation":
             yield clue(progress.doing, STRONG, f"last_{progress.doing}", progress.doing_line)
@@ -31,22 +31,22 @@ def activity(case: Case) -> Iterator[Clue]:
         yield clue("fragmentation", WEAK, "cache_reshaped", None)
     elif progress.doing == "resumed":
         yield clue("checkpoint", FAIR + WEAK, "resumed", progress.doing_line)
-    if phase is None and (frame := case.marked("between_steps")):
+    if phase is None and (frame := logged.marked("between_steps")):
         yield clue("evaluation", FAIR + WEAK, "between_steps", frame)
         yield clue("checkpoint", FAIR + WEAK, "between_steps", frame)
-    if case.occasion and not in_step and phase in (None, "forward"):
-        yield clue(case.occasion[0], STRONG - 1, f"said_{case.occasion[0]}", case.occasion[1])
+    if logged.occasion and not in_step and phase in (None, "forward"):
+        yield clue(logged.occasion[0], STRONG - 1, f"said_{logged.occasion[0]}", logged.occasion[1])
     if phase is None and progress.done and progress.done > 1:
         for cause, name in (("evaluation", "eval_steps"), ("checkpoint", "save_steps")):
-            every = case.job.number(name) or 0
+            every = logged.job.number(name) or 0
             if progress.done == progress.total or (every > 4 and progress.done % every == 0):
                 yield clue(cause, FAIR + WEAK, f"due_{cause}", progress.line, step=progress.done)
 
 
-def late(case: Case) -> Iterator[Clue]:
+def late(logged: LoggedFailure) -> Iterator[Clue]:
     """Many good steps prove that the model, the optimizer and a typical batch all fit."""
-    progress, growth = case.progress, case.growth
-    if repeats := case.repeated_at:
+    progress, growth = logged.progress, logged.growth
+    if repeats := logged.repeated_at:
         first, second = sorted(repeats, key=lambda seen: seen.line.index if seen.line else 0)[:2]
         places = [seen.line.place() for seen in (first, second) if seen.line]
         steps = {"first": first.done, "second": second.done, "places": places}
@@ -55,13 +55,13 @@ def late(case: Case) -> Iterator[Clue]:
     if growth and growth.high_water:
         ends = {"first": growth.sizes[0], "last": growth.sizes[-1], "count": len(growth.sizes)}
         yield clue("leak", STRONG - 1, "high_water", growth.last, **ends)
-    if case.phase[0] not in ("forward", "backward", None) or progress.doing == "checkpoint":
+    if logged.phase[0] not in ("forward", "backward", None) or progress.doing == "checkpoint":
         return
-    if case.settled:
-        name = "late_large" if case.share >= SMALL else "late_small"
-        weight = FAIR + WEAK if case.share >= SMALL else FAIR + FAINT
+    if logged.settled:
+        name = "late_large" if logged.share >= SMALL else "late_small"
+        weight = FAIR + WEAK if logged.share >= SMALL else FAIR + FAINT
         yield clue("long-batch", weight, name, progress.line, done=progress.fitted)
-        if growth is None and case.size("allocated") >= 0.7 * case.limit:
+        if growth is None and logged.size("allocated") >= 0.7 * logged.limit:
             yield clue("leak", WEAK, "no_readings", None)
-    elif progress.done == 1 and not case.job.adapters:
+    elif progress.done == 1 and not logged.job.adapters:
         yield clue("optimizer", FAIR, "second_step", progress.line)

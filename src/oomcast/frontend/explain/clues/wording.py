@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from oomcast.common.messages.text import LANGUAGES
 from oomcast.frontend.diagnosis.causes import FAINT, FAIR, ORDER, STRONG, WEAK, Clue, title
 from oomcast.frontend.explain.clues.clue import clue
-from oomcast.frontend.explain.parse.failures import ABSURD, Case
+from oomcast.frontend.explain.parse.failures import ABSURD, LoggedFailure
 from oomcast.frontend.explain.parse.lines import OURS, Line
 
 _USE = re.compile(r"(\d{3,6}) ?(?:MiB)? / +(\d{4,6}) ?Mi?B")
@@ -38,45 +38,45 @@ WITHOUT_FIGURES: dict[str, dict[str, int]] = {
 }
 
 
-def wording(case: Case) -> Iterator[Clue]:
-    message, requested = case.message, case.size("requested")
+def wording(logged: LoggedFailure) -> Iterator[Clue]:
+    message, requested = logged.message, logged.size("requested")
     for place, (cause, weight) in enumerate(WITHOUT_FIGURES.get(message.kind, {}).items()):
         if place == 0:
             yield clue(cause, weight, message.kind, message.line)
         else:
             yield clue(cause, weight, f"maybe_{cause}", None)
-    yield from _measured(case)
+    yield from _measured(logged)
     if requested >= ABSURD:
         yield clue("not-oom", STRONG - 1, "enormous", None, size=requested)
-        if case.tensor[0] == "attention":
-            yield clue("attention", STRONG, "attention_frame", case.tensor[1], size=requested)
+        if logged.tensor[0] == "attention":
+            yield clue("attention", STRONG, "attention_frame", logged.tensor[1], size=requested)
     if message.backend == "cpu" and requested:
         weight = FAIR if requested >= ABSURD else 4 * STRONG
         yield clue("host-memory", weight, "cpu_allocator", message.line, size=requested)
     if message.kind == "driver":
-        if frame := case.marked("pinning"):
+        if frame := logged.marked("pinning"):
             yield clue("host-memory", 2 * STRONG, "pinning", frame)
-        elif frame := case.marked("context"):
+        elif frame := logged.marked("context"):
             yield clue("other-process", FAIR, "no_context", frame)
             yield clue("placement", WEAK + FAINT, "maybe_placement", None)
-        elif case.phase[0] == "setup" and not case.marked("building_state"):
-            yield clue("other-process", STRONG, "first_use", case.phase[1])
+        elif logged.phase[0] == "setup" and not logged.marked("building_state"):
+            yield clue("other-process", STRONG, "first_use", logged.phase[1])
             yield clue("placement", WEAK, "maybe_placement", None)
-    if message.kind in ("driver", "library") and (line := _full_card(case)):
+    if message.kind in ("driver", "library") and (line := _full_gpu(logged)):
         yield clue("other-process", FAIR, "listed_full", line)
 
 
-def _full_card(case: Case) -> Line | None:
+def _full_gpu(logged: LoggedFailure) -> Line | None:
     """In pasted output of nvidia-smi or gpustat."""
-    for line in (*case.message.lead, *case.message.trail):
+    for line in (*logged.message.lead, *logged.message.trail):
         if (use := _USE.search(line.text)) and int(use[1]) > 0.9 * int(use[2]):
             return line
     return None
 
 
-def _measured(case: Case) -> Iterator[Clue]:
+def _measured(logged: LoggedFailure) -> Iterator[Clue]:
     """`oomcast run` ends a log with the cause that it measured, before any that contribute."""
-    for line in (line for line in case.message.trail if line.text.startswith(OURS)):
+    for line in (line for line in logged.message.trail if line.text.startswith(OURS)):
         for cause in ORDER:
             titles = (title(cause).render(language) for language in LANGUAGES)
             if any(unicodedata.normalize("NFKC", words) in line.text for words in titles):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from oomcast.frontend.explain.parse.lines import Line
 
 LONGEST = 200  # lines of one command
-MOST_TRIED = 10
+MAX_TRIED = 10
 _HINTS = ("python", "run ", "deepspeed ", "launch", " train", "swift ", "trl ")
 _TYPED = re.compile(
     r"(?<![\w/.-])((?:[A-Z_]{3,40}=\S{1,200} +){0,12})"
@@ -29,7 +29,7 @@ class Command:
 
     @property
     def launched(self) -> bool:
-        """It starts one process for each card."""
+        """It starts one process for each GPU."""
         named = self.words[0] in ("torchrun", "deepspeed", "accelerate")
         return named or any("torch.distributed" in word for word in self.words[:4])
 
@@ -43,7 +43,7 @@ def find_command(lines: Sequence[Line], failure: Line) -> Command | None:
         and (_LISTED.search(line.text) or _TYPED.search(line.text))
     ]
     before = [at for at in starts if lines[at].index <= failure.index]
-    for at in [*reversed(before), *starts[len(before) :]][:MOST_TRIED]:
+    for at in [*reversed(before), *starts[len(before) :]][:MAX_TRIED]:
         if found := _listed(lines[at]) or _typed(lines[at : at + LONGEST]):
             return found
     return None

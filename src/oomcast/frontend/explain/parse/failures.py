@@ -19,12 +19,12 @@ MIB = 2**20
 OVERHEAD = 1400 * MIB
 SETTLED = 3  # after this many steps the weights, the optimizer and some batches are known to fit
 SMALL, LARGE, HUGE = 0.02, 0.04, 0.25  # a request, as a part of the room
-ABSURD = 2**41  # more than any card or common host has
+ABSURD = 2**41  # more than any GPU or common host has
 _TITLE = 3  # lines at the top of a thread, where its title may quote the message
 
 
 @dataclass
-class Sighting:
+class Occurrence:
     message: Message
     frames: list[Frame]
     progress: Progress
@@ -32,8 +32,8 @@ class Sighting:
 
 
 @dataclass
-class Case:
-    sightings: list[Sighting]
+class LoggedFailure:
+    occurrences: list[Occurrence]
     job: Job = field(default_factory=Job)
     model: Dimensions = field(default_factory=Dimensions)
     growth: Growth | None = None
@@ -42,22 +42,22 @@ class Case:
     @cached_property
     def message(self) -> Message:
         """The most complete copy."""
-        return max((seen.message for seen in self.sightings), key=lambda m: len(m.sizes))
+        return max((seen.message for seen in self.occurrences), key=lambda m: len(m.sizes))
 
     @cached_property
     def first(self) -> Message:
         """A thread's title, which quotes part of the message, gives way to its body."""
-        first, *others = (seen.message for seen in self.sightings)
+        first, *others = (seen.message for seen in self.occurrences)
         titled = first.line.index < _TITLE and first.line.speaker and others
         return max(others, key=lambda m: len(m.sizes)) if titled and len(first.sizes) < 3 else first
 
     @cached_property
     def frames(self) -> list[Frame]:
-        return max((seen.frames for seen in self.sightings), key=len)
+        return max((seen.frames for seen in self.occurrences), key=len)
 
     @cached_property
     def progress(self) -> Progress:
-        known = (seen.progress for seen in self.sightings if seen.progress != Progress())
+        known = (seen.progress for seen in self.occurrences if seen.progress != Progress())
         return next(known, Progress())
 
     @cached_property
@@ -77,7 +77,7 @@ class Case:
 
     @property
     def on_gpu(self) -> bool:
-        """False where no allocation on a card failed, so that frames and figures are no guide."""
+        """False where no allocation on a GPU failed, so that frames and figures are no guide."""
         absurd = self.size("requested") >= ABSURD or self.message.kind == "absurd"
         pinning = self.message.kind == "driver" and self.marked("pinning")
         return self.message.backend not in (None, "cpu") and not (absurd or pinning)
@@ -92,7 +92,7 @@ class Case:
 
     @property
     def capped(self) -> bool:
-        """The job's own `set_per_process_memory_fraction` stopped it, not the card."""
+        """The job's own `set_per_process_memory_fraction` stopped it, not the GPU."""
         allowed = self.size("allowed")
         return 0 < allowed < self.reserved + self.size("requested") + 32 * MIB
 
@@ -107,7 +107,7 @@ class Case:
 
     @property
     def outside(self) -> int:
-        """What the card held that is not this allocator's."""
+        """What the GPU held that is not this allocator's."""
         if not {"capacity", "free", "allocated"} <= self.message.sizes.keys():
             return 0
         return max(0, self.size("capacity") - self.size("free") - self.reserved)
@@ -124,7 +124,7 @@ class Case:
 
     @property
     def share(self) -> float:
-        """The request, as a part of the room; with no figures for that, of a 24 GiB card."""
+        """The request, as a part of the room; with no figures for that, of a 24 GiB GPU."""
         return self.size("requested") / (self.limit or 24 * 1024 * MIB)
 
     @property
@@ -133,7 +133,7 @@ class Case:
         figures = [self.size(name) for name in ("requested", "allocated", "reserved")]
         steps = {
             seen.progress.done: seen.progress
-            for seen in self.sightings
+            for seen in self.occurrences
             if seen.progress.done
             and figures
             == [seen.message.sizes.get(n) for n in ("requested", "allocated", "reserved")]
@@ -141,19 +141,21 @@ class Case:
         return list(steps.values()) if max(steps, default=0) - min(steps, default=0) > 1 else []
 
 
-def find_cases(lines: Sequence[Line], messages: Sequence[Message]) -> list[Case]:
-    cases: list[Case] = []
-    for seen in _sightings(lines, messages):
-        case = next((case for case in cases if _same(case.sightings[0], seen)), None)
-        if case:
-            case.sightings.append(seen)
+def find_cases(lines: Sequence[Line], messages: Sequence[Message]) -> list[LoggedFailure]:
+    logged_failures: list[LoggedFailure] = []
+    for seen in _occurrences(lines, messages):
+        logged = next(
+            (logged for logged in logged_failures if _same(logged.occurrences[0], seen)), None
+        )
+        if logged:
+            logged.occurrences.append(seen)
         else:
-            cases.append(Case([seen]))
-    return cases
+            logged_failures.append(LoggedFailure([seen]))
+    return logged_failures
 
 
-def _sightings(lines: Sequence[Line], messages: Sequence[Message]) -> list[Sighting]:
-    found: dict[int, Sighting] = {}
+def _occurrences(lines: Sequence[Line], messages: Sequence[Message]) -> list[Occurrence]:
+    found: dict[int, Occurrence] = {}
     start, previous = 0, None
     for message in sorted(messages, key=lambda message: message.line.index):
         at, speaker = message.line.index, message.line.speaker
@@ -162,7 +164,7 @@ def _sightings(lines: Sequence[Line], messages: Sequence[Message]) -> list[Sight
         progress = progress_of(before, [n for n in lines[at + 1 : at + 5] if n.speaker == speaker])
         if previous and progress == Progress() and previous.message.line.speaker == speaker:
             progress = previous.progress if _other_rank(previous.message, message) else progress
-        previous = found[id(message)] = Sighting(message, frames_of(message), progress, before)
+        previous = found[id(message)] = Occurrence(message, frames_of(message), progress, before)
         start = at + 1
     return [found[id(message)] for message in messages]
 
@@ -171,7 +173,7 @@ def _other_rank(one: Message, other: Message) -> bool:
     return (one.device, one.line.rank) != (other.device, other.line.rank)
 
 
-def _same(first: Sighting, second: Sighting) -> bool:
+def _same(first: Occurrence, second: Occurrence) -> bool:
     """The same message again, or another rank failing at the same place in the same step."""
     one, other = first.message, second.message
     if not (one.sizes and other.sizes):
@@ -189,7 +191,7 @@ def _same(first: Sighting, second: Sighting) -> bool:
     if agree("requested", 0) and agree("allocated", 0.05):
         return True
     if other.processes and one.sizes.get("own") in dict(other.processes).values():
-        return True  # two processes on one card, each of which names the other
+        return True  # two processes on one GPU, each of which names the other
     places = {(s.frames[-1].path, s.frames[-1].function) for s in (first, second) if s.frames}
     together = (
         one.line.speaker == other.line.speaker and first.progress.done == second.progress.done

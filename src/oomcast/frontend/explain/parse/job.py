@@ -1,4 +1,4 @@
-"""What a log says of the job: its settings, versions, framework and cards."""
+"""What a log says of the job: its settings, versions, framework and GPUs."""
 
 from __future__ import annotations
 
@@ -98,7 +98,7 @@ class Job:
 
     @property
     def one_process(self) -> bool:
-        """Several cards are visible to a job that was started with no launcher."""
+        """Several GPUs are visible to a job that was started with no launcher."""
         plain = self.command is not None and not self.command.launched
         return self.visible > 1 and self.ranks < 2 and plain
 

@@ -13,7 +13,7 @@ from oomcast.frontend.explain.parse.lines import Line
 
 SPAN = 2000  # the longest message: one that lists many processes
 GAP = 300  # between two sizes of one message, which another rank's line may have parted
-MOST = 400  # messages of one wording that are read
+MAX_MESSAGES = 400  # messages of one wording that are read
 
 _START = re.compile(r"mpsallocated:|exceedallowedmemory|triedtoallocate|totalcapac")
 _SIZE = re.compile(r"(\d{1,20}(?:,\d{3})*)(?:[.,](\d{1,6}))?(?:([kmgtpe])i?b|bytes)")
@@ -35,7 +35,7 @@ class Message:
     column: int = 0
     device: int | None = None
     sizes: dict[str, int] = field(default_factory=dict)  # named as in formats.BEFORE and AFTER
-    blur: int = 0  # half of the last printed digit of the request
+    rounding: int = 0  # half of the last printed digit of the request
     processes: list[tuple[int, int]] = field(default_factory=list)  # id and bytes
     lead: list[Line] = field(default_factory=list)  # this rank's lines since its last message
     trail: list[Line] = field(default_factory=list)  # and those that follow its last message
@@ -60,7 +60,7 @@ class _Squashed:
 
     def find_all(self, mark: str) -> Iterator[int]:
         offset = -1
-        for _ in range(MOST):
+        for _ in range(MAX_MESSAGES):
             if (offset := self.text.find(mark, offset + 1)) < 0:
                 return
             yield offset
@@ -109,7 +109,7 @@ def _in_stream(stream: list[Line]) -> Iterator[Message]:
 def _with_figures(squashed: _Squashed) -> Iterator[Message]:
     starts: list[int] = []
     stage = ""
-    for match in itertools.islice(_START.finditer(squashed.text), 2 * MOST):
+    for match in itertools.islice(_START.finditer(squashed.text), 2 * MAX_MESSAGES):
         follows = (stage, match[0][:5]) in (("mpsal", "tried"), ("tried", "total"))
         if not (follows and match.start() - starts[-1] < GAP):
             starts.append(match.start())
@@ -146,7 +146,7 @@ def _read_sizes(message: Message, body: str) -> None:
         elif names and names[0] not in message.sizes:
             message.sizes[names[0]] = size
             if names[0] == "requested":
-                message.blur = unit // (2 * 10 ** len(match[2] or ""))
+                message.rounding = unit // (2 * 10 ** len(match[2] or ""))
     if {"idle", "allocated"} <= message.sizes.keys():
         message.sizes["reserved"] = message.sizes["allocated"] + message.sizes["idle"]
 

@@ -14,7 +14,7 @@ from oomcast.common.messages.text import text
 
 BLOCK = 2**16
 HEAD_BLOCKS, TAIL_BLOCKS = 8, 4
-MOST_PLACES = 12  # in between, each of which keeps three blocks
+MAX_PLACES = 12  # in between, each of which keeps three blocks
 
 _REQUEST = b"to allocate"
 _ANCHORS = (_REQUEST, b"out of memory", b"_STATUS_", b"CUDA error", b"(SIGKILL)", b"code = -9")
@@ -34,7 +34,7 @@ def read_excerpt(file: IO[bytes], head: bytes, name: str) -> Excerpt:
     seen: set[bytes] = set()
     line, places, keep_until, previous = 1, 0, HEAD_BLOCKS - 1, b""
     for index, block in enumerate(_blocks(file, head, name)):
-        if places <= MOST_PLACES and _has_new_failure(previous[-64:] + block, seen):
+        if places <= MAX_PLACES and _has_new_failure(previous[-64:] + block, seen):
             places += index >= HEAD_BLOCKS
             keep_until = max(keep_until, index + 1)
             kept.update(list(recent)[-1:])
@@ -43,7 +43,7 @@ def read_excerpt(file: IO[bytes], head: bytes, name: str) -> Excerpt:
         recent.append((index, (line, block)))
         line, previous = line + block.count(b"\n"), block
     kept.update(recent)
-    return Excerpt(_decode(kept), places > MOST_PLACES)
+    return Excerpt(_decode(kept), places > MAX_PLACES)
 
 
 def _blocks(file: IO[bytes], head: bytes, name: str) -> Iterator[bytes]:

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from oomcast.common.messages.text import text
-from oomcast.frontend.diagnosis.causes import PASSING, Cause
+from oomcast.frontend.diagnosis.causes import TRANSIENT, Cause
 from oomcast.frontend.diagnosis.evidence import Evidence
 from oomcast.frontend.diagnosis.rules import diagnose
 from oomcast.frontend.explain import remedies
@@ -17,7 +17,7 @@ from oomcast.frontend.explain.parse import frame_patterns
 from oomcast.frontend.explain.parse.job import Job, framework_of
 from oomcast.frontend.explain.snapshot.reader import Event, Snapshot, Stack
 
-MOST_HOLDINGS = 8
+MAX_HOLDINGS = 8
 _RESERVING = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
 
 
@@ -164,9 +164,9 @@ def _add_failure(
     if (snapshot.device_free or 0) < failure.size:  # else a cap stopped it, which is not recorded
         evidence.limit += snapshot.device_free or 0
     evidence.weights, evidence.state = held["weights"], held["optimizer"]
-    evidence.passing = {kind: held[kind] for kind in PASSING}
+    evidence.transient = {kind: held[kind] for kind in TRANSIENT}
     if evidence.growth:  # what leaked is no passing part of a step
-        evidence.passing = {}
+        evidence.transient = {}
 
 
 def _compare_passes(
@@ -195,7 +195,7 @@ def _holdings(snapshot: Snapshot, live: dict[int, Event], kinds: dict[int, str])
     holdings = [
         Holding(site, kind, sum(sizes), len(sizes)) for (site, kind), sizes in groups.items()
     ]
-    return sorted(holdings, key=lambda holding: -holding.size)[:MOST_HOLDINGS]
+    return sorted(holdings, key=lambda holding: -holding.size)[:MAX_HOLDINGS]
 
 
 def _advise(diagnosis: Diagnosis, snapshot: Snapshot, evidence: Evidence) -> None:

@@ -31,7 +31,7 @@ class Event(NamedTuple):
 
 @dataclass
 class Snapshot:
-    """One card: the one that failed, or else the fullest."""
+    """One GPU: the one that failed, or else the fullest."""
 
     device: int = 0
     reserved: int = 0

@@ -41,7 +41,7 @@ def our_python(module: str, function: str) -> list[str]:
 def start_behind(
     command: list[str], env: dict[str, str], cwd: str, scratch: Scratch, caches: list[str]
 ) -> subprocess.Popen[bytes]:
-    """For the warden only, which has one thread and so may run Python between fork and exec."""
+    """For the supervisor only, which has one thread and so may run Python between fork and exec."""
     writable = [str(scratch.root), *caches]
     kernel = _allowed("kernel") and restrict.available()
     if kernel and sys.platform == "darwin":

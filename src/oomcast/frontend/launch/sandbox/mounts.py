@@ -26,7 +26,7 @@ SYSTEM = ("/proc", "/sys", "/dev", "/run", "/snap", "/boot")
 # Touching a dead network mount would hang, so those are covered only where the command points.
 LOCAL = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay", "rootfs"}
 GPU_DEVICES = ("/dev/nvidia*", "/dev/kfd", "/dev/dxg")
-MOST_OVERLAYS = 200
+MAX_OVERLAYS = 200
 
 
 def overlay_everything(scratch: Scratch, writable: list[str], places: list[str]) -> list[str]:
@@ -37,7 +37,7 @@ def overlay_everything(scratch: Scratch, writable: list[str], places: list[str])
     real = {path: os.open(path, os.O_PATH) for path in writable}
     store = f"/proc/self/fd/{real[str(scratch.root)]}/overlays"  # scratch is about to be covered
     overlaid = []
-    for index, folder in enumerate(_coverable(places)[:MOST_OVERLAYS]):
+    for index, folder in enumerate(_coverable(places)[:MAX_OVERLAYS]):
         if not any(_within(folder, path) for path in writable):
             with contextlib.suppress(OSError):
                 _overlay(folder, f"{store}/{index}", places, privileged)

@@ -13,7 +13,7 @@ from oomcast.frontend.launch.scratch import Scratch
 
 # These start work that no barrier of ours would cover.
 ELSEWHERE = ("sbatch", "srun", "qsub", "bsub", "ssh", "pdsh", "docker", "podman", "kubectl")
-# Training scripts end with these, or clear the cards with them first.
+# Training scripts end with these, or clear the GPUs with them first.
 SKIPPED = ("shutdown", "poweroff", "reboot", "halt", "pkill", "killall", "scancel", "scp")
 FILE_COMMANDS = ("chmod", "cp", "ln", "mkdir", "mv", "rm", "rmdir", "tee", "touch")
 PYTHON_COMMANDS = (

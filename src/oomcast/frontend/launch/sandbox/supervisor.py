@@ -1,7 +1,7 @@
 """The parent of a dry run. It outlives our process, and sees that nothing is left behind.
 
 Standard input brings the order, as a line of JSON, and later `stop`. If it ends without that, our
-process has died, and the warden removes the scratch folder too. Standard output reports
+process has died, and the supervisor removes the scratch folder too. Standard output reports
 `unstartable REASON`, `exit CODE` and `stopped`. Standard error is the job's output.
 """
 

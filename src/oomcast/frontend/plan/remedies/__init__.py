@@ -16,7 +16,7 @@ __all__ = ["Remedy", "remedies"]
 _TABLE = (
     step.leak, step.evaluation, gpus.launcher, step.batch, step.length, step.guard,
     step.checkpointing, step.kernels, state.precision, state.adapters, state.optimizer,
-    gpus.zero, gpus.more_cards, step.allocator,
+    gpus.zero, gpus.more_gpus, step.allocator,
 )  # fmt: skip
 
 

@@ -1,4 +1,4 @@
-"""Remedies across cards."""
+"""Remedies across GPUs."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _OFFLOADED = {
 
 
 def launcher(job: Job, result: Result) -> Remedies:
-    """Ways out of nn.DataParallel. Either leaves a card with what the least loaded one has now."""
+    """Ways out of nn.DataParallel. Either leaves a GPU with what the least loaded one has now."""
     setup = result.setup
     if setup.parallelism != "data-parallel":
         return
@@ -73,7 +73,7 @@ def zero(job: Job, result: Result) -> Remedies:
         yield Remedy("zero", title, changes, effect, slowdown, caveat=caveat)
 
 
-def more_cards(job: Job, result: Result) -> Remedies:
+def more_gpus(job: Job, result: Result) -> Remedies:
     setup, now = result.setup, result.gpus
     stage = {"zero1": 1, "zero2": 2, "zero3": 3, "fsdp1": 3, "fsdp2": 3}.get(setup.parallelism)
     if setup.parallelism == "device-map":
@@ -91,5 +91,5 @@ def more_cards(job: Job, result: Result) -> Remedies:
         yield Remedy(
             "cards", text("fixes.cards", count=now * factor), changes, effect, 1 / factor,
             SAME if same else WEIGHTING, None if same else larger,
-            more_cards=True,
+            more_gpus=True,
         )  # fmt: skip

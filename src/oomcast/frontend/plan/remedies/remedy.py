@@ -22,7 +22,7 @@ class Remedy:
     slowdown: float = 1.0
     harm: int = SAME
     caveat: Text | None = None
-    more_cards: bool = False
+    more_gpus: bool = False
 
     @property
     def effort(self) -> float:

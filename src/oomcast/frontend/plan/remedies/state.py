@@ -13,12 +13,12 @@ _ADAM_BYTES = 8  # for each trained weight, in fp32
 
 
 def precision(job: Job, result: Result) -> Remedies:
-    setup, card = result.setup, result.card
-    half = "bf16" if card is None or card.capability >= (8, 0) else "fp16"
+    setup, gpu_spec = result.setup, result.gpu_spec
+    half = "bf16" if gpu_spec is None or gpu_spec.capability >= (8, 0) else "fp16"
     if setup.dtype != "float32" or setup.quantization:
         return
     changes: Changes = {"precision": half} if has_trainer(result) and not setup.autocast else {}
-    passing = 0.9 if setup.autocast else 0.6
+    transient = 0.9 if setup.autocast else 0.6
     if half == "fp16" and not setup.lora_rank:  # fp16 weights cannot be trained directly
         if changes:
             yield Remedy(
@@ -28,7 +28,7 @@ def precision(job: Job, result: Result) -> Remedies:
         return
     dtype = "bfloat16" if half == "bf16" else "float16"
     state = 1.0 if setup.lora_rank else 0.5
-    factors = {"weights": 0.5, "gradients": state, "optimizer": state, "activations": passing}
+    factors = {"weights": 0.5, "gradients": state, "optimizer": state, "activations": transient}
     fused = "math" in setup.attention_kernels and half == "bf16"  # fp32 kept it from flash
     factors["attention"] = 0.01 if fused else 1.0
     yield Remedy(

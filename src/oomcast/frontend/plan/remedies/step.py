@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from oomcast.common.capture.memory import Leak, Step
 from oomcast.common.messages.text import text
-from oomcast.frontend.plan.estimate import PASSING, View, scaled, views, with_length, with_rows
+from oomcast.frontend.plan.estimate import TRANSIENT, View, scaled, views, with_length, with_rows
 from oomcast.frontend.plan.job import Changes, Job
 from oomcast.frontend.plan.remedies.remedy import (
     DATA,
@@ -26,7 +26,7 @@ def _peak_phase(result: Result) -> str:
 
 
 def _emptied(view: View) -> View:
-    return scaled(view, **dict.fromkeys((*PASSING, "buffers"), 0.0))
+    return scaled(view, **dict.fromkeys((*TRANSIENT, "buffers"), 0.0))
 
 
 def leak(job: Job, result: Result) -> Remedies:

@@ -29,7 +29,7 @@ class Chart:
 
     first: float
     last: float
-    most: float
+    highest: float
     width: int = WIDE
     height: int = 250
     paths: list[tuple[str, str]] = field(default_factory=list)  # class and outline
@@ -45,7 +45,7 @@ class Chart:
         return round(LEFT + share * (self.width - LEFT - RIGHT), 1)
 
     def y(self, value: float) -> float:
-        share = value / (1.04 * self.most or 1)
+        share = value / (1.04 * self.highest or 1)
         return round(self.height - BOTTOM - share * (self.height - TOP - BOTTOM), 1)
 
     def _outline(self, points: Points) -> str:
@@ -59,7 +59,7 @@ class Chart:
 
     def column(self, kind: str, place: int, value: float) -> None:
         """The `place`-th of a histogram's columns. One row in a million still shows."""
-        top = max(value, self.most / 80) if value else 0
+        top = max(value, self.highest / 80) if value else 0
         self.area(kind, "", [(place + 0.06, top), (place + 0.94, top)])
 
     def limit(self, value: float, label: Words) -> None:
@@ -77,16 +77,16 @@ class Chart:
         self.x_ticks = [(self.x(tick), f"{tick:,}") for tick in found]
 
     def count_up(self, unit: int = 1, word: Callable[[int], str] = "{:,}".format) -> None:
-        found = ticks(self.most / unit, 6, 0, self.most / unit)
+        found = ticks(self.highest / unit, 6, 0, self.highest / unit)
         self.y_ticks = [(self.y(tick * unit), word(tick)) for tick in found]
 
     def bytes_up(self) -> None:
-        unit, name = (2**30, "GiB") if self.most >= 2**31 else (2**20, "MiB")
+        unit, name = (2**30, "GiB") if self.highest >= 2**31 else (2**20, "MiB")
         self.count_up(unit, lambda tick: f"{tick:,} {name}")
 
 
-def ticks(span: float, most: int, low: float, high: float) -> range:
+def ticks(span: float, highest: int, low: float, high: float) -> range:
     """Whole, round numbers from `low` to `high`, about `most` of them."""
-    power = 10 ** int(math.log10(max(span / most, 1)))
-    step = next(size * power for size in (1, 2, 5, 10) if size * power >= span / most)
+    power = 10 ** int(math.log10(max(span / highest, 1)))
+    step = next(size * power for size in (1, 2, 5, 10) if size * power >= span / highest)
     return range(math.ceil(low / step) * step, int(high) + 1, step)

@@ -6,7 +6,7 @@ from oomcast.common.messages.text import text
 from oomcast.frontend.explain.answer import Diagnosis, Explanation
 from oomcast.frontend.report.explanation import headline, sections
 from oomcast.frontend.report.html.charts import Chart
-from oomcast.frontend.report.html.memory import MOST_POINTS
+from oomcast.frontend.report.html.memory import MAX_POINTS
 from oomcast.frontend.report.html.page import Entry, Page, Panel, Part, Stack, render
 
 _COLOURS = {"tensors": "peak", "cache": "cached", "others": "gradients", "outside": "overhead"}
@@ -48,7 +48,7 @@ def _card(failure: Diagnosis) -> Panel:
 def _growth(failure: Diagnosis) -> Panel:
     panel, series = Panel("steps", text("html.growth")), failure.series
     if len(series) > 2:
-        points = list(enumerate(series, 1))[:: len(series) // MOST_POINTS + 1]
+        points = list(enumerate(series, 1))[:: len(series) // MAX_POINTS + 1]
         chart = panel.chart = Chart(1, len(series), max(series), height=190)
         chart.area("peak", "", points)
         for number, size in points:

@@ -1,4 +1,4 @@
-"""A capture's pictures: the run's steps, one step's timeline, the cards and the lengths."""
+"""A capture's pictures: the run's steps, one step's timeline, the GPUs and the lengths."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from oomcast.frontend.report import plan_sentences
 from oomcast.frontend.report.html.charts import HALF, WIDE, Chart, Points, Words
 from oomcast.frontend.report.html.page import Panel, Part, Stack
 
-MOST_POINTS, MOST_CARDS, MOST_ROWS, BINS = 500, 16, 8, 24
+MAX_POINTS, MAX_GPUS, MAX_ROWS, BINS = 500, 16, 8, 24
 
 
 def pictures(result: Result) -> list[Panel]:
@@ -35,7 +35,7 @@ def pictures(result: Result) -> list[Panel]:
     halves = [
         _timeline(line, limit, HALF if lengths else WIDE) for line in timelines[-1:]
     ] + lengths
-    return [*_steps(steps, limit, failure), *halves, _cards(result)]
+    return [*_steps(steps, limit, failure), *halves, _gpus(result)]
 
 
 def _in_step(failure: Failure) -> bool:
@@ -46,13 +46,13 @@ def _steps(steps: Sequence[Step], limit: int, failure: Failure | None) -> list[P
     if not steps:
         return []
     failed = failure and max(failure.steps_done + _in_step(failure), steps[0].step)
-    size = math.ceil(len(steps) / MOST_POINTS)
+    size = math.ceil(len(steps) / MAX_POINTS)
     groups = [steps[start : start + size] for start in range(0, len(steps), size)]
     # A group is drawn as its worst step, so that no peak is averaged away.
     shown = [max(group, key=lambda s: (s.step == failed, s.peak_allocated)) for group in groups]
     reserved = [min(max(s.peak_reserved for s in group), limit or math.inf) for group in groups]
-    most = max(limit, *reserved, *(step.peak_allocated for step in steps))
-    chart = Chart(steps[0].step - 0.5, steps[-1].step + 0.5, most)
+    highest = max(limit, *reserved, *(step.peak_allocated for step in steps))
+    chart = Chart(steps[0].step - 0.5, steps[-1].step + 0.5, highest)
 
     def spans(values: Sequence[float]) -> Points:
         edges = [*(group[0].step - 0.5 for group in groups), chart.last]
@@ -90,15 +90,15 @@ def _step_tip(step: Step, fails: bool) -> Iterator[Text]:
             shape = batch.shapes[name]
             yield text("html.tip_shape", name=name, shape=plan_sentences.size_of(shape))
         if batch.rows:
-            more = ["…"] * (len(batch.rows) > MOST_ROWS)
-            yield text("html.tip_rows", rows=[*batch.rows[:MOST_ROWS], *more])
+            more = ["…"] * (len(batch.rows) > MAX_ROWS)
+            yield text("html.tip_rows", rows=[*batch.rows[:MAX_ROWS], *more])
 
 
 def _timeline(timeline: Timeline, limit: int, width: int) -> Panel:
     count = min(len(timeline.phases), *map(len, timeline.series.values()), 10**9)
     series = {kind: timeline.series[kind] for kind in KINDS if any(timeline.series.get(kind, ()))}
     totals = [sum(sizes[at] for sizes in series.values()) for at in range(count)]
-    size = math.ceil(count / MOST_POINTS) or 1
+    size = math.ceil(count / MAX_POINTS) or 1
     places = [
         max(range(start, min(start + size, count)), key=totals.__getitem__)
         for start in range(0, count, size)
@@ -107,7 +107,7 @@ def _timeline(timeline: Timeline, limit: int, width: int) -> Panel:
     base: Points = [(at, 0) for at in places]
     for kind, sizes in series.items() if places else ():
         top = [(at, below + sizes[at]) for at, (_, below) in zip(places, base, strict=True)]
-        visible = max(sizes) > chart.most / 500
+        visible = max(sizes) > chart.highest / 500
         chart.area(kind, text(f"plan.kind_{kind}") if visible else "", top, base)
         base = top
     for at in places:
@@ -159,8 +159,8 @@ def histogram(bins: Sequence[tuple[int, int, int, bool]], counted: str, width: i
     return chart
 
 
-def _cards(result: Result) -> Panel:
-    usages = [usage for usage in result.usages if usage.needed_allocated][:MOST_CARDS]
+def _gpus(result: Result) -> Panel:
+    usages = [usage for usage in result.usages if usage.needed_allocated][:MAX_GPUS]
     stacks = [
         Stack(f"GPU {usage.gpu}", _parts(usage, result), usage.limit + result.overhead)
         for usage in usages
@@ -185,7 +185,7 @@ def _parts(usage: Usage, result: Result) -> list[Part]:
 
 def largest_tensors(result: Result) -> Panel:
     peak = result.fullest.peak if result.fullest else None
-    tensors = sorted(peak.tensors if peak else (), key=lambda t: -t.size * t.count)[:MOST_ROWS]
+    tensors = sorted(peak.tensors if peak else (), key=lambda t: -t.size * t.count)[:MAX_ROWS]
     rows: list[Sequence[Words]] = [
         (
             format_size(tensor.size * tensor.count),

@@ -32,7 +32,7 @@ class Part(NamedTuple):
 
 
 class Stack(NamedTuple):
-    """One card's memory as a bar."""
+    """One GPU's memory as a bar."""
 
     label: Words
     parts: Sequence[Part]

@@ -20,7 +20,7 @@ TRACEBACK_LINES = 40
 def to_html(result: Result, language: str = "en") -> str:
     asked, (label, command) = result.asked, words.next_command(result)
     host = words.host_memory(result)
-    most = [sentence for most in result.most for sentence in words.most_sentences(most)]
+    most = [sentence for most in result.most for sentence in words.max_fit_sentences(most)]
     covered = [sentence.render(language) for sentence in words.covered(result)]
     panels = [
         *pictures(result),
