@@ -100,7 +100,7 @@ def main():
         case, measured = json.loads(path.read_text()), REFERENCE / "measured" / path.name
         wanted = case["group"] in ("failure", "run") and re.search(options.only, path.stem)
         if wanted and measured.exists() and json.loads(measured.read_text())["oom"]:
-            held.append(check(path.stem, case, {"most_fixes": 1} if options.first else {}))
+            held.append(check(path.stem, case, {"max_fixes": 1} if options.first else {}))
     print(f"{sum(held)} of {len(held)} failing jobs got a fix, and only fixes that fit")
     sys.exit(0 if held and all(held) else 1)
 

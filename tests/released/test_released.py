@@ -16,6 +16,7 @@ from oomcast.common.capture.file import RECORDS, Capture
 from oomcast.common.messages import MESSAGES
 
 HERE = Path(__file__).parent
+UNRELEASED = {"DebugLine"}  # kinds of record that no release has written yet
 CAPTURES = sorted(HERE.glob("*/*.jsonl"))
 SENTENCES = {
     "summary", "reasons", "evidence", "title", "caveats", "will_not_help", "findings",
@@ -52,7 +53,7 @@ def differences(old, new, path=""):
 
 def test_the_frozen_captures_hold_every_kind_of_record():
     lines = [json.loads(line) for path in CAPTURES for line in path.read_bytes().splitlines()]
-    assert {line["record"] for line in lines if "record" in line} == RECORDS.keys()
+    assert {line["record"] for line in lines if "record" in line} == RECORDS.keys() - UNRELEASED
 
 
 @pytest.mark.parametrize("path", CAPTURES, ids=lambda path: f"{path.parent.name}/{path.stem}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from oomcast.common import debug
 from oomcast.common.capture.file import Writer
 from oomcast.common.capture.request import Request
 
@@ -13,6 +14,7 @@ def start() -> None:
     if request is None:
         return
     writer = Writer(request.capture)
+    debug.send_to(writer.write)
     if request.mode == "plan":
         sandbox.install(request, writer)
     crashes.install(writer, hide_frames=request.gpu_spec is not None)

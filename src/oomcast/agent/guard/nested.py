@@ -1,52 +1,41 @@
-"""Takes batches and model outputs apart, and puts them together again in their own types."""
+"""The guard's view of a batch or a model's output: a flat list of named fields.
+
+A list under a key is a column, with an item for each row, so it stays one field. A KV cache stays
+one field too, because it cannot be divided by rows.
+"""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 import torch
 
-DROP = object()  # in place of a value, removes its key
+from oomcast.agent import pytree
+
+T = TypeVar("T")
+DROP = pytree.DROP
 
 
-def leaves(value: Any, name: str = "") -> list[tuple[str, Any]]:
-    """Each value under the key nearest to it. A list under a key is one value: a column."""
-    if isinstance(value, Mapping):
-        return [leaf for key, item in value.items() for leaf in leaves(item, str(key))]
-    if _is_group(value, name):
-        return [leaf for item in value for leaf in leaves(item, name)]
-    return [(name, value)]
+def leaves(value: object) -> list[tuple[str, Any]]:
+    """Each field, with the name of the key nearest to it."""
+    return [(leaf.name, leaf.value) for leaf in pytree.leaves(value, _is_one_field)]
 
 
-def rebuild(like: Any, values: Iterable[Any]) -> Any:
-    """A new container shaped as `like`, with `values` in the order of `leaves`."""
-    return _rebuild(like, iter(values), "")
+def rebuild(like: T, values: Iterable[object]) -> T:
+    """A copy of `like` that holds `values`, in the order of `leaves`. `DROP` removes a field."""
+    return pytree.replace_leaves(like, values, _is_one_field)
 
 
-def tensors(value: Any) -> list[Any]:
-    return [leaf for _, leaf in leaves(value) if torch.is_tensor(leaf)]
+def tensors(value: object) -> list[torch.Tensor]:
+    """The fields that are tensors."""
+    return [field for _, field in leaves(value) if isinstance(field, torch.Tensor)]
 
 
-def size_in_bytes(value: Any) -> int:
+def size_in_bytes(value: object) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors(value))
 
 
-def _is_group(value: Any, name: str) -> bool:
-    return isinstance(value, tuple) or (isinstance(value, list) and not name)
-
-
-def _rebuild(like: Any, values: Iterator[Any], name: str) -> Any:
-    if isinstance(like, Mapping):
-        built: Any = copy.copy(like)
-        for key, item in like.items():
-            if (value := _rebuild(item, values, str(key))) is DROP:
-                del built[key]
-            else:
-                built[key] = value
-        return built
-    if _is_group(like, name):
-        items = [_rebuild(item, values, name) for item in like]
-        return type(like)(*items) if hasattr(like, "_fields") else type(like)(items)
-    return next(values)
+def _is_one_field(path: pytree.Path, value: object) -> bool:
+    is_column = isinstance(value, list) and bool(pytree.Leaf(path, value).name)
+    return is_column or pytree.is_cache(value)

@@ -8,13 +8,13 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import dataloader
 
-from oomcast.agent import patching
+from oomcast.agent import patching, pytree
 from oomcast.agent.forecast.model.signature import Field, Signature
 from oomcast.common.capture.memory import Batch
 
@@ -42,7 +42,7 @@ class BatchInfo:
 
 
 def describe(batch: Any, rows: Any = None) -> BatchInfo:
-    leaves = dict(_leaves(batch, ""))
+    leaves = dict(_leaves(batch))
     tensors = {name: leaf for name, leaf in leaves.items() if not isinstance(leaf, Field)}
     fields = [Field(name, str(leaf.dtype), tuple(leaf.shape)) for name, leaf in tensors.items()]
     if not any(len(field.shape) > 1 for field in fields):  # the loop itself will tokenize or pad
@@ -122,26 +122,31 @@ def _on_host(tensor: Any) -> Any:
         return None
 
 
-def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """Tensors, and a stand-in Field for each list of strings or of token lists."""
-    if isinstance(value, torch.Tensor):
-        if not value.is_nested:
+def _leaves(batch: object) -> Iterator[tuple[str, Any]]:
+    """A batch's tensors and arrays by dotted name, and a `Field` for each column of raw text."""
+    for path, value in pytree.leaves(batch, _is_column):
+        name = ".".join(map(str, path))
+        if isinstance(value, torch.Tensor):
+            if not value.is_nested:
+                yield name or "input", value
+        elif _is_array(value):
             yield name or "input", value
-    elif hasattr(value, "__array_interface__") and hasattr(value, "shape"):
-        yield name or "input", value
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _leaves(item, f"{name}.{key}" if name else str(key))
-    elif dataclasses.is_dataclass(value):
-        yield from _leaves(getattr(value, "__dict__", {}), name)
-    elif isinstance(value, str):
-        yield name or "text", Field(name or "text", "text", (1, len(value)))
-    elif isinstance(value, (list, tuple)) and value and not isinstance(value[0], (int, float)):
-        if all(_is_raw_row(item) for item in value):
+        elif isinstance(value, str):
+            yield name or "text", Field(name or "text", "text", (1, len(value)))
+        elif isinstance(value, (list, tuple)) and value and _is_raw_row(value[0]):
             shape = (len(value), max(map(len, value)))
             yield name or "text", Field(name or "text", "text", shape)
-        else:
-            yield from _leaves(dict(enumerate(value)), name)
+
+
+def _is_array(value: object) -> bool:
+    return hasattr(value, "__array_interface__") and hasattr(value, "shape")
+
+
+def _is_column(path: pytree.Path, value: object) -> bool:
+    """Whether to stop at this value: a list of numbers, of strings or of token lists."""
+    if isinstance(value, (list, tuple)) and value:
+        return isinstance(value[0], (int, float)) or all(map(_is_raw_row, value))
+    return pytree.is_cache(value)
 
 
 def _is_raw_row(item: Any) -> bool:

@@ -8,14 +8,16 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from oomcast.agent import pytree
 from oomcast.agent.overrides.requested import RequestedChanges
 
 
 def install(requested: RequestedChanges) -> None:
     if "release" not in requested:
         return
-    from torch.optim.optimizer import register_optimizer_step_post_hook
-
     name = requested.changes["release"].rpartition(".")[2]
 
     def release(*_: Any) -> None:
@@ -23,15 +25,13 @@ def install(requested: RequestedChanges) -> None:
             requested.take("release")
             keys = list(container) if isinstance(container, dict) else range(len(container))
             for key in keys:
-                container[key] = _on_cpu(container[key])
+                container[key] = pytree.map_tensors(container[key], lambda t: t.detach().cpu())
 
     register_optimizer_step_post_hook(release)
 
 
 def _reachable(name: str) -> Iterator[Any]:
     """Containers of that name among the running functions' variables, and their attributes."""
-    import torch
-
     frame: Any = sys._getframe(2)
     found = {}
     while frame is not None:
@@ -43,15 +43,3 @@ def _reachable(name: str) -> Iterator[Any]:
                 found[id(value)] = value
         frame = frame.f_back
     return iter(found.values())
-
-
-def _on_cpu(value: Any) -> Any:
-    import torch
-
-    if isinstance(value, torch.Tensor):
-        return value.detach().cpu()
-    if type(value) in (list, tuple):
-        return type(value)(map(_on_cpu, value))
-    if type(value) is dict:
-        return {key: _on_cpu(item) for key, item in value.items()}
-    return value

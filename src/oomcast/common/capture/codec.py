@@ -23,7 +23,8 @@ def _plain(value: object) -> object:
 
 def stored_fields(record: object) -> dict[str, object]:
     """A dataclass's fields, under the names that they have in a file."""
-    return {stored: getattr(record, name) for stored, name in _names(type(record)).items()}
+    kind: Any = type(record)
+    return {stored: getattr(record, name) for stored, name in _names(kind).items()}
 
 
 @functools.cache

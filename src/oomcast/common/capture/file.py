@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from oomcast import __version__
+from oomcast.common import debug
 from oomcast.common.capture import advice, guard, job, memory
 from oomcast.common.capture.codec import decode, dumps, stored_fields
 from oomcast.common.errors import InputError
@@ -37,6 +38,7 @@ RECORDS: dict[str, type] = {
     "GuardEvent": guard.GuardEvent,
     "GuardTotals": guard.GuardTotals,
     "Growth": guard.Growth,
+    "DebugLine": debug.DebugLine,
 }
 _NAMES = {kind: name for name, kind in RECORDS.items()}
 T = TypeVar("T")

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from oomcast.common import debug
 from oomcast.common.capture.codec import dumps
 from oomcast.common.capture.file import Capture, Writer
 from oomcast.common.capture.job import Ended, Note, Started
@@ -60,10 +61,14 @@ def launch(
         scratch.request.write_text(dumps(request))
         variables = environment.with_agent(variables, scratch)
         capture = Capture(path)
+        shown: list[debug.DebugLine] = []
 
         def follow() -> Capture:
             with contextlib.suppress(FileNotFoundError):  # a real job may clear its own folder
                 capture.follow()
+            while len(shown) < len(capture.all(debug.DebugLine)):
+                shown.append(capture.all(debug.DebugLine)[len(shown)])
+                debug.show(shown[-1])
             if on_progress:
                 on_progress(capture)
             return capture

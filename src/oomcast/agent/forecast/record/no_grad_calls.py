@@ -9,12 +9,12 @@ import collections
 import time
 from typing import Any
 
-from oomcast.agent import patching
+from oomcast.agent import patching, pytree
 from oomcast.agent.forecast.model.template_store import Role
 from oomcast.agent.forecast.record.decoding import DecodingShortcut
+from oomcast.agent.forecast.record.gpu_batches import describe_on_gpu
 from oomcast.agent.forecast.record.outputs import OutputStubs
 from oomcast.agent.forecast.record.spans import Span, SpanRecorder
-from oomcast.agent.forecast.record.tensors import PLAIN, describe_on_gpu, tensors_of
 from oomcast.agent.observe.batches import BatchInfo
 
 SLOW_SHARE = 0.03  # of the time budget: a call this slow is executed only for heavier batches
@@ -67,8 +67,8 @@ class NoGradCalls:
         if recorder.span or any(kwargs.get(key) is not None for key in STATEFUL):
             return original(owner, *args, **kwargs)
         inputs: dict[Any, Any] = dict(enumerate(args)) | kwargs
-        role = (name, *(item for item in inputs.items() if isinstance(item[1], PLAIN)))
-        arguments, own = tensors_of(inputs), self._describe(inputs)
+        role = (name, *(item for item in inputs.items() if isinstance(item[1], pytree.PLAIN)))
+        arguments, own = pytree.tensors(inputs), self._describe(inputs)
         index = recorder.schedule.batches.add(own.signature, own.counts, own.longest_first())
         stub = self._outputs[role].make_stub(arguments) if self._knows(role, own) else None
         if stub:
@@ -89,7 +89,7 @@ class NoGradCalls:
     def _describe(self, inputs: dict[Any, Any]) -> BatchInfo:
         with self._recorder.aside():
             batch = next((value for value in inputs.values() if hasattr(value, "keys")), None)
-            alone = batch is not None and len(tensors_of(batch)) == len(tensors_of(inputs))
+            alone = batch is not None and len(pytree.tensors(batch)) == len(pytree.tensors(inputs))
             own = describe_on_gpu(batch if alone else inputs)
         latest = self._recorder.tracker.latest
         if latest and latest.signature[1:3] == own.signature[1:3]:

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from oomcast.agent import pytree
 from oomcast.agent.forecast.model.fitting import Fitter, Vector
 from oomcast.agent.forecast.model.template import MIN_SAMPLES
 from oomcast.agent.forecast.model.trace import AllocationTrace
 from oomcast.agent.forecast.record.spans import Span
-from oomcast.agent.forecast.record.tensors import OpaqueError, rebuild
 from oomcast.agent.virtual_gpu.tensor import storage_info
 from oomcast.agent.virtual_gpu.thread_state import HOST
 
@@ -43,10 +43,10 @@ class OutputStubs:
         dimensions: list[int] = []
         blanks: list[tuple[_Blank, Any]] = []
         try:
-            outline = rebuild(
+            outline = pytree.map_tensors(
                 result, lambda t: _blank(t, arguments, dimensions, blanks), strict=True
             )
-        except OpaqueError:
+        except pytree.OpaqueError:
             self._samples.clear()
             return
         form = ([len(a.shape) for a in arguments], [blank.dimensions for blank, _ in blanks])
@@ -68,7 +68,7 @@ class OutputStubs:
         dimensions = self._predict(arguments)
         if dimensions is None:
             return None
-        return lambda span: rebuild(
+        return lambda span: pytree.map_tensors(
             self._outline, lambda blank: _fill(blank, arguments, dimensions, span), _Blank
         )
 
@@ -93,7 +93,7 @@ def _blank(
     tensor: Any, arguments: list[Any], dimensions: list[int], blanks: list[tuple[_Blank, Any]]
 ) -> _Blank:
     if type(tensor) is not torch.Tensor:
-        raise OpaqueError(type(tensor).__name__)
+        raise pytree.OpaqueError(type(tensor).__name__)
     info, start = storage_info.info_of(tensor), len(dimensions)
     same = (
         i

@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from oomcast.agent import patching
+from oomcast.agent import patching, pytree
 from oomcast.agent.forecast.record.controller import ReplayController
+from oomcast.agent.forecast.record.gpu_batches import describe_on_gpu
 from oomcast.agent.forecast.record.no_grad_calls import NoGradCalls
 from oomcast.agent.forecast.record.outputs import OutputStubs
 from oomcast.agent.forecast.record.prefetch import PrefetchedBatch
 from oomcast.agent.forecast.record.scheduler import MicroBatchScheduler
 from oomcast.agent.forecast.record.spans import Span
-from oomcast.agent.forecast.record.tensors import describe_on_gpu, tensors_of
 from oomcast.agent.observe.batches import BatchInfo
 from oomcast.agent.observe.steps import Listener
 
@@ -116,7 +116,10 @@ class PlainLoop(Listener):
             return original(module, *args, **kwargs)
         span = self._span or self._open_at_call(module, {**dict(enumerate(args)), **kwargs})
         self._in_pass += 1
-        outputs, arguments = self._outputs[id(module), self._in_pass], tensors_of((args, kwargs))
+        outputs, arguments = (
+            self._outputs[id(module), self._in_pass],
+            pytree.tensors((args, kwargs)),
+        )
         if span.ran is None and (stub := outputs.make_stub(arguments)):
             self._skipped = True
             return stub(span)

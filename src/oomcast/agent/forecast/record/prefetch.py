@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
+from oomcast.agent import pytree
 from oomcast.agent.forecast.record.spans import SpanRecorder
-from oomcast.agent.forecast.record.tensors import rebuild
 from oomcast.agent.observe import batches
 from oomcast.agent.observe.batches import BatchInfo
 from oomcast.agent.virtual_gpu.dispatch import modes
@@ -86,9 +86,9 @@ class Prefetcher:
         on_gpu = any(event[0] == ALLOCATE for event in journal.events[start:])
         if on_gpu or self._recorder.activity == "evaluation":
             return batch, fetched
-        batch = rebuild(batch, self._keep)
+        batch = pytree.map_tensors(batch, self._keep)
         prefetched = PrefetchedBatch(
-            **vars(fetched), batch=rebuild(batch, lambda tensor: tensor), prefetcher=self
+            **vars(fetched), batch=pytree.map_tensors(batch, lambda tensor: tensor), prefetcher=self
         )
         prefetched.number = next(self._numbers)
         self._loaded[prefetched.number] = prefetched
@@ -98,7 +98,7 @@ class Prefetcher:
         return batch, prefetched
 
     def _load_peer(self, iterator: Any, rows: list[int]) -> PrefetchedBatch:
-        batch = rebuild(batches.collate(iterator, rows), self._keep)
+        batch = pytree.map_tensors(batches.collate(iterator, rows), self._keep)
         return PrefetchedBatch(**vars(batches.describe(batch, rows)), batch=batch)
 
     def _keep(self, tensor: Any) -> Any:

@@ -7,12 +7,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from oomcast.agent import pytree
 from oomcast.agent.forecast.model.batch_selection import BatchSelector
 from oomcast.agent.forecast.model.template_store import Role
 from oomcast.agent.forecast.record.leaks import LeakDetector
 from oomcast.agent.forecast.record.prefetch import PrefetchedBatch, Prefetcher
 from oomcast.agent.forecast.record.spans import Span, SpanRecorder
-from oomcast.agent.forecast.record.tensors import rebuild, tensors_of
 from oomcast.agent.observe.batches import BatchInfo
 from oomcast.agent.observe.steps import Listener
 from oomcast.agent.virtual_gpu import torch_private
@@ -111,9 +111,9 @@ class MicroBatchScheduler(Listener):
         """The batch that the span executes, where the job's own one lies."""
         if span.ran is own or not isinstance(span.ran, PrefetchedBatch):
             return batch
-        device = next((t.device for t in tensors_of(batch) if t.is_cuda), "cpu")
+        device = next((t.device for t in pytree.tensors(batch) if t.is_cuda), "cpu")
         with self.recorder.aside():
-            return rebuild(span.ran.batch, lambda tensor: tensor.to(device))
+            return pytree.map_tensors(span.ran.batch, lambda tensor: tensor.to(device))
 
     def lend_gradients(self) -> None:
         """For code that expects to find them. A weight has the right shape, and costs nothing."""

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from oomcast.agent import patching
 from oomcast.agent.forecast.record.controller import ReplayController
+from oomcast.agent.forecast.record.gpu_batches import describe_on_gpu
 from oomcast.agent.forecast.record.no_grad_calls import NoGradCalls
 from oomcast.agent.forecast.record.outputs import OutputStubs
 from oomcast.agent.forecast.record.prefetch import PrefetchedBatch
 from oomcast.agent.forecast.record.scheduler import MicroBatchScheduler
-from oomcast.agent.forecast.record.tensors import describe_on_gpu
 from oomcast.agent.observe.batches import BatchInfo
 from oomcast.agent.observe.steps import Listener
 

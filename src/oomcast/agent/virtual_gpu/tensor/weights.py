@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from oomcast.agent import patching
+from oomcast.agent import patching, pytree
 from oomcast.agent.virtual_gpu import torch_private
 from oomcast.agent.virtual_gpu.cuda import generators
 from oomcast.agent.virtual_gpu.dispatch import contents
@@ -61,16 +61,11 @@ def _load(original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs:
     loaded = original(f, place, *args, **kwargs)
     if not machine.compute:
         with torch_private.without_function_mode(), torch_private.without_dispatch_mode():
-            _make_sparse(loaded, False)
+            _make_weights_fake(loaded)
     return loaded
 
 
-def _make_sparse(value: Any, is_weight: bool) -> None:
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            _make_sparse(item, is_weight or bool(WEIGHT_KEY.search(str(key))))
-    elif isinstance(value, (list, tuple)) and is_weight:
-        for item in value:
-            _make_sparse(item, is_weight)
-    elif is_weight and isinstance(value, torch.Tensor):
-        contents.fake_weight(value)
+def _make_weights_fake(checkpoint: object) -> None:
+    for path, value in pytree.leaves(checkpoint):
+        if isinstance(value, torch.Tensor) and any(WEIGHT_KEY.search(str(key)) for key in path):
+            contents.fake_weight(value)
