@@ -4,22 +4,14 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import os
-import sys
-import sysconfig
 import weakref
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-import oomcast
+from oomcast.agent import frames
 from oomcast.common.capture.memory import TensorInfo
-
-_OURS = os.path.dirname(oomcast.__file__) + os.sep
-_PLUMBING = (_OURS, os.path.dirname(torch.__file__) + os.sep, "<frozen")
-_STANDARD = sysconfig.get_path("stdlib")
-_NEAR = 12  # frames; a script further up than this only started the library's loop
 
 
 class OriginTracker(TorchFunctionMode):
@@ -34,7 +26,7 @@ class OriginTracker(TorchFunctionMode):
         with contextlib.suppress(Exception):  # a fault in watching never costs the job
             is_new = getattr(func, "__name__", "") != "__get__" and not (args and result is args[0])
             if isinstance(result, torch.Tensor) and is_new:
-                self._made[id(result)] = (weakref.ref(result), _site())
+                self._made[id(result)] = (weakref.ref(result), frames.running_line())
         return result
 
     def survivor(self) -> tuple[TensorInfo, Any] | None:
@@ -54,17 +46,3 @@ class OriginTracker(TorchFunctionMode):
 
 def _weight(tensor: Any) -> int:
     return int(tensor.numel() * tensor.element_size()) + (2**20 if tensor.grad_fn else 0)
-
-
-def _site() -> str:
-    """The nearest line of the script, or else of a library other than torch."""
-    frame: Any = sys._getframe(2)
-    sites: list[str] = []
-    while frame is not None and len(sites) < _NEAR:
-        file = frame.f_code.co_filename
-        if not file.startswith(_PLUMBING):
-            sites.append(f"{file}:{frame.f_lineno}")
-            if "-packages" not in file and not file.startswith(_STANDARD):
-                return sites[-1] if frame.f_back or len(sites) == 1 else sites[0]
-        frame = frame.f_back
-    return sites[0] if sites else ""

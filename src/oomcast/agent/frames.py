@@ -1,0 +1,80 @@
+"""Says whose code a stack frame runs, and which line of a stack to show to the user.
+
+A file is judged by the folder that it was imported from, never by a word in its path: the user's
+script may well lie in a folder called `oomcast` or `torch`. Nothing here imports torch.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Sequence
+from types import FrameType, ModuleType
+
+import oomcast
+
+_MAX_LIBRARY_FRAMES = 12  # A script further up than this only started the library's loop.
+
+
+def folder_of(package: ModuleType) -> str:
+    """The folder of a package, ending in a separator, for use with `str.startswith`."""
+    return os.path.dirname(package.__file__ or "") + os.sep
+
+
+PACKAGE = folder_of(oomcast)
+_RECIPES = os.path.join(PACKAGE, "recipes", "")
+_STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
+
+
+def is_ours(file: str) -> bool:
+    """Whether a file is part of oomcast. A recipe is not, because it runs as the user's script."""
+    return file.startswith(PACKAGE) and not file.startswith(_RECIPES)
+
+
+def is_torch(file: str) -> bool:
+    """Whether a file is part of the PyTorch that the job has imported."""
+    torch = sys.modules.get("torch")
+    return torch is not None and file.startswith(folder_of(torch))
+
+
+def is_installed(file: str) -> bool:
+    """Whether a file belongs to an installed package or to the standard library."""
+    return "-packages" + os.sep in file or file.startswith(_STANDARD_LIBRARY)
+
+
+def module_of(frame: FrameType) -> str:
+    """The dotted name of the module whose code a frame runs, or "" if it has none."""
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def job_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    """The frames of an exception's traceback that are not ours, from the outermost inwards."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return [frame for frame in frames if not is_ours(frame.filename)]
+
+
+def failing_line(frames: Sequence[traceback.FrameSummary]) -> str | None:
+    """The innermost of these frames that is outside torch, as "file:line"."""
+    frame = next((frame for frame in reversed(frames) if not is_torch(frame.filename)), None)
+    return f"{frame.filename}:{frame.lineno}" if frame else None
+
+
+def running_line() -> str:
+    """The line that the user would call responsible for what is running now, as "file:line".
+
+    That is the nearest line of their own code. If their code only started a library's loop, as
+    `trainer.train()` does, it is the nearest line of a library other than torch.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    lines: list[str] = []
+    while frame is not None and len(lines) < _MAX_LIBRARY_FRAMES:
+        file = frame.f_code.co_filename
+        if not (is_ours(file) or is_torch(file) or file.startswith("<frozen")):
+            lines.append(f"{file}:{frame.f_lineno}")
+            if not is_installed(file):
+                is_top_of_script = frame.f_back is None
+                return lines[0] if is_top_of_script else lines[-1]
+        frame = frame.f_back
+    return lines[0] if lines else ""
