@@ -7,8 +7,9 @@ from plan.toy import GIB, Toy
 
 from oomcast.common.capture.file import Capture
 from oomcast.common.capture.job import Crash, HostMemory, Note
-from oomcast.common.capture.memory import KINDS, Coverage, Leak
+from oomcast.common.capture.memory import Coverage, Leak
 from oomcast.common.messages.text import text
+from oomcast.common.terms import KINDS
 from oomcast.frontend.plan.verdict import judge
 
 UNEVEN = (512, 512, 2048, 512, 1900)

@@ -6,7 +6,7 @@ from oomcast.common.messages.text import Text
 
 
 class OomcastError(Exception):
-    """No answer could be given, through no fault of the input."""
+    """An error that prevents an answer, through no fault of the input."""
 
     exit_code = 3
 
@@ -16,6 +16,6 @@ class OomcastError(Exception):
 
 
 class InputError(OomcastError):
-    """The arguments or a file are wrong, and the person can mend them."""
+    """An error in the arguments or in a file, which the user can correct."""
 
     exit_code = 2

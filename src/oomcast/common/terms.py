@@ -28,3 +28,49 @@ Technique = Literal[
     "evaluation",  # an evaluation batch runs as several smaller ones
     "host",  # predictions are collected on the host
 ]
+
+# The answer of a forecast. "tight" fits, but with so little to spare that the real job may not.
+Verdict = Literal["fits", "tight", "oom", "unknown"]
+
+# Why a job ran out of memory. Of two causes that are equally well supported, the earlier one leads.
+CauseId = Literal[
+    "not-oom",
+    "host-memory",
+    "other-process",
+    "weights",
+    "optimizer",
+    "leak",
+    "evaluation",
+    "checkpoint",
+    "long-batch",
+    "data-parallel",
+    "fragmentation",
+    "activations",
+    "attention",
+    "logits",
+    "placement",
+]
+
+NoteKind = Literal[
+    "assumption",  # something that the forecast took for granted
+    "finding",  # something about the job that the user may not know
+    "guess",  # an assumption that could change the verdict, and so makes it unknown
+    "futile",  # a popular remedy that would not help this job
+    "no-card",  # no GPU was named or found, so a default one was assumed
+]
+
+# What the guard reports. A technique is reported when it is first used.
+GuardEventKind = Literal[
+    Technique,
+    "redo",  # a step ran out of memory and is run again
+    "whole",  # this job's batches cannot be split
+    "refused",  # a technique failed on this job, and is not tried again
+    "skipped",  # `--skip-rows` left out rows that do not fit
+    "saved",  # a checkpoint was saved before stopping
+    "stopped",  # the guard gave up, and ended the job
+    "aside",  # the guard cannot protect this job, and only watches it
+    "fault",  # an error in oomcast itself, after which the job goes on
+]
+
+# Why a real run's memory grows. With "cache", only the allocator's cache does.
+GrowthKind = Literal["leak", "long-batch", "cache"]

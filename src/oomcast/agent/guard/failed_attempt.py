@@ -82,7 +82,7 @@ def stop(
         why = failed.reason
         message = text("guard.stopped_by", step=log.step, error=failed.cause, why=why)
     if failed:
-        log.event("stopped", message, rows)
+        log.event("stopped", message, rows, out_of_memory=failed.memory)
     log.write_totals()
     if not orderly:
         context.ranks.abort()

@@ -74,9 +74,11 @@ class GuardLog:
             self._said.add(message.id)
             self._write(GuardEvent(kind, message, self.step, self._rank))
 
-    def event(self, kind: str, message: Text, rows: Iterable[int] = ()) -> None:
+    def event(
+        self, kind: str, message: Text, rows: Iterable[int] = (), out_of_memory: bool = False
+    ) -> None:
         self.counts[kind] += 1
-        self._write(GuardEvent(kind, message, self.step, self._rank, list(rows)))
+        self._write(GuardEvent(kind, message, self.step, self._rank, list(rows), out_of_memory))
 
     def redo(self) -> None:
         self.counts["redo"] += 1

@@ -1,4 +1,4 @@
-"""Records of changes to a job: those that were made from outside, and those that are advised."""
+"""The capture's records of changes to a job: those that `--set` made, and those advised."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from oomcast.common.messages.text import Text
 
 @dataclass
 class Asked:
-    """The job as the person gave it. `Started` has the command after `--set` was applied."""
+    """The job as the user gave it. `Started` holds the command after `--set` was applied."""
 
     command: list[str]
     recipe: list[str] | None = None  # `--model` and its options
@@ -19,7 +19,7 @@ class Asked:
 
 @dataclass
 class Applied:
-    """Written by the agent: this override reached the job."""
+    """The agent's confirmation that one `--set` override reached the job."""
 
     key: str
 
@@ -41,14 +41,17 @@ class Fix:
 
 @dataclass
 class Searched:
-    """The search for fixes has ended."""
+    """The end of the search for fixes, and how many forecasts it took."""
 
     forecasts: int
 
 
 @dataclass
 class MaxFit:
-    """The largest `batch`, longest `length` or smallest `card` that was forecast to fit."""
+    """The answer to `--max`: the largest batch, longest length or smallest GPU that fits.
+
+    `what` is "batch", "length" or "card", as the option spells them.
+    """
 
     what: str
     value: int | str | None  # None: nothing that was tried fits

@@ -1,4 +1,8 @@
-"""Dataclasses to and from JSON values. Unknown fields are ignored, so fields can be added."""
+"""Converts dataclasses to and from JSON.
+
+A file from a later release still loads: unknown fields are ignored, and a value outside a field's
+`Literal` is kept as it is.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,8 @@ T = TypeVar("T")
 _hints = functools.cache(typing.get_type_hints)
 
 
-def dumps(value: Any) -> str:
+def dumps(value: object) -> str:
+    """Encode a value, with any dataclasses in it, as one line of JSON."""
     return json.dumps(value, separators=(",", ":"), default=_plain)
 
 
@@ -22,27 +27,28 @@ def _plain(value: object) -> object:
 
 
 def stored_fields(record: object) -> dict[str, object]:
-    """A dataclass's fields, under the names that they have in a file."""
-    kind: Any = type(record)
+    """Return a dataclass's fields under the names that they have in a file."""
+    kind: type = type(record)
     return {stored: getattr(record, name) for stored, name in _names(kind).items()}
 
 
 @functools.cache
 def _names(kind: type) -> dict[str, str]:
-    """Maps each stored name to its field. A field that is renamed keeps its name in `stored_as`."""
+    """Map each stored name to its field. A renamed field keeps its old name in `stored_as`."""
     return {f.metadata.get("stored_as", f.name): f.name for f in dataclasses.fields(kind)}
 
 
-def decode(kind: type[T], value: Any) -> T:
+def decode(kind: type[T], value: object) -> T:
+    """Build a `kind` from parsed JSON, following the type hints of its fields."""
     return typing.cast(T, _decode(kind, value))
 
 
 @functools.cache
-def _parts(kind: Any) -> tuple[Any, tuple[Any, ...]]:
+def _parts(kind: Any) -> tuple[object, tuple[object, ...]]:
     return typing.get_origin(kind), typing.get_args(kind)
 
 
-def _decode(kind: Any, value: Any) -> Any:
+def _decode(kind: Any, value: object) -> object:
     if kind is int and isinstance(value, (str, dict, list)):
         raise TypeError(f"{value!r} is not a number")
     if not isinstance(value, (dict, list)):

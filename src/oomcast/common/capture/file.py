@@ -1,4 +1,7 @@
-"""The capture file: JSON Lines, appended to by several processes, readable after a kill."""
+"""Writes and reads the capture file.
+
+It is JSON Lines, so that several processes can append to it and it is readable after a kill.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,7 @@ from oomcast.common.capture import advice, guard, job, memory
 from oomcast.common.capture.codec import decode, dumps, stored_fields
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import text
+from oomcast.common.terms import GuardEventKind, NoteKind
 
 FORMAT, VERSION = "oomcast-capture", 1
 # The name under which each record is stored. A class may be renamed, but never its name here.
@@ -45,19 +49,22 @@ T = TypeVar("T")
 
 
 class Writer:
-    """Each call is one append, so that lines from several ranks never interleave."""
+    """Appends records to a capture file.
+
+    Each call is a single write, so lines from several ranks never interleave.
+    """
 
     def __init__(self, path: str | Path) -> None:
         self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
         if os.fstat(self._descriptor).st_size == 0:
             self._append([{"format": FORMAT, "version": VERSION, "oomcast": __version__}])
 
-    def write(self, *records: Any) -> None:
+    def write(self, *records: object) -> None:
         self._append(
             {"record": _NAMES[type(record)], **stored_fields(record)} for record in records
         )
 
-    def _append(self, values: Iterable[dict[str, Any]]) -> None:
+    def _append(self, values: Iterable[dict[str, object]]) -> None:
         os.write(self._descriptor, "".join(dumps(value) + "\n" for value in values).encode())
 
     def close(self) -> None:
@@ -65,17 +72,21 @@ class Writer:
 
 
 class Capture:
-    """The records read so far. `follow` reads those that have been appended since."""
+    """The records of one job, and the questions that reports ask of them.
 
-    def __init__(self, path: str | Path | None = None, records: Iterable[Any] = ()) -> None:
+    It can be read while the job runs: `follow` adds the records that have been appended since.
+    """
+
+    def __init__(self, path: str | Path | None = None, records: Iterable[object] = ()) -> None:
         self.path = Path(path) if path else None
         self.damaged = 0  # lines that could not be read
         self._offset = 0
-        self._by_kind: dict[type[Any], list[Any]] = {}
+        self._by_kind: dict[type, list[Any]] = {}
         self.add(*records)
 
     @classmethod
     def load(cls, path: str | Path) -> Capture:
+        """Read a whole file. Raises `InputError` if it is unreadable or not a capture."""
         capture = cls(path)
         try:
             capture.follow()
@@ -86,7 +97,7 @@ class Capture:
             raise InputError(text("capture.foreign", path=str(path)))
         return capture
 
-    def add(self, *records: Any) -> None:
+    def add(self, *records: object) -> None:
         for record in records:
             self._by_kind.setdefault(type(record), []).append(record)
 
@@ -96,7 +107,50 @@ class Capture:
     def last(self, kind: type[T]) -> T | None:
         return next(reversed(self.all(kind)), None)
 
+    def failures(self) -> list[memory.Failure]:
+        """The failure that counts for each GPU, earliest step first.
+
+        A GPU has several when the command starts the job more than once, as a launcher that
+        restarts it does. The last one counts: it ended the job, and it belongs to the same process
+        as the last `Usage`, `Leak` and `Setup`, with which it is diagnosed.
+        """
+        latest = {failure.gpu: failure for failure in self.all(memory.Failure)}
+        return sorted(latest.values(), key=lambda failure: (failure.steps_done, failure.gpu))
+
+    def first_failure(self) -> memory.Failure | None:
+        """The failure that every verdict, cause and report describes. None if there was none."""
+        return next(iter(self.failures()), None)
+
+    def usages(self) -> list[memory.Usage]:
+        """The last `Usage` of each GPU, in the order of the GPUs."""
+        latest = {usage.gpu: usage for usage in self.all(memory.Usage)}
+        return [latest[gpu] for gpu in sorted(latest)]
+
+    def usage_of(self, gpu: int) -> memory.Usage | None:
+        return next((usage for usage in self.usages() if usage.gpu == gpu), None)
+
+    def leak_of(self, gpu: int) -> memory.Leak | None:
+        return next((leak for leak in reversed(self.all(memory.Leak)) if leak.gpu == gpu), None)
+
+    def setup(self) -> job.Setup:
+        """How the job really ran. All fields have their defaults if it never got that far."""
+        return self.last(job.Setup) or job.Setup()
+
+    def last_step(self) -> int:
+        """The number of the last step that any GPU recorded, or 0."""
+        return max((step.step for step in self.all(memory.Step)), default=0)
+
+    def notes(self, kind: NoteKind) -> list[job.Note]:
+        """The notes of one kind. Each comes once, though every rank may have written it."""
+        found = (note for note in self.all(job.Note) if note.kind == kind)
+        return list({(str(note.text), note.site): note for note in found}.values())
+
+    def events(self, *kinds: GuardEventKind) -> list[guard.GuardEvent]:
+        """The guard's events of these kinds, in the order in which they were written."""
+        return [event for event in self.all(guard.GuardEvent) if event.kind in kinds]
+
     def follow(self) -> None:
+        """Read the complete lines that have been appended since the last call."""
         assert self.path is not None
         with self.path.open("rb") as file:
             file.seek(self._offset)
@@ -129,6 +183,13 @@ class Capture:
         try:
             value = json.loads(line)
             if kind := RECORDS.get(value["record"]):
-                self.add(decode(kind, value))
+                self.add(decode(kind, _upgraded(value)))
         except (ValueError, KeyError, TypeError):
             self.damaged += 1
+
+
+def _upgraded(stored: dict[str, Any]) -> dict[str, Any]:
+    """Add to a stored record what an earlier release left implicit."""
+    if stored["record"] == "GuardEvent":  # 0.1.0 told an OOM from other stops only by its message
+        stored.setdefault("out_of_memory", stored["text"]["id"] == "guard.stopped")
+    return stored

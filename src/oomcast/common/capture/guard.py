@@ -1,31 +1,31 @@
-"""Records of what the guard did, and of what watching found. Steps count from 1."""
+"""The capture's records of what the guard did and what the monitor saw. Steps count from 1."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
 from oomcast.common.messages.text import Text
+from oomcast.common.terms import GrowthKind, GuardEventKind
 
 
 @dataclass
 class GuardEvent:
-    """Something that the person is told as it happens.
+    """Something that the guard did, which the user is told as it happens."""
 
-    `kind` is a means at its first use (expandable, chunked, split, cached, fused, recompute,
-    offload, evaluation, host), or one of: redo, whole, refused,
-    skipped, saved, stopped, aside, fault.
-    """
-
-    kind: str
+    kind: GuardEventKind
     text: Text
     step: int = 0
     rank: int = 0
     rows: list[int] = field(default_factory=list)  # indices into the dataset
+    out_of_memory: bool = False  # the job was "stopped" by a lack of memory, not by another error
 
 
 @dataclass
 class GuardTotals:
-    """In how many steps each means was used, and the redos. The last one of each rank counts."""
+    """One rank's counts: the steps that used each technique, and the events of other kinds.
+
+    It is written again as the job goes on, and the last one of each rank counts.
+    """
 
     rank: int
     steps: int
@@ -34,9 +34,9 @@ class GuardTotals:
 
 @dataclass
 class Growth:
-    """Why a real run's memory grows: a `leak`, a `long-batch`, or only `cache`."""
+    """The monitor's explanation of why a real run's memory grows."""
 
-    kind: str
+    kind: GrowthKind
     text: Text
     step: int = 0
     gpu: int = 0

@@ -1,4 +1,4 @@
-"""Records that say what the job was, and how it ended."""
+"""The capture's records of what the job was and how it ended."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ from typing import Any
 
 from oomcast.common.catalog.gpus import GpuSpec
 from oomcast.common.messages.text import Text
+from oomcast.common.terms import Mode, NoteKind
 
 
 @dataclass
 class Started:
-    """Written by our process, before the job starts."""
+    """The command and its options, written by our process before the job starts."""
 
-    mode: str
+    mode: Mode
     command: list[str]
     folder: str = ""
     gpu_spec: GpuSpec | None = field(default=None, metadata={"stored_as": "card"})
@@ -25,7 +26,7 @@ class Started:
 
 @dataclass
 class Setup:
-    """The job as it really ran, which need not be as it was asked to. The last one counts."""
+    """How the job really ran, which may differ from what was asked for. The last one counts."""
 
     versions: dict[str, str] = field(default_factory=dict)
     framework: str = "plain"  # plain, trainer, trl, llama-factory, ms-swift, axolotl
@@ -60,12 +61,9 @@ class Setup:
 
 @dataclass
 class Note:
-    """An `assumption` of the forecast, a `finding` about the job, or a `guess`.
+    """A remark for the report. `NoteKind` describes the five kinds."""
 
-    A guess could change the verdict, and so makes it unknown.
-    """
-
-    kind: str
+    kind: NoteKind
     text: Text
     site: str | None = None  # file:line
 
@@ -82,7 +80,7 @@ class Crash:
 
 @dataclass
 class HostMemory:
-    """RAM that one rank would hold in weights and offloaded state."""
+    """The RAM, in bytes, that one rank would hold in weights and offloaded state at each stage."""
 
     loading: int = 0
     training: int = 0
@@ -91,7 +89,7 @@ class HostMemory:
 
 @dataclass
 class Ended:
-    """Written by our process, after the job has gone."""
+    """How the job ended, written by our process afterwards. A signal gives a negative exit code."""
 
     exit_code: int
     seconds: float = 0.0

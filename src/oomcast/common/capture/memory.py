@@ -1,14 +1,16 @@
-"""Records that say what memory did. Sizes are bytes, and steps count from 1."""
+"""The capture's records of GPU memory. Sizes are bytes, and steps count from 1."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-KINDS = ("weights", "gradients", "optimizer", "activations", "attention", "logits", "buffers")
+from oomcast.common.terms import Kind, Phase
 
 
 @dataclass
 class Batch:
+    """One micro-batch: the shape of each of its tensors, and the dataset's rows in it."""
+
     shapes: dict[str, list[int]] = field(default_factory=dict)
     rows: list[int] = field(default_factory=list)  # indices into the dataset, longest row first
     length: int = 0  # tokens, after padding
@@ -16,7 +18,10 @@ class Batch:
 
 @dataclass
 class Step:
-    """One optimizer step on one GPU. From the failing step on, figures are what it would need."""
+    """The memory of one optimizer step on one GPU.
+
+    From the failing step on, the figures are what the step would need.
+    """
 
     step: int
     peak_allocated: int
@@ -31,8 +36,10 @@ class Step:
 
 @dataclass
 class TensorInfo:
+    """A tensor, or several alike, with the module and the line (`site`) that made it."""
+
     size: int
-    kind: str
+    kind: Kind
     shape: list[int] = field(default_factory=list)
     dtype: str = ""
     module: str = ""
@@ -45,17 +52,20 @@ class Moment:
     """What was alive on a GPU at one instant."""
 
     step: int  # 0 during set-up
-    phase: str  # setup, forward, backward, optimizer, evaluation, checkpoint
+    phase: Phase
     allocated: int
     reserved: int
-    breakdown: dict[str, int] = field(default_factory=dict)  # by KINDS; adds up to `allocated`
+    breakdown: dict[str, int] = field(default_factory=dict)  # by `Kind`; adds up to `allocated`
     tensors: list[TensorInfo] = field(default_factory=list)  # the largest
     batch: Batch | None = None
 
 
 @dataclass
 class Failure:
-    """The first allocation that does not fit on a GPU."""
+    """The first allocation of a process that did not fit on a GPU.
+
+    `Capture.first_failure` says which one counts when there are several.
+    """
 
     gpu: int
     steps_done: int
@@ -68,7 +78,7 @@ class Failure:
 
 @dataclass
 class Usage:
-    """One GPU over the whole run. The last one for each GPU counts."""
+    """The peak memory of one GPU over the whole run. The last one for each GPU counts."""
 
     gpu: int
     limit: int  # the most that PyTorch could reserve
@@ -86,6 +96,8 @@ class Usage:
 
 @dataclass
 class Leak:
+    """Memory that survives every step, and the step at which it would fill the GPU."""
+
     gpu: int
     bytes_per_step: int
     tensor: TensorInfo | None = None
@@ -95,7 +107,7 @@ class Leak:
 
 @dataclass
 class Timeline:
-    """The deciding step, sampled: bytes alive by kind at each point, and the phase there."""
+    """Samples across the step that decides the verdict: the bytes alive by kind, and the phase."""
 
     gpu: int
     step: int
@@ -105,7 +117,7 @@ class Timeline:
 
 @dataclass
 class Coverage:
-    """How much of the run was forecast. Written as it goes; the last one counts."""
+    """How much of the run was forecast. It is written again as the job goes on; the last counts."""
 
     steps: int = 0
     total_steps: int | None = None

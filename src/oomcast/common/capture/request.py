@@ -1,4 +1,4 @@
-"""What our process asks of the agent. It travels as a file that `OOMCAST_REQUEST` names."""
+"""What our process asks of the agent. It is passed as a JSON file that `OOMCAST_REQUEST` names."""
 
 from __future__ import annotations
 
@@ -10,13 +10,16 @@ from typing import Any
 
 from oomcast.common.capture.codec import decode
 from oomcast.common.catalog.gpus import GpuSpec
+from oomcast.common.terms import Language, Mode
 
 VARIABLE = "OOMCAST_REQUEST"
 
 
 @dataclass
 class Request:
-    mode: str = "plan"  # "plan": a dry run behind the write barrier; "run": the real job
+    """The options of one launch, which every process of the job reads when it starts."""
+
+    mode: Mode = "plan"
     capture: str = ""  # the file that the agent appends to
     scratch: str = ""  # where a dry run's writes go
     gpu_spec: GpuSpec | None = None  # the virtual GPU; None means the machine's real ones
@@ -29,9 +32,10 @@ class Request:
     time_budget: float = 120.0  # seconds for walking the data and executing steps
     screen: bool = False  # judge on the worst batches alone, without replaying every step
     every_step: bool = False  # execute each step, and replay none from a template
-    language: str = "en"
+    language: Language = "en"  # of every sentence that the job prints
 
     @classmethod
     def from_environment(cls) -> Request | None:
+        """Read this process's request. None if oomcast did not launch it."""
         path = os.environ.get(VARIABLE)
         return decode(cls, json.loads(Path(path).read_bytes())) if path else None

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from oomcast.common.capture.file import Capture
 from oomcast.common.capture.job import Setup
-from oomcast.common.capture.memory import KINDS, Failure, Leak, Timeline, Usage
+from oomcast.common.capture.memory import Failure, Leak, Timeline, Usage
 from oomcast.common.messages.text import text
+from oomcast.common.terms import KINDS
 from oomcast.frontend.diagnosis.causes import TRANSIENT, Cause
 from oomcast.frontend.diagnosis.evidence import Evidence
 from oomcast.frontend.diagnosis.rules import diagnose
@@ -15,7 +16,7 @@ WIDEST_GRADIENT = 4  # bytes
 
 def diagnose_run(capture: Capture) -> list[Cause]:
     """Why the first failure happened: the cause, then those that contribute. Empty if none did."""
-    failure = min(capture.all(Failure), key=lambda f: (f.steps_done, f.gpu), default=None)
+    failure = capture.first_failure()
     if failure is None:
         return []
     fallback = Cause("activations", "low", [text("causes.no_breakdown")])
@@ -23,10 +24,8 @@ def diagnose_run(capture: Capture) -> list[Cause]:
 
 
 def _evidence(capture: Capture, failure: Failure) -> Evidence:
-    setup, moment = capture.last(Setup) or Setup(), failure.moment
-    usages = {usage.gpu: usage for usage in capture.all(Usage)}
-    usage = usages.pop(failure.gpu, None)
-    leak = next((leak for leak in reversed(capture.all(Leak)) if leak.gpu == failure.gpu), None)
+    setup, moment = capture.setup(), failure.moment
+    usage, leak = capture.usage_of(failure.gpu), capture.leak_of(failure.gpu)
     most = _most_by_kind(capture, failure, usage)
     if setup.parallelism == "data-parallel" and setup.trainable:  # the rest are its own copies
         most["gradients"] = min(most["gradients"], setup.trainable * WIDEST_GRADIENT)
@@ -48,7 +47,7 @@ def _evidence(capture: Capture, failure: Failure) -> Evidence:
         growing=_grower(leak) if leak else None,
         transient={kind: most[kind] for kind in TRANSIENT} if moment.phase != "setup" else {},
         parallelism=setup.parallelism,
-        other_gpus=[other.needed_allocated for other in usages.values()],
+        other_gpus=[other.needed_allocated for other in capture.usages() if other is not usage],
     )
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from oomcast.common.capture.memory import KINDS, Timeline
+from oomcast.common.capture.memory import Timeline
+from oomcast.common.terms import KINDS
 from oomcast.frontend.plan.verdict import Result
 
 View = dict[str, float]  # bytes by kind, at one moment

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from oomcast.common.capture.advice import Asked, Fix, MaxFit
 from oomcast.common.capture.file import Capture
-from oomcast.common.capture.guard import GuardEvent
 from oomcast.common.capture.job import Crash, Ended, HostMemory, Note, Setup, Started
 from oomcast.common.capture.memory import Coverage, Failure, Leak, Usage
 from oomcast.common.catalog.gpus import GpuSpec
 from oomcast.common.messages.text import Text, text
+from oomcast.common.terms import NoteKind, Verdict
 from oomcast.frontend.diagnosis import Cause, diagnose_run
 from oomcast.frontend.plan.versions import too_old
 
@@ -23,7 +23,7 @@ EXIT_CODES = {"fits": 0, "tight": 0, "oom": 1, "unknown": 3}
 @dataclass
 class Result:
     capture: Capture
-    verdict: str = "unknown"  # fits, tight, oom
+    verdict: Verdict = "unknown"
     reasons: list[Text] = field(default_factory=list)  # why it is tight or unknown
     failure: Failure | None = None
     causes: list[Cause] = field(default_factory=list)
@@ -54,7 +54,7 @@ class Result:
 
     @property
     def setup(self) -> Setup:
-        return self.capture.last(Setup) or Setup()
+        return self.capture.setup()
 
     @property
     def coverage(self) -> Coverage:
@@ -67,8 +67,7 @@ class Result:
 
     @property
     def usages(self) -> list[Usage]:
-        latest = {usage.gpu: usage for usage in self.capture.all(Usage)}
-        return [latest[gpu] for gpu in sorted(latest)]
+        return self.capture.usages()
 
     @property
     def fullest(self) -> Usage | None:
@@ -117,16 +116,13 @@ class Result:
     def most(self) -> list[MaxFit]:
         return self.capture.all(MaxFit)
 
-    def notes(self, kind: str) -> list[Note]:
-        """Each once, though every rank and process may have written it."""
-        found = (note for note in self.capture.all(Note) if note.kind == kind)
-        return list({(str(note.text), note.site): note for note in found}.values())
+    def notes(self, kind: NoteKind) -> list[Note]:
+        return self.capture.notes(kind)
 
 
 def judge(capture: Capture) -> Result:
     result = Result(capture)
-    latest = {failure.gpu: failure for failure in capture.all(Failure)}
-    failure = min(latest.values(), key=lambda f: (f.steps_done, f.gpu), default=None)
+    failure = capture.first_failure()
     # No guess about a step can save a job that has failed before its first one.
     settled = failure is not None and failure.moment.phase == "setup"
     guesses = [located(note) for note in result.notes("guess") if not settled]
@@ -156,8 +152,7 @@ def _ran_out(result: Result) -> bool:
 
 
 def _given_up(result: Result) -> list[Text]:
-    events = result.capture.all(GuardEvent)
-    return [event.text for event in events if event.kind in ("skipped", "stopped")]
+    return [event.text for event in result.capture.events("skipped", "stopped")]
 
 
 def _why_incomplete(result: Result) -> list[Text]:

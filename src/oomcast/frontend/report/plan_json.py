@@ -6,8 +6,9 @@ import dataclasses
 from typing import Any
 
 from oomcast.common.capture.job import HostMemory
-from oomcast.common.capture.memory import KINDS, Failure, Leak, Usage
+from oomcast.common.capture.memory import Failure, Leak, Usage
 from oomcast.common.messages.text import Text
+from oomcast.common.terms import KINDS
 from oomcast.frontend.plan.max_fit import gpus_that_would_do
 from oomcast.frontend.plan.verdict import Result
 from oomcast.frontend.report import plan_sentences

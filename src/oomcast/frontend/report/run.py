@@ -10,8 +10,8 @@ from typing import Any, TextIO
 
 from oomcast.common.capture.file import Capture
 from oomcast.common.capture.guard import Growth, GuardEvent, GuardTotals
-from oomcast.common.capture.job import Ended, Note, Started
-from oomcast.common.capture.memory import Failure, Leak, Step, Usage
+from oomcast.common.capture.job import Ended, Started
+from oomcast.common.capture.memory import Leak, Step
 from oomcast.common.catalog.gpus import option_name
 from oomcast.common.messages.text import Text, text
 from oomcast.frontend.diagnosis import diagnose_run, title
@@ -51,21 +51,9 @@ def exit_code(capture: Capture) -> int:
     return ended.exit_code if ended else 1
 
 
-def _steps(capture: Capture) -> int:
-    return max((step.step for step in capture.all(Step)), default=0)
-
-
-def _events(capture: Capture, kind: str) -> list[GuardEvent]:
-    return [event for event in capture.all(GuardEvent) if event.kind == kind]
-
-
-def _failure(capture: Capture) -> Failure | None:
-    return min(capture.all(Failure), key=lambda f: (f.steps_done, f.gpu), default=None)
-
-
 def ran_out(capture: Capture) -> bool:
-    stops = (event.text.id == "guard.stopped" for event in _events(capture, "stopped"))
-    return exit_code(capture) != 0 and (_failure(capture) is not None or any(stops))
+    stopped = any(event.out_of_memory for event in capture.events("stopped"))
+    return exit_code(capture) != 0 and (stopped or capture.first_failure() is not None)
 
 
 def counts(capture: Capture) -> dict[str, int]:
@@ -78,8 +66,8 @@ def counts(capture: Capture) -> dict[str, int]:
 
 
 def blamed_rows(capture: Capture) -> list[int]:
-    named = [row for event in _events(capture, "stopped") for row in event.rows]
-    failure = _failure(capture)
+    named = [row for event in capture.events("stopped") for row in event.rows]
+    failure = capture.first_failure()
     transient = failure and failure.moment.phase in ("forward", "backward", "evaluation")
     return named or (
         failure.moment.batch.rows if failure and transient and failure.moment.batch else []
@@ -88,10 +76,10 @@ def blamed_rows(capture: Capture) -> list[int]:
 
 def summary(capture: Capture) -> list[Text]:
     if capture.last(Ended) is None:
-        return [text("report.unfinished", steps=_steps(capture))]
-    guesses = [note.text for note in capture.all(Note) if note.kind == "guess"]
+        return [text("report.unfinished", steps=capture.last_step())]
+    guesses = [note.text for note in capture.notes("guess")]
     lines = _diagnosis(capture) if ran_out(capture) else _ending(capture)
-    if usage := max(capture.all(Usage), key=lambda usage: usage.peak_allocated, default=None):
+    if usage := max(capture.usages(), key=lambda usage: usage.peak_allocated, default=None):
         sizes = {"allocated": usage.peak_allocated, "reserved": usage.peak_reserved}
         lines.append(text("run.peak", limit=usage.limit, **sizes))
     return [*lines, *_help_given(capture), *guesses[:1]]
@@ -119,8 +107,8 @@ def print_summary(capture: Capture, language: str, file: TextIO | None = None) -
 
 
 def _ending(capture: Capture) -> list[Text]:
-    code, steps = exit_code(capture), _steps(capture)
-    if code == 0 and (not steps or _events(capture, "fault")):
+    code, steps = exit_code(capture), capture.last_step()
+    if code == 0 and (not steps or capture.events("fault")):
         return [text("run.finished_unseen")]
     if code >= 0:
         return [text("run.failed" if code else "run.finished", code=code, steps=steps)]
@@ -130,34 +118,34 @@ def _ending(capture: Capture) -> list[Text]:
 
 
 def _diagnosis(capture: Capture) -> list[Text]:
-    failure, steps = _failure(capture), _steps(capture)
+    failure, steps = capture.first_failure(), capture.last_step()
     if failure is None:
-        return [text("run.oom", steps=steps), *(e.text for e in _events(capture, "stopped"))]
+        return [text("run.oom", steps=steps), *(e.text for e in capture.events("stopped"))]
     phase = text(f"run.phase_{failure.moment.phase}")
     lines = [text("run.oom_at", steps=steps, gpu=failure.gpu, phase=phase, size=failure.requested)]
     for place, cause in enumerate(diagnose_run(capture)[:3]):
         line = "run.also" if place else "run.cause"
         lines.append(text(line, title=title(cause.id), evidence=cause.evidence[0]))
     lines += [growth.text for growth in capture.all(Growth) if growth.kind == "leak"][:1]
-    if stops := _events(capture, "stopped"):
+    if stops := capture.events("stopped"):
         lines.append(stops[0].text)
     elif (rows := blamed_rows(capture)) and failure.moment.batch:
         lines.append(text("run.blame", rows=rows[:_MAX_ROWS], length=failure.moment.batch.length))
-    return [*lines, *(event.text for event in _events(capture, "saved")[:1])]
+    return [*lines, *(event.text for event in capture.events("saved")[:1])]
 
 
 def _help_given(capture: Capture) -> list[Text]:
     started, used, lines = capture.last(Started), counts(capture), []
-    if not started or not started.guard or _events(capture, "aside"):
-        return [event.text for event in _events(capture, "aside")[:1]]
+    if not started or not started.guard or capture.events("aside"):
+        return [event.text for event in capture.events("aside")[:1]]
     if not capture.all(GuardTotals):
-        return [text("run.unguarded")] if _steps(capture) or ran_out(capture) else []
+        return [text("run.unguarded")] if capture.last_step() or ran_out(capture) else []
     names = [(text(f"guard.name_{name}"), used[name]) for name in TECHNIQUES if used.get(name)]
     if techniques := [text("run.count", name=name, count=count) for name, count in names]:
         lines.append(text("run.means", means=techniques))
     if used.get("redo"):
         lines.append(text("run.redone", count=used["redo"]))
-    if skips := _events(capture, "skipped"):
+    if skips := capture.events("skipped"):
         rows = [row for event in skips for row in event.rows][:_MAX_ROWS]
         lines.append(text("run.skipped", count=len(skips), rows=rows or "?"))
     return lines or ([] if exit_code(capture) else [text("run.unneeded")])
@@ -181,7 +169,7 @@ def _size(size: int) -> str:
 
 
 def to_json(capture: Capture) -> dict[str, Any]:
-    failure = _failure(capture) if ran_out(capture) else None
+    failure = capture.first_failure() if ran_out(capture) else None
     causes = diagnose_run(capture) if failure else []
     oom = failure and {
         "steps_done": failure.steps_done,
@@ -190,22 +178,21 @@ def to_json(capture: Capture) -> dict[str, Any]:
         "requested_bytes": failure.requested,
         "rows": blamed_rows(capture),
     }
-    usages = {usage.gpu: usage for usage in capture.all(Usage)}
     return {
         "exit_code": exit_code(capture),
-        "steps": _steps(capture),
+        "steps": capture.last_step(),
         "oom": oom,
         "cause": causes[0].id if causes else None,
         "causes": causes,
         "means": {name: count for name, count in counts(capture).items() if name in TECHNIQUES},
         "redos": counts(capture).get("redo", 0),
-        "skipped_rows": [row for event in _events(capture, "skipped") for row in event.rows],
+        "skipped_rows": [row for event in capture.events("skipped") for row in event.rows],
         "growth": capture.all(Growth),
         "leak": capture.last(Leak),
         "events": capture.all(GuardEvent),
         "gpus": [
-            {key: getattr(usages[gpu], key) for key in ("peak_allocated", "peak_reserved", "limit")}
-            for gpu in sorted(usages)
+            {key: getattr(usage, key) for key in ("peak_allocated", "peak_reserved", "limit")}
+            for usage in capture.usages()
         ],
         "capture": capture.path,
     }

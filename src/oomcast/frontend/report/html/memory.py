@@ -7,8 +7,9 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from oomcast.common.capture.memory import KINDS, Failure, Step, Timeline, Usage
+from oomcast.common.capture.memory import Failure, Step, Timeline, Usage
 from oomcast.common.messages.text import Text, format_size, text
+from oomcast.common.terms import KINDS
 from oomcast.frontend.plan.verdict import Result
 from oomcast.frontend.report import plan_sentences
 from oomcast.frontend.report.html.charts import HALF, WIDE, Chart, Points, Words
@@ -20,7 +21,8 @@ MAX_POINTS, MAX_GPUS, MAX_ROWS, BINS = 500, 16, 8, 24
 def pictures(result: Result) -> list[Panel]:
     failure, fullest = result.failure, result.fullest
     gpu = failure.gpu if failure else fullest.gpu if fullest else 0
-    limit = next((usage.limit for usage in result.usages if usage.gpu == gpu), 0)
+    usage = result.capture.usage_of(gpu)
+    limit = usage.limit if usage else 0
     by_number = {step.step: step for step in result.capture.all(Step) if step.gpu == gpu}
     if failure and _in_step(failure):  # a real run never finishes the step that fails
         at, number = failure.moment, failure.steps_done + 1

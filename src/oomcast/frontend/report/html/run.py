@@ -6,7 +6,6 @@ import shlex
 
 from oomcast.common.capture.file import Capture
 from oomcast.common.capture.job import Ended
-from oomcast.common.capture.memory import Failure
 from oomcast.common.messages.text import text
 from oomcast.frontend.plan.verdict import Result
 from oomcast.frontend.report import run as words
@@ -16,11 +15,11 @@ from oomcast.frontend.report.html.page import Entry, Page, Panel, listed, render
 
 def to_html(capture: Capture, language: str = "en") -> str:
     ended = capture.last(Ended)
-    failures = capture.all(Failure) if ended and words.ran_out(capture) else []
-    result = Result(capture, failure=min(failures, key=lambda f: f.steps_done, default=None))
+    failure = capture.first_failure() if ended and words.ran_out(capture) else None
+    result = Result(capture, failure=failure)
     panels = [listed("summary", *section) for section in words.sections(capture)]
     panels += [*pictures(result), largest_tensors(result)]
-    if ended and failures and (step := words.next_step(capture)):
+    if failure and (step := words.next_step(capture)):
         entries = [Entry(step[0], code=[step[1]])]
         panels.append(Panel("next", text("explain.heading_next"), entries=entries))
     tone = "warn" if ended is None else "bad" if ended.exit_code else "good"
