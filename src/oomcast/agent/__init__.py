@@ -8,11 +8,12 @@ from oomcast.common.capture.request import Request
 
 
 def start() -> None:
-    from oomcast.agent import crashes, sandbox, startup
+    from oomcast.agent import crashes, language, sandbox, startup
 
     request = Request.from_environment()
     if request is None:
         return
+    language.requested = request.language
     writer = Writer(request.capture)
     debug.send_to(writer.write)
     if request.mode == "plan":

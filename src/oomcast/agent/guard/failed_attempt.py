@@ -9,11 +9,12 @@ from typing import Any, NoReturn
 
 import torch
 
+from oomcast.agent import language
 from oomcast.agent.guard.context import GuardContext
 from oomcast.agent.guard.planning.planner import Part
 from oomcast.agent.guard.splitting.rows import BatchRows
 from oomcast.agent.guard.techniques import chunked_loss, deferred, logits
-from oomcast.common.messages.text import Text, locale_language, text
+from oomcast.common.messages.text import Text, text
 
 Blame = tuple[Text, list[int]]  # in words, and as indices into the dataset
 _MAX_NAMED = 8
@@ -86,7 +87,7 @@ def stop(
     log.write_totals()
     if not orderly:
         context.ranks.abort()
-    words = f"oomcast: {message.render(locale_language())}"
+    words = f"oomcast: {language.render(message)}"
     kind = RuntimeError if failed and not failed.memory else torch.cuda.OutOfMemoryError
     error = kind(f"{words}\n\n{failed.trace}" if failed else words)
     vars(error)["oomcast_reported"] = True

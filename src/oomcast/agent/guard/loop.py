@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from oomcast.agent import language
 from oomcast.agent.guard import nested, session, torch_private
 from oomcast.agent.guard.context import GuardContext
 from oomcast.agent.guard.micro_batch import MicroBatch
@@ -42,9 +43,11 @@ class Guard:
         skip_rows: bool = False,
     ) -> None:
         if not isinstance(model, torch.nn.Module):
-            raise InputError(text("guard.not_a_model", kind=type(model).__name__))
+            raise language.translated(
+                InputError(text("guard.not_a_model", kind=type(model).__name__))
+            )
         if any(kind.__name__ in ("DeepSpeedEngine", "DataParallel") for kind in type(model).mro()):
-            raise InputError(text("guard.wrapper", kind=type(model).__name__))
+            raise language.translated(InputError(text("guard.wrapper", kind=type(model).__name__)))
         self._model, self._save = model, save
         self._backward = backward or (lambda loss: loss.backward())
         self._session = session.current(skip_rows)
@@ -74,13 +77,15 @@ class Guard:
         dimension. `loss_of` may be called on some of a batch's rows, and more than once.
         """
         if not batches or not all(map(nested.tensors, batches)):
-            raise InputError(text("guard.no_batch"))
+            raise language.translated(InputError(text("guard.no_batch")))
         runner, losses = self._runner, []
 
         def run(batch: Any, weight: float, final: bool) -> Any:
             loss = loss_of(batch)
             if not torch.is_tensor(loss) or loss.numel() != 1:
-                raise InputError(text("guard.not_a_loss", kind=type(loss).__name__))
+                raise language.translated(
+                    InputError(text("guard.not_a_loss", kind=type(loss).__name__))
+                )
             loss = loss * (weight / len(batches))
             if runner:
                 runner.context.ranks.backward_begins()

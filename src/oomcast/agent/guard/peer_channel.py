@@ -7,7 +7,6 @@ import contextlib
 import datetime
 import functools
 import os
-import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -15,8 +14,9 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
+from oomcast.agent import language
 from oomcast.agent.guard import torch_private
-from oomcast.common.messages.text import locale_language, text
+from oomcast.common.messages.text import text
 
 _ALARM = "oomcast/stop"
 _POLL_SECONDS, _GRACE_SECONDS = 1.0, 10.0
@@ -54,8 +54,7 @@ class PeerChannel:
                 self._alarmed |= self._store.add(self._key, 0) > 0
         # The main thread may be waiting in a collective, where no exception can reach it.
         if self._alarmed and not threading.Event().wait(_GRACE_SECONDS):
-            message = text("guard.ended_elsewhere").render(locale_language())
-            print(f"oomcast: {message}", file=sys.stderr, flush=True)
+            language.say(text("guard.ended_elsewhere"))
             os._exit(1)
 
     def _leave(self) -> None:

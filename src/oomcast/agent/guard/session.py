@@ -6,21 +6,21 @@ import collections
 import contextlib
 import dataclasses
 import os
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from oomcast.agent import language
 from oomcast.common.capture.guard import GuardEvent, GuardTotals
 from oomcast.common.capture.job import Note
 from oomcast.common.capture.request import Request
-from oomcast.common.messages.text import Text, locale_language, text
+from oomcast.common.messages.text import Text, text
 
 _MAX_REDONE = 20  # steps that are named; the totals count the rest
 
 
 def _print(record: Any) -> None:
     if isinstance(record, GuardEvent):
-        print(f"oomcast: {record.text.render(locale_language())}", file=sys.stderr, flush=True)
+        language.say(record.text)
 
 
 @dataclasses.dataclass

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from oomcast.agent import language
 from oomcast.agent.guard import torch_private
 from oomcast.agent.guard.state import UnsuitableError, autocast, autocast_dtype
 from oomcast.agent.guard.techniques import chunked_loss
@@ -127,7 +128,7 @@ class LazyLogits(Deferred):
 
 def _compute(head: Head, family: Family, hidden: Any, weight: Any, bias: Any) -> Any:
     if torch_private.version(head.weight) != family.version:
-        raise OomcastError(text("guard.stale_logits"))
+        raise language.translated(OomcastError(text("guard.stale_logits")))
     with autocast(hidden.device.type, None):
         return head.finish(dataclasses.replace(head, weight=weight, bias=bias).project(hidden))
 
