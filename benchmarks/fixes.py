@@ -20,7 +20,7 @@ from oomcast.common.catalog.frameworks import own_keys
 from oomcast.common.messages.text import format_size
 from oomcast.frontend.plan.answer import Listener, Question, plan
 
-REFERENCE = Path(__file__).resolve().parents[2] / "shared" / "reference"
+REFERENCE = Path(__file__).resolve().parents[1] / "accuracy" / "reference"
 FOUR_BITS = {
     "load_in_4bit": True,
     "bnb_4bit_quant_type": "nf4",

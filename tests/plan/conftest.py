@@ -19,7 +19,7 @@ class Seen:
 @pytest.fixture
 def ask(monkeypatch, capsys, tmp_path):
     """Runs `oomcast plan` in this process, with a toy in place of the job."""
-    monkeypatch.setattr("oomcast.frontend.plan.answer.local_cards", list)
+    monkeypatch.setattr("oomcast.frontend.plan.answer.local_gpus", list)
     monkeypatch.setattr("oomcast.frontend.report.plan_live.barrier_warning", lambda: None)
     monkeypatch.setenv("COLUMNS", "400")
     monkeypatch.chdir(tmp_path)

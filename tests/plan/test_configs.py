@@ -4,7 +4,7 @@ import pytest
 import yaml
 from plan.toy import Toy
 
-from oomcast.frontend.plan.configs import read_yaml, whose
+from oomcast.frontend.plan.configs import framework_of_config, read_yaml
 
 FILES = {
     "llama-factory": "model_name_or_path: m\nstage: sft\nfinetuning_type: lora\ncutoff_len: 2048\n",
@@ -48,7 +48,7 @@ def test_a_file_from_windows_is_read(tmp_path, encoding):
         "# 注释\n" + FILES["axolotl"], encoding, newline="\r\n"
     )
 
-    assert whose(read_yaml(path)) == "axolotl"
+    assert framework_of_config(read_yaml(path)) == "axolotl"
 
 
 @pytest.mark.parametrize(
@@ -84,6 +84,6 @@ def test_each_frameworks_own_examples_are_recognised(shared, framework):
     if not paths:
         pytest.skip("no training files of this framework")
 
-    assert {path.name: whose(read_yaml(path)) for path in paths} == {
+    assert {path.name: framework_of_config(read_yaml(path)) for path in paths} == {
         path.name: framework for path in paths
     }

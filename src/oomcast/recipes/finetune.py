@@ -1,4 +1,7 @@
-"""The job behind `oomcast plan --model`: an ordinary Trainer run on rows of one length."""
+"""The recipe: an ordinary Trainer job on rows of one length, which `plan --model` forecasts.
+
+Its options are declared in common/catalog/recipe.py.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,6 @@ import argparse
 import os
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import peft
 import torch
@@ -14,28 +16,31 @@ import transformers
 
 from oomcast.agent.overrides.models import quantization_config
 from oomcast.common.capture.codec import dumps
-from oomcast.common.catalog.frameworks import deepspeed_config
+from oomcast.common.catalog.deepspeed import deepspeed_config
 from oomcast.common.catalog.models import find_model
+from oomcast.common.catalog.recipe import RECIPE_OPTIONS
 
 STEPS = 3  # optimizer state appears in the first, and the allocator has settled by the third
-_HALF = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    for number, default in (("batch", 1), ("accumulation", 1), ("length", 2048), ("lora", None)):
-        parser.add_argument(f"--{number}", type=int, default=default)
-    for word in ("model", "quantize", "dtype", "attention", "parallel", "offload"):
-        parser.add_argument(f"--{word}")
-    parser.add_argument("--precision", default="bf16")
-    parser.add_argument("--optimizer", default="adamw_torch_fused")
-    for switch, on in (("checkpointing", False), ("liger", False), ("padded", True)):
-        parser.add_argument(f"--{switch}", action=argparse.BooleanOptionalAction, default=on)
+    parser.add_argument("--model")
+    for name, spec in RECIPE_OPTIONS.items():
+        if spec.kind is bool:
+            switch = argparse.BooleanOptionalAction
+            parser.add_argument(f"--{name}", action=switch, default=spec.default, help=spec.help)
+        else:
+            parser.add_argument(f"--{name}", type=spec.kind, default=spec.default, help=spec.help)
     return parser.parse_args()
 
 
 def model_source(name: str, scratch: str) -> str:
-    """A bundled model needs neither the network nor a licence."""
+    """Return what to give `from_pretrained`.
+
+    A model of our catalog becomes a folder with its config, so it needs no network and no licence.
+    """
     bundled = None if os.path.isdir(name) else find_model(name, exact=True)
     if bundled is None:
         return name
@@ -45,15 +50,23 @@ def model_source(name: str, scratch: str) -> str:
     return str(folder)
 
 
-def weight_dtype(options: argparse.Namespace) -> Any:
-    """fp16 weights cannot be trained directly: the gradient scaler refuses them."""
+def weight_dtype(options: argparse.Namespace) -> torch.dtype:
+    """Return the dtype of the weights.
+
+    Full tuning in fp16 keeps fp32 weights, because the gradient scaler refuses fp16 ones.
+    """
     scaled = options.precision == "fp16" and not options.lora
-    return getattr(torch, options.dtype or ("float32" if scaled else _HALF[options.precision]))
+    name = options.dtype or ("float32" if scaled else _DTYPES[options.precision])
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
 
 
-def load_model(options: argparse.Namespace, source: str) -> Any:
+def load_model(
+    options: argparse.Namespace, source: str
+) -> transformers.PreTrainedModel | peft.PeftModel:
     dtype = weight_dtype(options)
-    settings = {"torch_dtype" if transformers.__version__.startswith("4.") else "dtype": dtype}
+    dtype_key = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
+    settings: dict[str, object] = {dtype_key: dtype}
     if options.attention:
         settings["attn_implementation"] = options.attention
     if options.quantize:
@@ -77,7 +90,8 @@ def load_model(options: argparse.Namespace, source: str) -> Any:
     return peft.get_peft_model(model, adapter)
 
 
-def sharding(options: argparse.Namespace) -> dict[str, Any]:
+def sharding(options: argparse.Namespace) -> dict[str, object]:
+    """Return the fields of TrainingArguments that choose DeepSpeed, FSDP or DDP."""
     parallel = options.parallel or ""
     if parallel.startswith("zero") or options.offload:
         stage = int(parallel[-1]) if parallel.startswith("zero") else None
@@ -87,7 +101,7 @@ def sharding(options: argparse.Namespace) -> dict[str, Any]:
     return {"ddp_find_unused_parameters": False}
 
 
-def training_arguments(options: argparse.Namespace, output: str) -> Any:
+def training_arguments(options: argparse.Namespace, output: str) -> transformers.TrainingArguments:
     return transformers.TrainingArguments(
         output_dir=output,
         max_steps=STEPS,
@@ -105,16 +119,19 @@ def training_arguments(options: argparse.Namespace, output: str) -> Any:
     )
 
 
-def rows(options: argparse.Namespace, world_size: int) -> list[dict[str, Any]]:
-    """Every token has a label."""
+def rows(options: argparse.Namespace, world_size: int) -> list[dict[str, torch.Tensor]]:
+    """Return enough identical rows for every step. Each tensor is [length], and fully labelled."""
     tokens = torch.arange(options.length) % 200 + 10
     row = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "labels": tokens}
     return [row] * (STEPS * options.batch * options.accumulation * world_size)
 
 
-def collate_padded(rows: list[dict[str, Any]]) -> Any:
-    """Real rows are uneven, and a mask with any padding in it changes the attention kernel."""
-    batch = transformers.default_data_collator(rows)
+def collate_padded(rows: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+    """Stack rows into [batch, length] tensors, and mark one token as padding in all but one row.
+
+    Real rows are uneven, and a mask with any padding in it changes the attention kernel.
+    """
+    batch: dict[str, torch.Tensor] = transformers.default_data_collator(rows)
     batch["attention_mask"][1:, -1] = 0
     return batch
 

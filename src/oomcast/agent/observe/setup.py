@@ -20,17 +20,16 @@ from oomcast.agent.observe.steps import Listener, tracker
 from oomcast.common.allocator import settings_text
 from oomcast.common.capture.file import Writer
 from oomcast.common.capture.job import Setup
+from oomcast.common.catalog.frameworks import PACKAGED_FRAMEWORKS
 
 LIBRARIES = "torch transformers peft accelerate deepspeed bitsandbytes trl liger_kernel"
-FRAMEWORKS = {
-    "llamafactory": "llama-factory", "swift": "ms-swift", "axolotl": "axolotl", "trl": "trl",
-}  # fmt: skip
 FUSED_LOSSES = ("liger_kernel", "cut_cross_entropy", "unsloth")
 QUANTIZED_LAYERS = {"Linear4bit": "4bit", "Linear8bitLt": "8bit"}
 
 
 def versions() -> dict[str, str]:
-    modules = {name: sys.modules.get(name) for name in [*LIBRARIES.split(), *FRAMEWORKS]}
+    packages = [framework.package for framework in PACKAGED_FRAMEWORKS]
+    modules = {name: sys.modules.get(name) for name in [*LIBRARIES.split(), *packages]}
     found = {name: getattr(module, "__version__", None) for name, module in modules.items()}
     return {name: str(version) for name, version in found.items() if version}
 
@@ -175,10 +174,13 @@ def _describe_config(setup: Setup, model: Any) -> None:
 def _describe_trainer(setup: Setup, trainer: Any) -> None:
     args = trainer.args
     homes = [kind.__module__.partition(".")[0] for kind in type(trainer).__mro__]
-    outer = [
-        name for name in FRAMEWORKS if name in homes or (name != "trl" and name in sys.modules)
-    ]
-    setup.framework = FRAMEWORKS[outer[0]] if outer else "trainer"
+    in_use = (
+        framework.name
+        for framework in PACKAGED_FRAMEWORKS
+        if framework.package in homes
+        or (not framework.is_library and framework.package in sys.modules)
+    )
+    setup.framework = next(in_use, "trainer")
     setup.batch_size = args.per_device_train_batch_size
     setup.eval_batch_size = args.per_device_eval_batch_size
     setup.accumulation = args.gradient_accumulation_steps

@@ -7,7 +7,7 @@ from typing import Any
 
 from oomcast.agent import patching
 from oomcast.agent.overrides.requested import RequestedChanges
-from oomcast.common.catalog.frameworks import deepspeed_config, zero_section
+from oomcast.common.catalog.deepspeed import deepspeed_config, zero_section
 
 _KEYS = ("zero", "offload")
 

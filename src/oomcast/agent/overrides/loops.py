@@ -11,7 +11,7 @@ from typing import Any
 from oomcast.agent import patching
 from oomcast.agent.overrides import models
 from oomcast.agent.overrides.requested import RequestedChanges
-from oomcast.common.catalog.frameworks import OPTIMIZER_CLASSES
+from oomcast.common.catalog.settings import OPTIMIZER_CLASSES
 
 
 def install(requested: RequestedChanges) -> None:

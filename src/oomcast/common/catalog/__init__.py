@@ -1,1 +1,1 @@
-"""Tables: GPUs, models, frameworks' keys, and English and Chinese text."""
+"""Tables of facts: GPUs, models, settings, frameworks, and the options of the built-in recipe."""

@@ -1,4 +1,4 @@
-"""`oomcast env`."""
+"""The command `oomcast env`, which describes this machine for a bug report."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ import platform
 import shutil
 import sys
 from importlib import metadata
-from typing import Any
 
 from oomcast import __version__
 from oomcast.common.allocator import core
+from oomcast.common.catalog.frameworks import PACKAGED_FRAMEWORKS
 from oomcast.common.messages.text import format_size, text
 from oomcast.frontend.cli import options
 from oomcast.frontend.launch import barrier_warning
@@ -19,9 +19,10 @@ from oomcast.frontend.report.redact import redact
 from oomcast.frontend.report.terminal import clean
 
 PACKAGES = (
-    "torch", "transformers", "accelerate", "peft", "deepspeed", "bitsandbytes", "liger-kernel",
-    "flash-attn", "datasets", "trl", "llamafactory", "ms-swift", "axolotl",
-)  # fmt: skip
+    *("torch", "transformers", "accelerate", "peft", "datasets"),
+    *("deepspeed", "bitsandbytes", "liger-kernel", "flash-attn"),
+    *(framework.distribution for framework in PACKAGED_FRAMEWORKS),
+)
 VARIABLES = ("OOMCAST_", "PYTORCH_", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUBLAS_")
 
 
@@ -39,7 +40,7 @@ def command(json: options.Json = None, lang: options.Lang = "") -> None:
         print(clean(text(f"env.{name}", value=parts or text("env.none")).render(lang)))
 
 
-def _facts() -> dict[str, Any]:
+def _facts() -> dict[str, object]:
     chosen = sorted(name for name in os.environ if name.startswith(VARIABLES))
     return {
         "oomcast": __version__,
@@ -58,7 +59,7 @@ def _facts() -> dict[str, Any]:
 
 
 def _version(package: str) -> str | None:
-    """Without importing it, which could be what fails."""
+    """Return a package's version without importing it, since the import may be what fails."""
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:

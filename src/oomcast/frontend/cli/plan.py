@@ -1,4 +1,4 @@
-"""`oomcast plan`."""
+"""The command `oomcast plan`, which forecasts whether a job fits in GPU memory."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import typer
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import text
 from oomcast.frontend.cli import options
+from oomcast.frontend.cli.recipe_options import with_recipe
 from oomcast.frontend.plan.answer import Question, plan
 from oomcast.frontend.plan.recipe import Recipe
 from oomcast.frontend.plan.settings import parse_changes
@@ -25,34 +26,21 @@ def _option(name: str, metavar: str | None, help: str) -> Any:
 
 
 _WORDS = typer.Argument(metavar="[-- COMMAND | FILE.yaml]", show_default=False)
-_GPU = _option("--gpu", "[Nx]NAME", "4090, 8xA100-80GB, 24GB. Default: this machine's cards.")
-_LIMIT = _option("--memory-limit", "SIZE", "The most that PyTorch may reserve on a card.")
+_GPU = _option("--gpu", "[Nx]NAME", "4090, 8xA100-80GB, 24GB. Default: this machine's GPUs.")
+_LIMIT = _option("--memory-limit", "SIZE", "The most that PyTorch may reserve on a GPU.")
 _RAM = _option("--ram", "SIZE", "Warn when a node needs more RAM than this.")
-_SET = _option("--set", "KEY=VALUE", "What if? For example batch_size=2. Repeatable.")
-_MAX = _option("--max", "WHAT", "Find the largest `batch`, longest `length` or smallest `card`.")
+_SET = _option("--set", "KEY=VALUE", "Forecast with a changed setting: batch_size=2. Repeatable.")
+_MAX = _option("--max", "WHAT", "The largest `batch`, longest `length` or smallest GPU (`card`).")
 _GUARD = _option("--guard", None, "Forecast the job as `oomcast run` would run it.")
-_NO_FIXES = _option("--no-fixes", None, "Stop at the verdict.")
-_BUDGET = _option("--time-budget", "SECONDS", "For the steps of each forecast. Default: 120.")
+_NO_FIXES = _option("--no-fixes", None, "Give the verdict, and do not search for fixes.")
+_BUDGET = _option("--time-budget", "SECONDS", "The time for a forecast's steps. Default: 120.")
 _EVERY = _option("--every-step", None, "Execute every step, and replay none. Much slower.")
-_CAPTURE = _option("--capture", "FILE", "Keep the record, for `oomcast report`.")
+_CAPTURE = _option("--capture", "FILE", "Keep the forecast's records, for `oomcast report`.")
 _OUTPUT = _option("--show-output", None, "Copy the job's own output to standard error.")
 _MODEL = _option("--model", "NAME", "In place of a command: a bundled model, Hub name or folder.")
-_BATCH = _option("--batch", "N", "With --model: rows on each card. Default: 1.")
-_ACCUMULATION = _option("--accumulation", "N", "With --model. Default: 1.")
-_LENGTH = _option("--length", "N", "With --model: tokens in a row. Default: 2048.")
-_LORA = _option("--lora", "RANK", "With --model: on all linear layers. Default: full tuning.")
-_QUANTIZE = _option("--quantize", "4bit|8bit", "With --model and --lora.")
-_PRECISION = _option("--precision", "NAME", "With --model: bf16 (the default), fp16 or fp32.")
-_DTYPE = _option("--dtype", "NAME", "With --model: of the weights. Default: as --precision.")
-_OPTIMIZER = _option("--optimizer", "NAME", "With --model: Trainer's `optim`. Default: AdamW.")
-_ATTENTION = _option("--attention", "NAME", "With --model: sdpa, eager or flash_attention_2.")
-_CHECKPOINTING = _option("--checkpointing/--no-checkpointing", None, "With --model. Default: off.")
-_LIGER = _option("--liger/--no-liger", None, "With --model: fused kernels and loss. Default: off.")
-_PARALLEL = _option("--parallel", "KIND", "With --model: ddp, fsdp, zero1, zero2 or zero3.")
-_OFFLOAD = _option("--offload", "optimizer|all", "With --model: ZeRO's offload to the CPU.")
-_PADDED = _option("--padded/--no-padded", None, "With --model: batches have padding. Default: on.")
 
 
+@with_recipe("--model")
 def command(
     words: Annotated[list[str] | None, _WORDS] = None,
     gpu: Annotated[str | None, _GPU] = None,
@@ -67,20 +55,8 @@ def command(
     capture: Annotated[Path | None, _CAPTURE] = None,
     show_output: Annotated[bool, _OUTPUT] = False,
     model: Annotated[str | None, _MODEL] = None,
-    batch: Annotated[int | None, _BATCH] = None,
-    accumulation: Annotated[int | None, _ACCUMULATION] = None,
-    length: Annotated[int | None, _LENGTH] = None,
-    lora: Annotated[int | None, _LORA] = None,
-    quantize: Annotated[str | None, _QUANTIZE] = None,
-    precision: Annotated[str | None, _PRECISION] = None,
-    dtype: Annotated[str | None, _DTYPE] = None,
-    optimizer: Annotated[str | None, _OPTIMIZER] = None,
-    attention: Annotated[str | None, _ATTENTION] = None,
-    checkpointing: Annotated[bool | None, _CHECKPOINTING] = None,
-    liger: Annotated[bool | None, _LIGER] = None,
-    parallel: Annotated[str | None, _PARALLEL] = None,
-    offload: Annotated[str | None, _OFFLOAD] = None,
-    padded: Annotated[bool | None, _PADDED] = None,
+    *,
+    recipe: Recipe,
     json: options.Json = None,
     html: options.Html = None,
     lang: options.Lang = "",
@@ -94,10 +70,6 @@ def command(
 
     Exit code: 0 it fits, 1 it does not, 2 bad input, 3 unknown.
     """
-    recipe = Recipe(
-        model or "", batch, accumulation, length, lora, quantize, precision, dtype, optimizer,
-        attention, checkpointing, liger, parallel, offload, padded,
-    )  # fmt: skip
     if not model and (given := [name for name, value in vars(recipe).items() if value]):
         raise InputError(text("question.needs_model", option=f"--{given[0]}"))
     if not 0 < time_budget <= MAX_SECONDS:

@@ -12,6 +12,7 @@ import typer
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import Text, text
 from oomcast.frontend.cli import options
+from oomcast.frontend.cli.recipe_options import with_recipe
 from oomcast.frontend.plan.recipe import Recipe
 from oomcast.frontend.report.plan_live import Live
 from oomcast.frontend.report.scan import show, to_json
@@ -28,15 +29,6 @@ _MODEL = _option("--model", "NAME", "Whose tokenizer: a Hub name or a folder.")
 _CUTOFF = _option("--cutoff --max-length", "N", "The length at which training cuts rows.")
 _OUTPUT = _option("--output -o", "FILE", "Write a new file without the broken and overlong rows.")
 _GPU = _option("--gpu", "[Nx]NAME", "Find the rows that will not fit on this card.")
-_BATCH = _option("--batch", "N", "Rows on each card. Default: 1.")
-_LORA = _option("--lora", "RANK", "With --gpu. Default: full tuning.")
-_QUANTIZE = _option("--quantize", "4bit|8bit", "With --gpu and --lora.")
-_PRECISION = _option("--precision", "NAME", "With --gpu: bf16 (the default), fp16 or fp32.")
-_OPTIMIZER = _option("--optimizer", "NAME", "With --gpu: Trainer's `optim`. Default: AdamW.")
-_ATTENTION = _option("--attention", "NAME", "With --gpu: sdpa, eager or flash_attention_2.")
-_CHECKPOINTING = _option("--checkpointing/--no-checkpointing", None, "With --gpu. Default: off.")
-_LIGER = _option("--liger/--no-liger", None, "With --gpu: fused kernels and loss. Default: off.")
-_PARALLEL = _option("--parallel", "KIND", "With --gpu: ddp, fsdp, zero1, zero2 or zero3.")
 _COLUMN = _option("--column", "FIELD=NAME", "Your name for a column: output=reply. Repeatable.")
 _ENCODING = _option("--encoding", "NAME", "Default: detected.")
 _MEDIA = _option("--media-dir", "FOLDER", "Where media paths start. Default: by DATA, then here.")
@@ -46,21 +38,17 @@ _TRUST = _option("--trust-remote-code", None, "Run the model's own tokenizer cod
 _PYTHON = _option("--python", "PATH", "The interpreter whose transformers to use.")
 
 
+@with_recipe(
+    "--gpu", without=("accumulation", "length", "dtype", "offload", "padded"), always=("batch",)
+)
 def command(
     data: Annotated[Path, _DATA],
     model: Annotated[str, _MODEL],
     cutoff: Annotated[int | None, _CUTOFF] = None,
     output: Annotated[Path | None, _OUTPUT] = None,
     gpu: Annotated[str | None, _GPU] = None,
-    batch: Annotated[int | None, _BATCH] = None,
-    lora: Annotated[int | None, _LORA] = None,
-    quantize: Annotated[str | None, _QUANTIZE] = None,
-    precision: Annotated[str | None, _PRECISION] = None,
-    optimizer: Annotated[str | None, _OPTIMIZER] = None,
-    attention: Annotated[str | None, _ATTENTION] = None,
-    checkpointing: Annotated[bool | None, _CHECKPOINTING] = None,
-    liger: Annotated[bool | None, _LIGER] = None,
-    parallel: Annotated[str | None, _PARALLEL] = None,
+    *,
+    recipe: Recipe,
     column: Annotated[list[str] | None, _COLUMN] = None,
     encoding: Annotated[str | None, _ENCODING] = None,
     media_dir: Annotated[Path | None, _MEDIA] = None,
@@ -81,10 +69,6 @@ def command(
 
     Exit code: 0 done, 1 some rows do not fit, 2 bad input or broken rows, 3 unknown.
     """
-    recipe = Recipe(
-        model, batch, lora=lora, quantize=quantize, precision=precision, optimizer=optimizer,
-        attention=attention, checkpointing=checkpointing, liger=liger, parallel=parallel,
-    )  # fmt: skip
     given = [word for word in recipe.words()[2:] if word.startswith("--") and word != "--batch"]
     if given and gpu is None:
         raise InputError(text("scan.needs_gpu", option=given[0]))

@@ -71,7 +71,7 @@ def _recipe(job: Job) -> list[str]:
         str(job.max_length),
     ]
     if job.adapters:
-        words += ["--lora", str(job.number("rank") or 8)]
+        words += ["--lora", str(job.number("lora") or 8)]
         words += ["--quantize", "4bit"] if job.on("4bit") or job.number("bits") == 4 else []
     return words + ["--checkpointing"] * job.checkpointing
 

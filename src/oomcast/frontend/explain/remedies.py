@@ -6,11 +6,12 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from oomcast.common.catalog.frameworks import FRAMEWORKS, own_keys, written
+from oomcast.common.catalog.frameworks import FRAMEWORKS, Style, own_keys
 from oomcast.common.messages.text import text
 from oomcast.frontend.diagnosis.causes import TRANSIENT, Cause
 from oomcast.frontend.explain.answer import Fix
 from oomcast.frontend.explain.parse.job import Job
+from oomcast.frontend.fixes.writing import as_lines
 
 MAX_FIXES = 5
 _STEP = "run smaller_batch"
@@ -109,7 +110,7 @@ def fixes_for(
 
 def _needless(name: str, job: Job) -> bool:
     """The log shows that the job does this already."""
-    half = job.chooses_defaults or "16" in job.word("dtype")
+    half = job.frugal_defaults or "16" in job.word("dtype")
     return {
         "checkpointing": job.checkpointing,
         "precision": half or job.on("bf16") or job.on("fp16") or not job.spelled_out,
@@ -145,10 +146,10 @@ def _keys(name: str, job: Job) -> list[str]:
     older = next((key for key in ("sft_type", "train_type") if key in job.settings), None)
     if older and "tuner_type" in keys:
         keys[older] = keys.pop("tuner_type")
-    return written(keys, _style(job)) if keys else []
+    return as_lines(keys, _style(job)) if keys else []
 
 
-def _style(job: Job) -> str:
+def _style(job: Job) -> Style:
     """As the person wrote their own settings."""
     if seen := job.get("batch_size") or job.get("max_length") or job.get("method"):
         return "flags" if seen.flag else "python" if f"{seen.key}=" in seen.line.text else "yaml"

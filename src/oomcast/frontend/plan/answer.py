@@ -13,13 +13,14 @@ from oomcast.common.capture.file import Writer
 from oomcast.common.capture.job import Note
 from oomcast.common.capture.request import Request
 from oomcast.common.catalog.gpus import GpuSpec, find_gpu
+from oomcast.common.catalog.settings import Changes
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import Text, text
 from oomcast.frontend.plan import max_fit
 from oomcast.frontend.plan.configs import command_for
 from oomcast.frontend.plan.fix_search import WANTED, search
 from oomcast.frontend.plan.futile import futile_remedies
-from oomcast.frontend.plan.job import Changes, Job, Progress
+from oomcast.frontend.plan.job import Job, Progress
 from oomcast.frontend.plan.local_gpus import local_gpus, local_ram, parse_gpu
 from oomcast.frontend.plan.recipe import Recipe
 from oomcast.frontend.plan.settings import no_effect, without_effect

@@ -1,4 +1,4 @@
-"""Recognises a framework's YAML file, and the command that trains from it."""
+"""Recognises a framework's YAML config, and builds the command that trains from it."""
 
 from __future__ import annotations
 
@@ -6,33 +6,36 @@ import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import yaml
 
-from oomcast.common.catalog.frameworks import FRAMEWORKS, OLDER_KEYS, as_flags
+from oomcast.common.catalog.frameworks import FRAMEWORKS, PACKAGED_FRAMEWORKS, FrameworkSpec
+from oomcast.common.catalog.settings import Keys
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import text
+from oomcast.frontend.fixes.writing import as_flags
 
 SUFFIXES = (".yaml", ".yml")
-LARGEST = 2**20
+MAX_BYTES = 2**20
+_MODEL_KEYS = {key for framework in PACKAGED_FRAMEWORKS for key in framework.model_keys}
 
 
 @dataclass(frozen=True)
 class Config:
+    """A framework's YAML config that the job's command names."""
+
     path: str  # as the command spells it
     framework: str
-    values: dict[str, Any]
+    values: Keys
 
-    def respelled(self, keys: dict[str, Any]) -> dict[str, Any]:
-        """A file written for an older release keeps that release's keys."""
-        older = {new: old for new, old in OLDER_KEYS if old in self.values}
-        return {older.get(key, key): value for key, value in keys.items()}
+    def replaced_in(self, command: list[str], path: str, keys: Keys) -> list[str]:
+        """Return the command with `path`, a copy that holds `keys`, in place of this file.
 
-    def replaced_in(self, command: list[str], path: str, keys: dict[str, Any]) -> list[str]:
-        """The command with another file. A key that it also gives would win, so that follows."""
+        A key on the command line wins over the file, so any that is there is given again at the
+        end.
+        """
         words = [
-            word.removesuffix(self.path) + path if self.path in _values(word) else word
+            word.removesuffix(self.path) + path if self.path in _possible_paths(word) else word
             for word in command
         ]
         for key, value in keys.items():
@@ -44,14 +47,15 @@ class Config:
         return words
 
 
-def _values(word: str) -> tuple[str, str]:
+def _possible_paths(word: str) -> tuple[str, str]:
+    """Return the word itself, and what follows its `=`, as in `--config=train.yaml`."""
     return word, word.partition("=")[2]
 
 
-def read_yaml(path: str | Path) -> dict[str, Any]:
+def read_yaml(path: str | Path) -> Keys:
     try:
-        if os.path.getsize(path) > LARGEST:
-            raise InputError(text("question.config_large", path=str(path), limit=LARGEST))
+        if os.path.getsize(path) > MAX_BYTES:
+            raise InputError(text("question.config_large", path=str(path), limit=MAX_BYTES))
         values = yaml.safe_load(Path(path).read_bytes())
     except OSError as error:
         reason = error.strerror
@@ -62,12 +66,14 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
     return values if isinstance(values, dict) else {}
 
 
-def whose(values: dict[str, Any]) -> str | None:
-    best = max(FRAMEWORKS.values(), key=lambda framework: len(framework.marks & values.keys()))
-    return best.name if best.marks & values.keys() and _MODEL_KEYS & values.keys() else None
+def framework_of_config(values: Keys) -> str | None:
+    """Return the framework whose typical keys a config has most of. It must also name a model."""
+    best = max(PACKAGED_FRAMEWORKS, key=lambda framework: _count_typical(framework, values))
+    return best.name if _count_typical(best, values) and _MODEL_KEYS & values.keys() else None
 
 
-_MODEL_KEYS = {"model", "base_model", "model_name_or_path", "model_id_or_path"}
+def _count_typical(framework: FrameworkSpec, values: Keys) -> int:
+    return len(values.keys() & framework.typical_keys)
 
 
 def framework_of_program(command: list[str]) -> str | None:
@@ -76,9 +82,13 @@ def framework_of_program(command: list[str]) -> str | None:
 
 
 def find_config(command: list[str], cwd: str | None = None) -> Config | None:
-    """The framework's file among a command's words. Anyone's script may take a YAML of its own."""
+    """Return the framework's config among a command's words, if there is one.
+
+    Any script may take a YAML file of its own. So a file counts only if the command is a
+    framework's, or if the file has at least three keys that are typical of one.
+    """
     program = framework_of_program(command)
-    for name in (name for word in command for name in _values(word)):
+    for name in (name for word in command for name in _possible_paths(word)):
         path = Path(cwd or ".", name)
         if not name.lower().endswith(SUFFIXES) or not os.path.isfile(path):
             continue
@@ -86,25 +96,25 @@ def find_config(command: list[str], cwd: str | None = None) -> Config | None:
             values = read_yaml(path)
         except InputError:  # the job will say so itself
             continue
-        framework = whose(values)
+        framework = framework_of_config(values)
         if program and _MODEL_KEYS & values.keys():
             return Config(name, program, values)
-        if framework and len(FRAMEWORKS[framework].marks & values.keys()) > 2:
+        if framework and _count_typical(FRAMEWORKS[framework], values) > 2:
             return Config(name, framework, values)
     return None
 
 
 def command_for(words: list[str], cwd: str | None = None) -> list[str]:
-    """`train.yaml` becomes its framework's command. Any other command stays as it is."""
+    """Turn `train.yaml` into its framework's command. Any other command stays as it is."""
     path, *rest = words
     if not path.lower().endswith(SUFFIXES):
         return words
     values = read_yaml(Path(cwd or ".", path))
     if "compute_environment" in values or "distributed_type" in values:
         raise InputError(text("question.config_accelerate", path=path))
-    name = whose(values) or ("trl" if "model_name_or_path" in values else None)
+    name = framework_of_config(values) or ("trl" if "model_name_or_path" in values else None)
     if name is None:
-        known = [framework.title for framework in FRAMEWORKS.values() if framework.marks]
+        known = [framework.title for framework in PACKAGED_FRAMEWORKS if framework.typical_keys]
         raise InputError(text("question.config_foreign", path=path, known=known))
     if values.keys() & {"dataset_mixer", "dataset_mixture"} and not values.get("dataset_name"):
         raise InputError(text("question.config_handbook", path=path))
@@ -112,12 +122,11 @@ def command_for(words: list[str], cwd: str | None = None) -> list[str]:
     if shutil.which(framework.programs[0]) is None:
         details = {"framework": framework.title, "install": framework.install}
         raise InputError(text("question.not_installed", path=path, **details))
-    return [framework.programs[0], *_subcommand(name, values), path, *rest]
+    return [framework.programs[0], *_subcommand(framework, values), path, *rest]
 
 
-def _subcommand(framework: str, values: dict[str, Any]) -> list[str]:
-    if framework == "trl":
-        return ["dpo" if values.keys() & {"beta", "max_prompt_length"} else "sft", "--config"]
-    if framework == "ms-swift":
-        return ["rlhf" if "rlhf_type" in values else "sft"]
-    return ["train"]
+def _subcommand(framework: FrameworkSpec, values: Keys) -> list[str]:
+    """Return the words between the framework's program and the path of this config."""
+    called_for = [name for name, keys in framework.subcommands.items() if values.keys() & keys]
+    words = (called_for or list(framework.subcommands))[:1]
+    return [*words, framework.config_flag] if framework.config_flag else words

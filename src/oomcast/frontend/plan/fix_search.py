@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from oomcast.common.capture.advice import Fix, Searched
+from oomcast.common.catalog.settings import Changes
 from oomcast.common.messages.text import Text, text
 from oomcast.frontend.plan.estimate import View, total, views
-from oomcast.frontend.plan.job import Changes, Job
+from oomcast.frontend.plan.job import Job
 from oomcast.frontend.plan.paste import mended_command, paste
 from oomcast.frontend.plan.remedies import Remedy, remedies
 from oomcast.frontend.plan.settings import without_effect
@@ -158,7 +159,7 @@ def search(job: Job, result: Result, attempt: Attempt, wanted: int) -> Iterator[
 
 def _forecast(job: Job, title: Text, attempt: Attempt, screen: bool) -> Result:
     if screen:
-        trial = attempt(job.asking(screen=True), text("plan.screening", change=title))
+        trial = attempt(job.with_request(screen=True), text("plan.screening", change=title))
         if not trial.fits:
             return trial
     return attempt(job, text("plan.trying", change=title))

@@ -1,4 +1,4 @@
-"""A job that can be forecast again and again, with changes."""
+"""A job that can be forecast many times, each time with different changes."""
 
 from __future__ import annotations
 
@@ -15,22 +15,23 @@ import yaml
 
 from oomcast.common.capture.file import Capture
 from oomcast.common.capture.request import Request
-from oomcast.common.catalog.frameworks import FRAMEWORKS, SETTINGS, as_flags, own_keys
+from oomcast.common.catalog.frameworks import FRAMEWORKS, Style
+from oomcast.common.catalog.settings import Changes, Keys
+from oomcast.frontend.fixes.writing import as_flags, translate
 from oomcast.frontend.launch import launch
 from oomcast.frontend.plan.configs import Config, find_config, framework_of_program
 from oomcast.frontend.plan.verdict import Result, judge
 
-Changes = dict[str, Any]
 Progress = Callable[[Capture], None]
 ALLOCATOR_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
-# These change how the job is started, and not what it does.
-OF_THE_LAUNCH = ("allocator", "gpus", "guard", "ddp")
 _RANKS = re.compile(r"(--(?:nproc[-_]per[-_]node|num[-_]processes|num[-_]gpus))(?:=(.*))?")
 _PYTHON = re.compile(r"python[\d.]*")
 
 
 @dataclass(frozen=True)
 class Job:
+    """The user's command, what the agent is asked to do with it, and the changes to try."""
+
     command: list[str]
     request: Request
     changes: Changes = field(default_factory=dict)
@@ -41,7 +42,7 @@ class Job:
     def changed(self, changes: Changes) -> Job:
         return dataclasses.replace(self, changes={**self.changes, **changes})
 
-    def asking(self, **fields: Any) -> Job:
+    def with_request(self, **fields: Any) -> Job:
         return dataclasses.replace(self, request=dataclasses.replace(self.request, **fields))
 
     @property
@@ -50,32 +51,27 @@ class Job:
 
     @property
     def framework(self) -> str | None:
-        """Whose keys the command takes, where that shows before it has run."""
+        """The framework whose keys the command takes, if that shows before it has run."""
         if self.recipe is not None:
             return "recipe"
         config = self.config
         return config.framework if config else framework_of_program(self.command)
 
-    def split(self, changes: Changes) -> tuple[Changes, Changes]:
-        """The framework's own keys, and what is left for the agent to change from inside.
+    @property
+    def flag_style(self) -> Style:
+        """How the command takes a setting on its command line."""
+        return "switches" if FRAMEWORKS[self.framework or "plain"].style == "switches" else "flags"
+
+    def split(self, changes: Changes) -> tuple[Keys, Changes]:
+        """Return the changes in the framework's own keys, and those that the agent has to make.
 
         A framework is given its own keys, so that what is forecast is what will be pasted.
         """
-        framework, config = self.framework, self.config
-        own: Changes = {}
-        inside: Changes = {}
-        for name, value in changes.items():
-            if name in OF_THE_LAUNCH:
-                continue
-            keys = own_keys(framework or "", name, value) if name in SETTINGS else {name: value}
-            if framework is None or keys is None:
-                inside[name] = value
-            else:
-                own |= config.respelled(keys) if config else keys
-        return own, inside
+        config = self.config
+        return translate(changes, self.framework, config.values if config else ())
 
     def relaunched(self, changes: Changes) -> list[str]:
-        """The command with another launcher or number of ranks."""
+        """Return the command with the launcher and the number of ranks that the changes ask for."""
         command = list(self.command)
         if changes.get("ddp") and is_plain_python(command):
             rest = command[1 + (command[1:2] == ["-u"]) :]
@@ -84,7 +80,7 @@ class Job:
         return _with_ranks(command, changes["gpus"]) if "gpus" in changes else command
 
     def variables(self, changes: Changes) -> dict[str, str]:
-        """What these changes add to the environment."""
+        """Return the environment variables that these changes set."""
         found = {ALLOCATOR_VARIABLE: changes["allocator"]} if "allocator" in changes else {}
         if "gpus" in changes and self.relaunched(changes) == self.command:
             found["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(changes["gpus"])))
@@ -95,6 +91,7 @@ class Job:
     def forecast(
         self, on_progress: Progress | None, keep: Path | None = None, show_output: bool = False
     ) -> Result:
+        """Run the changed job on the virtual GPU, and judge it. The capture is saved to `keep`."""
         own, inside = self.split(self.changes)
         request = dataclasses.replace(
             self.request,
@@ -116,12 +113,13 @@ class Job:
             )
         return judge(capture)
 
-    def _with_keys(self, command: list[str], keys: Changes, folder: Path) -> list[str]:
+    def _with_keys(self, command: list[str], keys: Keys, folder: Path) -> list[str]:
+        """Return the command with these keys: as flags, or in a copy of its config in `folder`."""
         if not keys:
             return command
         config = self.config
         if config is None:
-            return [*command, *as_flags(keys, FRAMEWORKS[self.framework or "plain"].style)]
+            return [*command, *as_flags(keys, self.flag_style)]
         copy = folder / Path(config.path).name
         copy.write_text(yaml.safe_dump(config.values | keys, sort_keys=False), encoding="utf-8")
         return config.replaced_in(command, str(copy), keys)
@@ -138,5 +136,6 @@ def _with_ranks(command: list[str], count: int) -> list[str]:
 
 
 def is_plain_python(command: list[str]) -> bool:
+    """Say whether the command starts Python directly, with no distributed launcher."""
     launched = any(word.startswith(("torch.distributed", "accelerate.")) for word in command)
     return bool(_PYTHON.fullmatch(Path(command[0]).name)) and not launched

@@ -103,7 +103,7 @@ def smallest_gpu(job: Job, result: Result, attempt: Attempt) -> Iterator[MaxFit]
     for gpu_spec in gpus_that_would_do(result):
         if gpu_spec.capacity < 1.05 * failed:  # much the same GPU
             continue
-        moved = job.asking(gpu_spec=gpu_spec, memory_limit=None)
+        moved = job.with_request(gpu_spec=gpu_spec, memory_limit=None)
         trial = (
             result if moved == job else attempt(moved, text("plan.trying", change=gpu_spec.name))
         )

@@ -1,55 +1,35 @@
-"""The job that `plan --model` forecasts: the options for our own recipe, checked."""
+"""Checks the options of `plan --model`, and builds the command that runs the recipe."""
 
 from __future__ import annotations
 
-import dataclasses
 import importlib.util
 import os
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
-from typing import Any
 
-from oomcast.common.catalog.frameworks import as_flags
 from oomcast.common.catalog.gpus import GpuSpec
 from oomcast.common.catalog.models import find_model, nearest_models
+from oomcast.common.catalog.recipe import RECIPE_OPTIONS, RecipeOptions
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import text
-from oomcast.frontend.plan.settings import ALIASES, checked
+from oomcast.frontend.fixes.writing import as_flags
+from oomcast.frontend.plan.settings import checked
 
-PARALLELISM = ("ddp", "fsdp", "zero1", "zero2", "zero3")
 _LIBRARIES = ("torch", "transformers", "accelerate", "peft")
 
 
-@dataclass
-class Recipe:
-    """None leaves an option to the recipe."""
-
-    model: str
-    batch: int | None = None
-    accumulation: int | None = None
-    length: int | None = None
-    lora: int | None = None
-    quantize: str | None = None
-    precision: str | None = None
-    dtype: str | None = None
-    optimizer: str | None = None
-    attention: str | None = None
-    checkpointing: bool | None = None
-    liger: bool | None = None
-    parallel: str | None = None
-    offload: str | None = None
-    padded: bool | None = None
+class Recipe(RecipeOptions):
+    """The built-in job, with the options that the user gave."""
 
     def words(self) -> list[str]:
-        """As `oomcast plan` and the recipe both take them."""
-        given = {
-            name: value for name, value in dataclasses.asdict(self).items() if value is not None
-        }
-        return as_flags({name: _checked(name, value) for name, value in given.items()}, "switches")
+        """Return the options, checked, as the flags that `oomcast plan` and the recipe take."""
+        given = {name: getattr(self, name) for name in RECIPE_OPTIONS}
+        values = {name: _checked(name, value) for name, value in given.items() if value is not None}
+        return as_flags({"model": self.model, **values}, "switches")
 
     def command(self, gpu_spec: GpuSpec, gpus: int) -> list[str]:
+        """Return the command that runs the recipe on this many GPUs of this kind."""
         _check_model(self.model)
         if self.quantize and not self.lora:
             raise InputError(text("question.quantize_alone"))
@@ -69,15 +49,18 @@ class Recipe:
         ]
 
 
-def _checked(name: str, value: Any) -> Any:
-    if name == "parallel" and value not in PARALLELISM:
-        known = list(PARALLELISM)
-        raise InputError(text("question.set_choice", key=name, value=value, known=known))
-    if name == "precision" and value in ("fp32", "float32"):
+def _checked(name: str, value: object) -> object:
+    spec = RECIPE_OPTIONS[name]
+    if name == "precision" and value == "float32":
         return "fp32"
-    if name == "quantize":
-        return checked("quantization", int(value) if value in ("4", "8") else value)
-    return value if name == "model" else checked(ALIASES.get(name, name), value)
+    if value in spec.choices:
+        return value
+    if spec.setting is not None:
+        return checked(spec.setting, value)
+    if spec.choices:
+        known = list(spec.choices)
+        raise InputError(text("question.set_choice", key=name, value=value, known=known))
+    return value
 
 
 def _check_model(name: str) -> None:
@@ -91,7 +74,7 @@ def _check_model(name: str) -> None:
 
 
 def _python() -> str:
-    """Ours if it has the libraries, else the one on PATH if that has."""
+    """Return a Python that has the recipe's libraries: our own, or else the one on PATH."""
     if all(importlib.util.find_spec(name) for name in _LIBRARIES):
         return sys.executable
     probe = f"import importlib.util as u; raise SystemExit(not all(map(u.find_spec, {_LIBRARIES})))"

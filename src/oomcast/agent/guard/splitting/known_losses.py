@@ -18,10 +18,26 @@ from torch.overrides import TorchFunctionMode
 from oomcast.agent.guard import nested, torch_private
 from oomcast.agent.guard.splitting.rows import IGNORED, SIDES, BatchRows
 from oomcast.agent.guard.state import batch_statistics, no_graph
+from oomcast.common.catalog.frameworks import TRUSTED_MODULES
 
 SUM = "sum"  # the loss is already divided by a count over the whole step
-_STOCK = ("torch.", "transformers.", "peft.", "bitsandbytes.", "liger_kernel.", "deepspeed.")
-_TRUSTED = ("transformers.", "peft.", "accelerate.", "deepspeed.", "oomcast.agent.guard.")
+_STOCK = (
+    "torch.",
+    "transformers.",
+    "peft.",
+    "bitsandbytes.",
+    "liger_kernel.",
+    "deepspeed.",
+    *TRUSTED_MODULES,
+)
+_TRUSTED = (
+    "transformers.",
+    "peft.",
+    "accelerate.",
+    "deepspeed.",
+    "oomcast.agent.guard.",
+    *TRUSTED_MODULES,
+)
 _BETWEEN = ("torch.", "oomcast.agent.virtual_gpu.", __name__)
 _SCALING = frozenset(
     {"mul", "mul_", "div", "div_", "true_divide", "to", "float", "clone", "detach", "mean"}

@@ -1,4 +1,4 @@
-"""The job's command, as it was typed or as a launcher listed it."""
+"""Finds the job's command in a log, as it was typed or as a launcher listed it."""
 
 from __future__ import annotations
 
@@ -7,15 +7,21 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from oomcast.common.catalog.frameworks import PACKAGED_FRAMEWORKS
 from oomcast.frontend.explain.parse.lines import Line
 
-LONGEST = 200  # lines of one command
+MAX_LINES = 200  # of one command
 MAX_TRIED = 10
-_HINTS = ("python", "run ", "deepspeed ", "launch", " train", "swift ", "trl ")
+_PROGRAMS = {each.programs[0]: each.subcommands for each in PACKAGED_FRAMEWORKS if each.programs}
+# A line with none of these holds no command, which spares it the slower patterns.
+_HINTS = ("python", "run ", "deepspeed ", "launch", *(f"{program} " for program in _PROGRAMS))
+_FRAMEWORK_COMMANDS = "|".join(
+    f"{re.escape(program)} +(?:{'|'.join(names)})" for program, names in _PROGRAMS.items()
+)
 _TYPED = re.compile(
     r"(?<![\w/.-])((?:[A-Z_]{3,40}=\S{1,200} +){0,12})"
-    r"(torchrun +\S|deepspeed +(?:--|\S+\.py)|accelerate launch|llamafactory-cli +train"
-    r"|swift +(?:sft|rlhf|pt)|axolotl +train|trl +(?:sft|dpo)|python[\d.]* +(?:-[um] |\S+\.py))"
+    r"(torchrun +\S|deepspeed +(?:--|\S+\.py)|accelerate launch"
+    rf"|{_FRAMEWORK_COMMANDS}|python[\d.]* +(?:-[um] |\S+\.py))"
 )
 _LISTED = re.compile(r"\['[^']{0,300}python[\d.]*', ((?:'[^']*'(?:, )?)+)\]")
 _KEPT_VARIABLES = ("VISIBLE_DEVICES", "ALLOC_CONF", "NPROC_PER_NODE", "FORCE_TORCHRUN")
@@ -23,19 +29,21 @@ _KEPT_VARIABLES = ("VISIBLE_DEVICES", "ALLOC_CONF", "NPROC_PER_NODE", "FORCE_TOR
 
 @dataclass
 class Command:
+    """A command that starts a training job, and the line of the log where it begins."""
+
     words: list[str]
     line: Line
     variables: list[str] = field(default_factory=list)  # NAME=value, of those that bear on memory
 
     @property
     def launched(self) -> bool:
-        """It starts one process for each GPU."""
+        """Whether it uses a launcher, which starts one process for each GPU."""
         named = self.words[0] in ("torchrun", "deepspeed", "accelerate")
         return named or any("torch.distributed" in word for word in self.words[:4])
 
 
 def find_command(lines: Sequence[Line], failure: Line) -> Command | None:
-    """The last before the failure, or else the first after it."""
+    """Return the last command before the failure, or else the first one after it."""
     starts = [
         at
         for at, line in enumerate(lines)
@@ -44,13 +52,13 @@ def find_command(lines: Sequence[Line], failure: Line) -> Command | None:
     ]
     before = [at for at in starts if lines[at].index <= failure.index]
     for at in [*reversed(before), *starts[len(before) :]][:MAX_TRIED]:
-        if found := _listed(lines[at]) or _typed(lines[at : at + LONGEST]):
+        if found := _listed(lines[at]) or _typed(lines[at : at + MAX_LINES]):
             return found
     return None
 
 
 def _listed(line: Line) -> Command | None:
-    """DeepSpeed prints one rank's arguments as a Python list."""
+    """Read a command from a Python list, which is how DeepSpeed prints one rank's arguments."""
     if not (match := _LISTED.search(line.text)):
         return None
     words = [word for word in re.findall("'([^']*)'", match[1]) if word != "-u"]
@@ -60,6 +68,7 @@ def _listed(line: Line) -> Command | None:
 
 
 def _typed(lines: Sequence[Line]) -> Command | None:
+    """Read a shell command that starts on the first of these lines, and may go on over more."""
     if not (match := _TYPED.search(lines[0].text)):
         return None
     whole = lines[0].text[match.start(2) :]

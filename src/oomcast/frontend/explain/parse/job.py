@@ -1,4 +1,4 @@
-"""What a log says of the job: its settings, versions, framework and GPUs."""
+"""Gathers what a log says about the job: its settings, versions, framework and GPUs."""
 
 from __future__ import annotations
 
@@ -6,28 +6,25 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from oomcast.common.catalog.frameworks import FRAMEWORKS
+from oomcast.common.catalog.frameworks import FRAMEWORKS, PACKAGED_FRAMEWORKS
 from oomcast.frontend.explain.parse.command import Command, find_command
 from oomcast.frontend.explain.parse.frames import Frame
 from oomcast.frontend.explain.parse.lines import Line
 from oomcast.frontend.explain.parse.settings import KEYS, Setting
 
-_PACKAGES = (
-    ("llama-factory", ("llamafactory", "llmtuner", "llama-factory")),
-    ("ms-swift", ("/swift/",)),
-    ("axolotl", ("axolotl",)),
-    ("trl", ("/trl/",)),
-)
 _VERSION = re.compile(
     r"(?<![\w.-])(?:py)?(torch|transformers)`?(?: version[^:\n]{0,10})?"
     r"[ :=]{1,60}(\d{1,3}(?:\.\d{1,3}){1,2})"
 )
 _SIBLING = re.compile(r"(?:Killing subprocess|Sending process|\(pid:) (\d+)")
 _OFF = ("false", "0", "none", "null", "no", "off")
+_COMMON_WORDS = {"model", "stage"}  # in a log, these keys point to no framework
 
 
 @dataclass
 class Job:
+    """A job as its log shows it. Its methods take the names in `KEYS`, such as "batch_size"."""
+
     settings: dict[str, Setting] = field(default_factory=dict)  # by key
     versions: dict[str, tuple[int, ...]] = field(default_factory=dict)
     command: Command | None = None
@@ -35,19 +32,23 @@ class Job:
     ranks: int = 0  # processes, where a launcher shows them
 
     def get(self, name: str) -> Setting | None:
+        """Return the most exact of the keys that the log has for this name."""
         return next(self.all(name), None)
 
     def all(self, name: str) -> Iterator[Setting]:
         return (self.settings[key] for key in KEYS[name] if key in self.settings)
 
     def word(self, name: str) -> str:
+        """Return the value in lower case, or an empty string if the log has none."""
         setting = self.get(name)
         return setting.value.lower() if setting else ""
 
     def on(self, name: str) -> bool:
+        """Say whether any key for this name has a value other than false, none or 0."""
         return any(setting.value.lower() not in _OFF for setting in self.all(name))
 
     def number(self, name: str) -> int | None:
+        """Return the first value for this name that is a positive whole number."""
         values = (setting.value.replace(",", "") for setting in self.all(name))
         return next((int(v) for v in values if v.isdecimal() and len(v) < 15 and int(v)), None)
 
@@ -58,29 +59,30 @@ class Job:
 
     @property
     def visible(self) -> int:
+        """The number of GPUs in CUDA_VISIBLE_DEVICES or its like, or 0 if the log has none."""
         return len(self.word("visible").split(",")) if self.get("visible") else 0
 
     @property
     def adapters(self) -> bool:
         if self.get("method"):
             return self.on("method") and self.word("method") != "full"
-        return self.on("lora")
+        return self.on("adapters")
 
     @property
     def batch(self) -> int | None:
-        default = 1 if self.framework == "ms-swift" and self.command else None
+        default = FRAMEWORKS[self.framework].default_batch_size if self.command else None
         return self.number("batch_size") or default
 
     @property
-    def chooses_defaults(self) -> bool:
-        """These frameworks turn on 16 bits and checkpointing unless told not to."""
-        return self.framework in ("llama-factory", "ms-swift")
+    def frugal_defaults(self) -> bool:
+        """Whether the framework turns on 16 bits and checkpointing unless it is told not to."""
+        return FRAMEWORKS[self.framework].frugal_defaults
 
     @property
     def checkpointing(self) -> bool:
         if self.get("checkpointing"):
             return self.on("checkpointing")
-        return self.chooses_defaults and not self.on("no_checkpointing")
+        return self.frugal_defaults and not self.on("no_checkpointing")
 
     @property
     def offloads(self) -> bool:
@@ -92,32 +94,36 @@ class Job:
 
     @property
     def eager(self) -> bool:
-        """transformers chooses SDPA only from torch 2.1.1."""
+        """Whether attention is eager. transformers chooses SDPA only from torch 2.1.1."""
         old = "transformers" in self.versions and self.versions.get("torch", (9,)) < (2, 1, 1)
         return self.word("attention") in ("eager", "disabled") or (old and not self.flash)
 
     @property
     def one_process(self) -> bool:
-        """Several GPUs are visible to a job that was started with no launcher."""
+        """Whether several GPUs are visible to a job that was started with no launcher."""
         plain = self.command is not None and not self.command.launched
         return self.visible > 1 and self.ranks < 2 and plain
 
     @property
     def zero_stage(self) -> int | None:
         named = re.search(r"(?:zero|stage|z)[_-]?([123])", self.word("deepspeed"))
-        stage = self.number("zero_stage") or self.number("objective")  # DeepSpeed's own "stage"
+        stage = self.number("zero") or self.number("objective")  # DeepSpeed's own "stage"
         return int(named[1]) if named else stage
 
     @property
     def spelled_out(self) -> bool:
-        """The whole of the settings seems to be there, so that a key's absence means something."""
+        """Whether the log seems to list all the settings, so that a missing one is off."""
         return bool(self.get("batch_size")) and len(list(self.all("usual"))) >= 2
 
 
 def job_of(
     lines: Sequence[Line], settings: Sequence[Setting], at: Line, frames: Sequence[Frame]
 ) -> Job:
-    """Of one poster's settings, the last before the failure counts, or else the first after it."""
+    """Describe the job that failed at the line `at`.
+
+    In a discussion, only the settings of the person who posted the failure count. Of those, the
+    last before the failure is taken, or else the first after it.
+    """
     job = Job(command=find_command(lines, at))
     for setting in settings:
         ours = setting.line.speaker in ("", at.speaker)
@@ -133,16 +139,21 @@ def job_of(
 
 
 def framework_of(job: Job, frames: Sequence[Frame]) -> str:
+    """Recognise the framework by the command or the traceback, or else by the keys in use."""
     paths = " ".join(frame.path for frame in frames).lower()
     program = job.command.words[0] if job.command else ""
-    for name, packages in _PACKAGES:
-        if program in FRAMEWORKS[name].programs or any(part in paths for part in packages):
-            return name
-    for name, framework in FRAMEWORKS.items():
-        if len(framework.marks & job.settings.keys() - {"model", "stage"}) >= 2:
-            return name
-    if "finetuning_type" in job.settings:
-        return "llama-factory"
+    for framework in PACKAGED_FRAMEWORKS:
+        if program in framework.programs or any(
+            part in paths for part in framework.traceback_paths
+        ):
+            return framework.name
+    keys = job.settings.keys() - _COMMON_WORDS
+    for framework in PACKAGED_FRAMEWORKS:
+        if len(keys.intersection(framework.typical_keys)) >= 2:
+            return framework.name
+    for framework in PACKAGED_FRAMEWORKS:
+        if keys.intersection(framework.unique_keys):
+            return framework.name
     trainer = "per_device_train_batch_size" in job.settings or "transformers/trainer" in paths
     return (
         "trainer"
@@ -152,7 +163,7 @@ def framework_of(job: Job, frames: Sequence[Frame]) -> str:
 
 
 def _count_ranks(lines: Sequence[Line], at: Line) -> int:
-    """From `[rankN]` prefixes, and from the processes that the launcher ends after the failure."""
+    """Count the ranks by `[rankN]` prefixes, and by the processes that the launcher ended."""
     ranks = {line.rank for line in lines if line.rank is not None}
     highest = max(ranks, default=-1) + 1
     if len(ranks) < highest:  # only some have spoken, and most jobs have a power of two

@@ -1,4 +1,4 @@
-"""Settings in any spelling: flags, YAML, JSON, keyword arguments and environment variables."""
+"""Reads a job's settings from a log, as flags, YAML, JSON, keyword arguments or variables."""
 
 from __future__ import annotations
 
@@ -6,38 +6,26 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from oomcast.common.catalog.frameworks import FRAMEWORKS
+from oomcast.common.catalog.frameworks import PACKAGED_FRAMEWORKS
+from oomcast.common.catalog.settings import SETTINGS, SettingSpec
 from oomcast.frontend.explain.parse.lines import Line
 
-# Each setting's keys in the frameworks and in common scripts, the most exact first.
-_SPELLINGS = {
-    "batch_size": """per_device_train_batch_size micro_batch_size train_micro_batch_size_per_gpu
-        micro_train_batch_size per_gpu_train_batch_size batch_size_training batch_size""",
-    "eval_batch_size": "per_device_eval_batch_size eval_batch_size",
-    "accumulation": "gradient_accumulation_steps",
-    "max_length": """cutoff_len sequence_len model_max_length max_seq_length max_seq_len max_length
-        max_len block_size seq_length""",
+# What else a log may say of a job, besides the settings of the catalog: for each thing, its keys in
+# the frameworks and in common scripts, the most exact first.
+_OTHER_KEYS = {
     "input_length": "max_input_length max_source_length",
     "output_length": "max_output_length max_target_length",
     "model": """model_name_or_path model_id_or_path base_model pretrained_model_name_or_path
         _name_or_path model_name model_path model_id pretrain model model_type""",
     "method": "finetuning_type tuner_type train_type sft_type peft_type adapter",
-    "rank": "lora_rank lora_r",
-    "lora": "lora_rank lora_r lora_enable use_lora use_peft lora_alpha pre_seq_len",
+    "adapters": "lora_rank lora_r lora_enable use_lora use_peft lora_alpha pre_seq_len",
     "bits": "quantization_bit quant_bits bits",
     "4bit": "load_in_4bit q_lora",
     "8bit": "load_in_8bit",
     "bf16": "bf16 pure_bf16",
     "fp16": "fp16",
-    "dtype": "torch_dtype dtype mixed_precision precision",
-    "checkpointing": "gradient_checkpointing use_gradient_checkpointing",
     "no_checkpointing": "disable_gradient_checkpointing",
-    "fused_loss": "use_liger_kernel enable_liger_kernel use_liger",
-    "attention": "attn_implementation attn_impl flash_attn",
-    "optimizer": "optim optimizer",
     "deepspeed": "deepspeed",
-    "zero_stage": "zero_stage",
-    "offload": "offload_optimizer offload_optimizer_device offload adam_offload",
     "fsdp": "fsdp fsdp_config enable_fsdp",
     "device_map": "device_map",
     "objective": "rlhf_type stage rl",
@@ -45,8 +33,6 @@ _SPELLINGS = {
     "save_steps": "save_steps",
     "processes": "nproc_per_node num_gpus num_processes world_size",
     "visible": "cuda_visible_devices hip_visible_devices ascend_rt_visible_devices",
-    "allocator": """pytorch_cuda_alloc_conf pytorch_hip_alloc_conf pytorch_alloc_conf
-        pytorch_npu_alloc_conf""",
     "parameters": "all_params",
     "trainable": "trainable_params",
     "vocabulary": "vocab_size padded_vocab_size",
@@ -55,8 +41,24 @@ _SPELLINGS = {
     "intermediate": "intermediate_size ffn_hidden_size",
     "usual": "learning_rate output_dir num_train_epochs logging_steps",
 }
-KEYS = {name: keys.split() for name, keys in _SPELLINGS.items()}
-_WANTED = set[str]().union(*KEYS.values(), *(framework.marks for framework in FRAMEWORKS.values()))
+
+
+def _log_keys(setting: SettingSpec) -> list[str]:
+    """Return the keys that a setting may have in a log, the most exact first."""
+    own = [key for key in setting.value_keys(recipe=False) if key not in setting.log_keys]
+    return list(dict.fromkeys([*own, *setting.log_keys]))
+
+
+KEYS = {name: _log_keys(setting) for name, setting in SETTINGS.items()}
+KEYS |= {name: keys.split() for name, keys in _OTHER_KEYS.items()}
+KEYS["model"] += [
+    key for each in PACKAGED_FRAMEWORKS for key in each.model_keys if key not in KEYS["model"]
+]
+_WANTED = set[str]().union(
+    *KEYS.values(),
+    *((*framework.typical_keys, *framework.unique_keys) for framework in PACKAGED_FRAMEWORKS),
+)
+# The values of these keys are paths or names, which may contain a dot.
 _PATHS = {*KEYS["model"], *KEYS["fsdp"], "deepspeed", "output_dir"}
 # What Trainer and PEFT print in place of a key.
 _PHRASES = {
@@ -78,13 +80,16 @@ _ATTRIBUTE = re.compile(r"(?!torch\.)[A-Za-z_]\w*\.[a-z_]")
 
 @dataclass
 class Setting:
+    """One key and its value, as a line of the log gives them."""
+
     key: str
     value: str
     line: Line
-    flag: bool
+    flag: bool  # it was written as `--key`
 
 
 def read_settings(lines: Sequence[Line]) -> list[Setting]:
+    """Return every setting in these lines that `explain` has a use for, in order."""
     found = []
     for line in lines:
         words = line.text.partition("If reserved")[0]  # the rest is PyTorch's hint, not a setting
@@ -103,7 +108,7 @@ def read_settings(lines: Sequence[Line]) -> list[Setting]:
 
 
 def _is_code(key: str, value: str) -> bool:
-    """`dtype=param.dtype` in a traceback, or `$MODEL` in a script, says nothing."""
+    """Say whether a value is only code, as `dtype=param.dtype` or `$MODEL` is."""
     if value == key or value.startswith(("self.", "args.", "training_args.", "$", "...")):
         return True
     return key not in _PATHS and _ATTRIBUTE.match(value) is not None

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from oomcast.common.catalog.settings import Changes
 from oomcast.common.messages.text import Text
 from oomcast.frontend.plan.estimate import View
-from oomcast.frontend.plan.job import Changes
 from oomcast.frontend.plan.verdict import Result
 
 SAME, NUMERICS, WEIGHTING, METHOD, DATA = 0, 1, 2, 3, 4  # how far the training is changed

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from oomcast.common.catalog.settings import Changes
 from oomcast.common.messages.text import text
 from oomcast.frontend.plan.estimate import View, scaled
-from oomcast.frontend.plan.job import Changes, Job
+from oomcast.frontend.plan.job import Job
 from oomcast.frontend.plan.remedies.remedy import METHOD, NUMERICS, Remedies, Remedy, has_trainer
 from oomcast.frontend.plan.verdict import Result
 

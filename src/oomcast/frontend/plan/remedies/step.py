@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from oomcast.common.capture.memory import Leak, Step
+from oomcast.common.catalog.settings import Changes
 from oomcast.common.messages.text import text
 from oomcast.frontend.plan.estimate import TRANSIENT, View, scaled, views, with_length, with_rows
-from oomcast.frontend.plan.job import Changes, Job
+from oomcast.frontend.plan.job import Job
 from oomcast.frontend.plan.remedies.remedy import (
     DATA,
     SAME,
