@@ -20,7 +20,7 @@ def test_a_wrapper_gets_the_original():
 
 def test_a_hook_waits_for_a_module_that_is_half_imported(tmp_path, monkeypatch):
     (tmp_path / "half_imported.py").write_text(
-        "from oomcast import patching\n"
+        "from oomcast.agent import patching\n"
         "seen = []\n"
         "patching.when_imported(__name__)(lambda module: seen.append(module.last))\n"
         "last = 'defined'\n"

@@ -11,7 +11,7 @@ import oomcast
 TRIAL = """
 import random
 from oomcast.common.allocator import Allocator, Settings
-from oomcast.agent.forecast import player
+from oomcast.agent.forecast.replay import executor
 for options in ("", "expandable_segments:True", "max_split_size_mb:64,roundup_power2_divisions:4"):
     allocator, draw, held = Allocator(Settings.parse(options), 2**40), random.Random(0), []
     for turn in range(3000):

@@ -34,8 +34,8 @@ TEXT = {
 }
 
 
-def language_model(prefetcher=None, attention="sdpa"):
-    config = transformers.MistralConfig(**TEXT, sliding_window=prefetcher)
+def language_model(window=None, attention="sdpa"):
+    config = transformers.MistralConfig(**TEXT, sliding_window=window)
     config._attn_implementation = attention
     return MistralForCausalLM(config).to(torch.bfloat16)
 
@@ -222,8 +222,8 @@ def own_loss(folder, lengths, style):
             optimizer.step()
 
 
-def generate(folder, prefetcher=None, **options):
-    model, prompt = language_model(prefetcher).cuda(), torch.full((8, 20), 7).cuda()
+def generate(folder, window=None, **options):
+    model, prompt = language_model(window).cuda(), torch.full((8, 20), 7).cuda()
     model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
 
 
