@@ -1,17 +1,21 @@
-"""Sets up the caching allocator, at the moment when CUDA starts."""
+"""Configures PyTorch's caching allocator: expandable segments, and the `--memory-limit`.
+
+Both wait until CUDA starts. By then the script has had its chance to choose allocator settings
+and visible GPUs of its own.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
 from oomcast.agent import patching
 from oomcast.agent.guard import torch_private
-from oomcast.agent.guard.session import GuardLog, GuardSession
+from oomcast.agent.guard.session import GuardLog, GuardSession, summarise
+from oomcast.common import debug
 from oomcast.common.capture.request import Request
 from oomcast.common.messages.text import text
 
@@ -19,29 +23,45 @@ _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "PYTORCH_HIP_ALLO
 
 
 def install(request: Request, session: GuardSession) -> None:
-    chosen: list[bool] = []
+    if not session.watch_only:
+        _expand_unless_configured(session)
+    # The virtual GPU applies the limit by itself.
+    if (limit := request.memory_limit) and request.gpu_spec is None:
+        torch_private.when_cuda_starts(lambda: _limit_every_gpu(limit))
 
-    def note_choice(original: Any, *args: Any, **kwargs: Any) -> Any:
-        chosen.append(True)
+
+def _expand_unless_configured(session: GuardSession) -> None:
+    """Turn on expandable segments when CUDA starts, unless the job has settings of its own."""
+    configured = False
+
+    def note_configured(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        nonlocal configured
+        configured = True
         return original(*args, **kwargs)
 
     def expand() -> None:
         # vLLM's own pools, and platforms other than CUDA on Linux, cannot use them.
         usable = sys.platform == "linux" and not torch.version.hip and "vllm" not in sys.modules
-        if usable and not chosen and not any(map(os.environ.get, _VARIABLES)):
-            with contextlib.suppress(RuntimeError):  # an error here would fail CUDA's start
-                torch_private.configure_allocator("expandable_segments:True")
-                GuardLog(session).once("expandable", text("guard.expandable"))
+        if usable and not configured and not any(map(os.environ.get, _VARIABLES)):
+            _use_expandable_segments(GuardLog(session))
 
-    def cap() -> None:
-        for device in range(torch.cuda.device_count()):
-            total = torch.cuda.get_device_properties(device).total_memory
-            fraction = min(1.0, (request.memory_limit or total) / total)
-            torch.cuda.set_per_process_memory_fraction(fraction, device)
+    for owner, name in torch_private.allocator_setters():
+        patching.wrap(owner, name)(note_configured)
+    torch_private.when_cuda_starts(expand)
 
-    if not session.watch_only:
-        for owner, name in torch_private.allocator_setters():
-            patching.wrap(owner, name)(note_choice)
-        torch_private.when_cuda_starts(expand)
-    if request.memory_limit and request.gpu_spec is None:
-        torch_private.when_cuda_starts(cap)
+
+def _use_expandable_segments(log: GuardLog) -> None:
+    try:
+        torch_private.configure_allocator("expandable_segments:True")
+    except Exception as error:  # Raised from here, it would stop CUDA from starting.
+        debug.caught("turning on expandable segments", error)
+        name = text("guard.name_expandable")
+        log.once("refused", text("guard.refused", means=name, error=summarise(error)))
+    else:
+        log.once("expandable", text("guard.expandable"))
+
+
+def _limit_every_gpu(limit: int) -> None:
+    for device in range(torch.cuda.device_count()):
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, limit / total), device)

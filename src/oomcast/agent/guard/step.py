@@ -1,10 +1,16 @@
-"""Runs one optimizer step's passes, and redoes them with stronger techniques if they fail."""
+"""Runs one optimizer step's micro-batches, and redoes the step if one of them fails.
+
+Start here to read the guard. For each micro-batch, `planning` chooses a strategy and `passes` runs
+it. After a failure the step's gradients are discarded, and all its micro-batches so far run again
+with the same random state and stronger techniques. If nothing is enough, `failed_attempt` stops
+the job.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
@@ -19,52 +25,68 @@ from oomcast.agent.guard.failed_attempt import (
 )
 from oomcast.agent.guard.micro_batch import BatchBackup, MicroBatch, StateSnapshot, on_update
 from oomcast.agent.guard.passes import PassRunner
-from oomcast.agent.guard.planning.choice import CACHED, SPLIT, WHOLE, Strategy, StrategyChooser
+from oomcast.agent.guard.planning.choice import Strategy, StrategyChooser
 from oomcast.agent.guard.planning.planner import Part
 from oomcast.agent.guard.splitting.rows import BatchRows
 from oomcast.agent.guard.splitting.validator import NeedsCleanStartError
 from oomcast.agent.guard.state import UnsuitableError, discard_gradients, is_out_of_memory
-from oomcast.common.messages.text import text
+from oomcast.common import debug
+from oomcast.common.messages.text import Text, text
+from oomcast.common.terms import Technique
 
-_FULL = 0.9  # of the limit: with this much taken before a step begins, no row is to blame
-_MAX_EMPTY_STEPS = 3  # in a row with every row skipped: then the rows are not what is wrong
+# If this share of the limit is taken before a step begins, no row is to blame for a failure.
+_MAX_RESIDENT = 0.9
+# After so many steps running with every row skipped, the rows are not what is wrong.
+_MAX_EMPTY_STEPS = 3
 
 
 @dataclasses.dataclass
 class _Entry:
+    """A micro-batch of the step under way, with what a redo needs. Sharded jobs have no redo."""
+
     micro_batch: MicroBatch
-    kept: BatchBackup | None
-    snapshot: StateSnapshot | None
-    skipped: set[int] = dataclasses.field(default_factory=set)
+    backup: BatchBackup | None = None
+    snapshot: StateSnapshot | None = None
+    skipped: set[int] = dataclasses.field(default_factory=set)  # rows left out by `skip_rows`
 
 
 class StepRunner:
+    """Runs the forward and backward passes of one model's steps, so that they fit in memory.
+
+    `save` is called before the job stops for lack of memory, and may return where it saved.
+    """
+
     def __init__(
         self, context: GuardContext, save: Callable[[], str | None] = lambda: None
     ) -> None:
-        self.context, self._save = context, save
-        self._chooser, self._passes = StrategyChooser(context), PassRunner(context)
+        self.context = context
+        self._save = save
+        self._chooser = StrategyChooser(context)
+        self._passes = PassRunner(context)
+        self._empty_steps = 0
+        self._last_error: tuple[type, str] | None = None  # the last one that was not about memory
+        # The step under way.
         self._entries: list[_Entry] = []
-        self._index = 0  # of the entry under way
-        self._choice: Strategy | None = None
-        self._updated = self._trained = False
-        self._empty_steps = self._last_resorts = 0
-        self._suspect: tuple[type, str] | None = None  # the last error blamed on a technique
-        self._allocated = 0  # at the step's start
-        context.log.write_totals()  # which shows that the job is guarded, even if it is killed
+        self._index = 0  # of the entry that is running
+        self._strategy: Strategy | None = None  # of that entry
+        self._updated = False  # The optimizer has begun to change the weights.
+        self._trained = False  # Some row was not skipped.
+        self._last_resorts = 0  # failures for which no stronger technique was left
+        self._allocated_at_start = 0
+        context.log.write_totals()  # This shows that the job is guarded, even if it is killed.
 
-    def micro_batch(self, micro_batch: MicroBatch, last: bool) -> Any:
-        """Its loss, or None if it was skipped. The gradients are complete after the `last`."""
-        context = self.context
+    def micro_batch(self, micro_batch: MicroBatch, last: bool) -> torch.Tensor | None:
+        """Run the step's next micro-batch, and return its loss, or None if it was skipped.
+
+        The step's gradients are complete after the `last` one.
+        """
         if not self._entries:
             self._begin()
-        redoes = context.ranks.redoes
-        kept, snapshot = (
-            (BatchBackup(micro_batch.batch), context.snapshot(micro_batch))
-            if redoes
-            else (None, None)
-        )
-        self._entries.append(_Entry(micro_batch, kept, snapshot))
+        entry = _Entry(micro_batch)
+        if self.context.ranks.redoes:
+            entry.backup = BatchBackup(micro_batch.batch)
+            entry.snapshot = self.context.snapshot(micro_batch)
+        self._entries.append(entry)
         try:
             with on_update(self._note_update):
                 loss = self._until_done(last)
@@ -76,12 +98,13 @@ class StepRunner:
         return loss
 
     def reset(self) -> None:
-        """The step under way has ended without its last micro-batch."""
+        """Forget a step that has ended without its last micro-batch."""
         self._entries = []
 
     def _begin(self) -> None:
         self._updated = self._trained = False
-        self._last_resorts, self._allocated = 0, self.context.gauge.allocated()
+        self._last_resorts = 0
+        self._allocated_at_start = self.context.gauge.allocated()
         self.context.gauge.refresh(self.context.log.step)
         self.context.ranks.begin_step()
 
@@ -92,139 +115,173 @@ class StepRunner:
         self.context.log.end_step()
 
     def _note_update(self) -> None:
+        """An optimizer steps inside a pass, so dividing a batch would multiply the updates."""
         self._updated = True
-        if self.context.ranks.redoes:  # DeepSpeed's update follows the last part, as it should
-            self._chooser.refused |= {SPLIT, CACHED}
+        if self.context.ranks.redoes:  # DeepSpeed's update follows the last part, as it should.
+            self._chooser.refused |= {"split", "cached"}
 
-    def _until_done(self, last: bool) -> Any:
-        again = False
+    def _until_done(self, last: bool) -> torch.Tensor | None:
+        """Make attempts until one succeeds on every rank, or the job has to stop."""
+        redo = False
         while True:
             failed = None
             try:
-                loss = self._attempt(last, again)
+                loss = self._attempt(last, redo)
             except Exception as error:
                 if (failed := self._failed_attempt(error)) is None:
                     raise
+                debug.caught(f"running step {self.context.log.step}", error)
             # Only out here has the exception let go of the failed pass's tensors.
             vote = self._recover(failed) if failed else self.context.ranks.succeeded(last)
             if vote == Vote.DONE:
                 return loss
-            if failed is None:
+            if failed is None:  # It was another rank that failed.
                 self._release()
             if vote != Vote.REDO:
                 self._stop(failed, orderly=vote == Vote.STOP)
-            again = True
+            redo = True
 
-    def _attempt(self, last: bool, again: bool) -> Any:
-        final = len(self._entries) - 1
-        self._trained &= not again
-        for self._index in range(0 if again else final, final + 1):
-            entry, self._choice, self._passes.part = self._entries[self._index], None, None
-            if again and entry.snapshot:
-                entry.snapshot.restore(logs=self._index == 0)
-            batch = entry.kept.batch() if again and entry.kept else entry.micro_batch.batch
+    def _attempt(self, last: bool, redo: bool) -> torch.Tensor | None:
+        """Run the newest micro-batch, and in a redo all the step's earlier ones before it."""
+        newest = len(self._entries) - 1
+        if redo:
+            self._trained = False
+        for index in range(0 if redo else newest, newest + 1):
+            entry = self._entries[index]
+            self._index = index
+            self._strategy = self._passes.part = None
+            if redo and entry.snapshot:
+                entry.snapshot.restore(logs=index == 0)
+            batch = entry.backup.batch() if redo and entry.backup else entry.micro_batch.batch
             rows = BatchRows(batch, self.context.config)
-            self._choice = self._chooser.choose(
-                entry.micro_batch, rows, self._index == 0, entry.skipped
+            self._strategy = self._chooser.choose(
+                entry.micro_batch, rows, clean=index == 0, skipped=entry.skipped
             )
             loss = self._passes.run(
-                entry.micro_batch, rows, self._choice, last and self._index == final
+                entry.micro_batch, rows, self._strategy, last and index == newest
             )
             self._trained |= loss is not None
         return loss
 
     def _failed_attempt(self, error: Exception) -> FailedAttempt | None:
-        """None for an error that is the job's own."""
+        """Describe an error that a redo may get round. None means that it is the job's own."""
         part = self._passes.part
         if isinstance(error, NeedsCleanStartError):
             return FailedAttempt.of(error)
         if is_out_of_memory(error):
-            return FailedAttempt.of(error, part, memory=True, report=self._examine(error))
+            return FailedAttempt.of(error, part, report=self._examine(error))
         if isinstance(error, UnsuitableError):
-            return FailedAttempt.of(error, part, technique=error.technique)
-        way = self._choice.way if self._choice else SPLIT  # it failed while we were choosing
-        in_use = [*([way] if way != WHOLE else []), *(part.level.names[::-1] if part else [])]
-        if "chunked" in in_use and through_lazy_logits(error):
-            in_use = ["chunked"]
-        # If it comes again without that means, it is the job's own.
-        seen, self._suspect = self._suspect, (type(error), str(error))
-        if in_use and self.context.ranks.redoes and not self._updated and seen != self._suspect:
-            return FailedAttempt.of(error, part, technique=in_use[0])
+            return FailedAttempt.of(error, part, error.technique)
+        # Any other error is blamed on a technique. If it comes again without that, it is the job's.
+        repeated = self._last_error == (type(error), str(error))
+        self._last_error = (type(error), str(error))
+        suspect = self._suspect(error, part)
+        if suspect and self.context.ranks.redoes and not self._updated and not repeated:
+            return FailedAttempt.of(error, part, suspect)
         return None
 
-    def _examine(self, error: Exception) -> Callable[[], None]:
-        """Taking stock is slow, and so is left out while a stronger techniques remains."""
-        context, part = self.context, self._passes.part
-        final = part is None or (part.smallest and part.level == context.techniques.ladder[-1])
-        redoes = (
-            context.ranks.redoes and not context.ranks.loss_uses_collectives and not self._updated
-        )
-        return context.session.examine(error) if final or not redoes else lambda: None
+    def _suspect(self, error: Exception, part: Part | None) -> Technique | None:
+        """The technique in use that most likely caused an error."""
+        if part and part.level.chunked and through_lazy_logits(error):
+            return "chunked"
+        if self._strategy is None:  # It failed while we were finding out whether to split.
+            return "split"
+        if self._strategy.way != "whole":
+            return self._strategy.way
+        return part.level.names[-1] if part and part.level.names else None
+
+    def _examine(self, error: Exception) -> Callable[[], None] | None:
+        """Have the observer note what is alive. That is slow, so only if the job may stop."""
+        ranks, part = self.context.ranks, self._passes.part
+        can_redo = ranks.redoes and not ranks.loss_uses_collectives and not self._updated
+        if can_redo and part is not None and self._can_lighten(part):
+            return None
+        return self.context.session.observer.examine_failure(error)
+
+    def _can_lighten(self, part: Part) -> bool:
+        """Whether a part can still be divided, or run with a stronger technique."""
+        return not part.smallest or part.level != self.context.techniques.ladder[-1]
 
     def _recover(self, failed: FailedAttempt) -> Vote:
+        """Prepare the next attempt after this rank's failure, and agree on it with the others."""
         context = self.context
-        intact = all(entry.kept and entry.kept.intact for entry in self._entries)
-        if self._updated or not intact:
-            why = "updated" if self._updated else "changed" if context.ranks.redoes else "sharded"
-            failed.reason = text(f"guard.why_{why}")
+        if reason := self._why_no_redo():
+            failed.reason = reason
             return Vote.ABORT
         self._release()
         hopeless = False
         if failed.technique:
             self._chooser.refused.add(failed.technique)
             context.techniques.refuse(failed.technique)
-            technique = text(f"guard.name_{failed.technique}")
-            context.log.event("refused", text("guard.refused", means=technique, error=failed.cause))
-        elif failed.memory:
-            hopeless = not self._strengthen(failed)
+            name = text(f"guard.name_{failed.technique}")
+            context.log.event("refused", text("guard.refused", means=name, error=failed.cause))
+        elif failed.out_of_memory:
+            hopeless = not self._lighten(failed)
         vote = context.ranks.failed(hopeless)
         if vote == Vote.ABORT and not hopeless:
             failed.reason = text("guard.why_collective")
-        if vote == Vote.REDO and failed.memory:
+        if vote == Vote.REDO and failed.out_of_memory:
             context.log.redo()
         return vote
 
-    def _strengthen(self, failed: FailedAttempt) -> bool:
-        """Makes the next attempt lighter. False when nothing is left to try."""
+    def _why_no_redo(self) -> Text | None:
+        if self._updated:
+            return text("guard.why_updated")
+        if all(entry.backup and entry.backup.intact for entry in self._entries):
+            return None
+        return text("guard.why_changed" if self.context.ranks.redoes else "guard.why_sharded")
+
+    def _lighten(self, failed: FailedAttempt) -> bool:
+        """Make the next attempt need less memory. Returns False when nothing is left to try."""
         context, part = self.context, failed.part
         context.gauge.refresh()
         if part is not None:
             context.memory.failed(part.level, part.shape)
-            if not part.smallest or part.level != context.techniques.ladder[-1]:
+            if self._can_lighten(part):
                 return True
         self._last_resorts += 1
-        if self._last_resorts == 1:  # once more, for the cache is now empty
+        if self._last_resorts == 1:  # Try once more, because the allocator's cache is now empty.
             return True
-        if (
-            resident := context.gauge.allocated() + context.missing_gradients()
-        ) > _FULL * context.gauge.limit:
+        resident = context.gauge.allocated() + context.missing_gradients()
+        if resident > _MAX_RESIDENT * context.gauge.limit:
             failed.reason = text("guard.why_full", resident=resident, limit=context.gauge.limit)
             return False
         if part is None or not context.session.skip_rows or self._empty_steps >= _MAX_EMPTY_STEPS:
             return False
-        split = self._choice is not None and self._choice.way == SPLIT
-        everything = range(BatchRows(self._entries[self._index].micro_batch.batch).count)
-        self._entries[self._index].skipped.update(part.rows if split else everything)
-        words, rows = self._blame(part)
-        context.log.event("skipped", text("guard.skipped", step=context.log.step, rows=words), rows)
+        self._skip(part)
         return True
 
+    def _skip(self, part: Part) -> None:
+        """Leave out a part's rows, or its whole micro-batch if that cannot be split."""
+        entry, log = self._entries[self._index], self.context.log
+        every_row = range(BatchRows(entry.micro_batch.batch).count)
+        entry.skipped.update(part.rows if self._is_split else every_row)
+        words, dataset_rows = self._blame(part)
+        log.event("skipped", text("guard.skipped", step=log.step, rows=words), dataset_rows)
+
+    @property
+    def _is_split(self) -> bool:
+        return self._strategy is not None and self._strategy.way == "split"
+
     def _release(self) -> None:
+        """Free what the attempt has left, including the step's gradients."""
         discard_gradients(self.context.model)
         torch.clear_autocast_cache()
-        self.context.gauge.release(self._allocated)
-        self.context.session.on_redo()
+        self.context.gauge.release(self._allocated_at_start)
+        self.context.session.observer.step_restarted()
 
     def _blame(self, part: Part | None) -> Blame:
-        entry = self._entries[self._index]
-        rows = BatchRows(entry.micro_batch.batch, self.context.config)
-        chosen = part.rows if part and self._choice and self._choice.way == SPLIT else None
-        place = self._index if entry.micro_batch.place is None else entry.micro_batch.place
-        return blame(rows, chosen, self.context.session.locate(place), self._index + 1)
+        micro_batch = self._entries[self._index].micro_batch
+        rows = BatchRows(micro_batch.batch, self.context.config)
+        chosen = part.rows if part and self._is_split else None
+        place = self._index if micro_batch.place is None else micro_batch.place
+        indices = self.context.session.observer.dataset_rows(place)
+        return blame(rows, chosen, indices, self._index + 1)
 
     def _stop(self, failed: FailedAttempt | None, orderly: bool) -> NoReturn:
-        context, saved = self.context, None
+        """End the job. If every rank knows, first save the state from before this step."""
+        saved = None
         if orderly and (snapshot := self._entries[0].snapshot):
             snapshot.restore()
             saved = self._save()
-        stop(context, failed, self._blame(failed.part if failed else None), saved, orderly)
+        stop(self.context, failed, self._blame(failed.part if failed else None), saved, orderly)

@@ -1,4 +1,4 @@
-"""Tells a leak from longer batches and from the allocator's cache, by each step's figures."""
+"""Tells why a run's memory grows: a leak, larger batches, or only the allocator's cache."""
 
 from __future__ import annotations
 
@@ -6,68 +6,82 @@ import collections
 import itertools
 import math
 import statistics
+from typing import Literal
 
 from oomcast.common.capture.memory import Step
 
-WINDOW = 8  # steps in which a leak must show
-SETTLING = 2  # steps that make the optimizer's state and the libraries' workspaces
-_MATERIAL = 0.02  # of the limit: what grows by less in the whole run does not matter
-_NOTICEABLE = 0.15  # of what was reserved once the job had settled
-_ASSUMED_STEPS = 10_000  # in a loop that does not say how long it is
-_REMEMBERED = 512
+WINDOW = 8  # the steps in which a leak must show
+WARMUP_STEPS = 2  # These make the optimizer's state and the libraries' workspaces.
+_MIN_LEAK = 0.02  # What grows by less than this share of the limit in the whole run is ignored.
+_MIN_GROWTH = 0.15  # Harmless growth is explained once it passes this share of what was reserved.
+_ASSUMED_STEPS = 10_000  # for a loop that does not say how long it is
+_MAX_STEPS_KEPT = 512
 
 
 class GrowthTrend:
+    """The memory figures of one GPU's recent steps, and what their trend means."""
+
     def __init__(self) -> None:
-        self.steps: collections.deque[Step] = collections.deque(maxlen=_REMEMBERED)
-        self._settled: Step | None = None
-        self._longest: Step | None = None  # the one with the highest peak
+        self.steps: collections.deque[Step] = collections.deque(maxlen=_MAX_STEPS_KEPT)
+        self._baseline: Step | None = None  # the last step of the warm-up
+        self._highest: Step | None = None  # the step with the highest peak since then
         self._count = 0
 
     def add(self, step: Step) -> None:
         self._count += 1
         self.steps.append(step)
-        if self._count == SETTLING:
-            self._settled = self._longest = step
-        elif self._longest and step.peak_allocated > self._longest.peak_allocated:
-            self._longest = step
+        if self._count == WARMUP_STEPS:
+            self._baseline = self._highest = step
+        elif self._highest and step.peak_allocated > self._highest.peak_allocated:
+            self._highest = step
 
     def _recent(self, count: int) -> list[Step]:
-        count = min(count, self._count - SETTLING + 1)
+        """The last `count` steps, or fewer, since none is from before the baseline."""
+        count = min(count, self._count - WARMUP_STEPS + 1)
         return list(itertools.islice(reversed(self.steps), max(count, 0)))[::-1]
 
     def leak(self, limit: int, total_steps: int | None, window: int = WINDOW) -> int:
-        """The bytes that each step leaves behind, if nearly every one does and that matters."""
+        """The bytes that each step leaves behind, or 0 if there is no leak that matters.
+
+        Nearly every one of the last `window` steps must have left something.
+        """
         recent = self._recent(window)
         rises = [b.allocated - a.allocated for a, b in itertools.pairwise(recent)]
         if len(recent) < window or sum(rise <= 0 for rise in rises) > window // WINDOW:
             return 0
-        # Without the largest rise, which may be something that is made once.
+        # The largest rise is left out, because it may be something that is made only once.
         steady = (sum(rises) - max(rises)) / (len(rises) - 1)
-        if steady * (total_steps or _ASSUMED_STEPS) < _MATERIAL * limit:
+        if steady * (total_steps or _ASSUMED_STEPS) < _MIN_LEAK * limit:
             return 0
         return sum(rises) // len(rises) if max(rises) < 4 * steady else int(steady)
 
     def fatal_step(self, growth: int, limit: int) -> int:
+        """The first step that will not fit, if each step leaves `growth` bytes behind."""
         last = self.steps[-1]
         transient = max(step.peak_allocated - step.allocated for step in self._recent(WINDOW))
         return last.step + 1 + max(0, limit - last.allocated - transient) // growth
 
-    def harmless(self) -> tuple[str, Step, Step] | None:
-        """Why more is reserved although no more survives a step: the kind, then and now."""
-        then, now = self._settled, self.steps[-1]
-        if then is None or self._longest is None or self._count < SETTLING + WINDOW:
+    def harmless(self) -> tuple[Literal["long-batch", "cache"], Step, Step] | None:
+        """Why much more is reserved than after the warm-up, though little more outlives a step.
+
+        Returns the reason, the baseline step, and the later step that shows the reason.
+        """
+        baseline, highest, now = self._baseline, self._highest, self.steps[-1]
+        if baseline is None or highest is None or self._count < WARMUP_STEPS + WINDOW:
             return None
-        grown = now.reserved - then.reserved
-        if grown <= _NOTICEABLE * then.reserved or 4 * (now.allocated - then.allocated) > grown:
+        grown = now.reserved - baseline.reserved
+        kept = now.allocated - baseline.allocated
+        if grown <= _MIN_GROWTH * baseline.reserved or 4 * kept > grown:
             return None
-        needed = self._longest.peak_allocated - then.peak_allocated
-        if 2 * needed >= grown and _volume(self._longest) > _volume(then):
-            return "long-batch", then, self._longest
-        return ("cache", then, now) if 2 * needed < grown else None
+        needed = highest.peak_allocated - baseline.peak_allocated
+        if 2 * needed < grown:
+            return "cache", baseline, now
+        if _batch_elements(highest) > _batch_elements(baseline):
+            return "long-batch", baseline, highest
+        return None
 
     def typical(self) -> tuple[int, int]:
-        """The median step's peak and length."""
+        """The median of the steps' allocated peaks, and of their batches' lengths."""
         if not self.steps:
             return 0, 0
         lengths = [step.batch.length if step.batch else 0 for step in self.steps]
@@ -75,5 +89,5 @@ class GrowthTrend:
         return statistics.median_low(peaks), statistics.median_low(lengths)
 
 
-def _volume(step: Step) -> int:
+def _batch_elements(step: Step) -> int:
     return sum(map(math.prod, step.batch.shapes.values())) if step.batch else 0

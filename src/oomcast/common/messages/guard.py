@@ -59,6 +59,10 @@ MESSAGES = {
         "This job cannot use {means} ({error}). Going on without.",
         "此任务无法使用{means}（{error}），改用其他手段。",
     ),
+    "guard.check_failed": (
+        "An error came up while testing whether this job's batches can be split ({error}), so they may be left whole or keep their padding. OOMCAST_DEBUG=error shows the traceback.",
+        "检查此任务的批次能否拆分时出错（{error}），因此批次可能不会被拆分，或保留填充。设置 OOMCAST_DEBUG=error 可查看调用栈。",
+    ),
     "guard.inexact": ("the result would differ", "结果会不同"),
     "guard.assumed": (
         "the loss couples its rows (a real run checks, and may split batches instead)",
@@ -158,6 +162,10 @@ MESSAGES = {
         "来自 {site}、形状为 {shape} 的张量一直被保留。",
     ),
     "guard.leak_holder": ("{where} It is held by {holder}.", "{where}持有者是 {holder}。"),
+    "guard.leak_untraced": (
+        "{where} An error in oomcast ({error}) kept it from tracing every tensor, so the leaking line may be missing or wrong.",
+        "{where}oomcast 自身出错（{error}），未能追踪全部张量，因此泄漏所在的代码行可能缺失或有误。",
+    ),
     "guard.leak_fatal": (
         "At this rate, batches stop fitting as they are near step {step:,}.",
         "照此速度，大约到第 {step:,} 步批次就无法按原样放下。",

@@ -63,7 +63,7 @@ def _is_stock(module: Any) -> bool:
     return all(kind.__module__.startswith(_STOCK) or "FSDP" in kind.__name__ for kind in kinds)
 
 
-def routes_with_a_loss(model: Any) -> bool:
+def has_router_loss(model: Any) -> bool:
     """A mixture of experts' balancing loss is a product of means over the batch."""
     configs = (vars(module).get("config") for module in model.modules())
     return any(getattr(config, "output_router_logits", False) for config in configs)

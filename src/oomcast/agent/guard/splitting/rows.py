@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -13,7 +13,8 @@ from oomcast.agent.guard import nested
 from oomcast.agent.guard.splitting.media import MEDIA_KEYS, media_bounds
 
 IGNORED = -100
-SIDES = frozenset({"left", "right"})
+Side = Literal["left", "right"]  # of a row, where its padding may be
+SIDES: frozenset[Side] = frozenset({"left", "right"})
 _MASK = "attention_mask"
 _SCALARS = (type(None), bool, int, float, str)
 Shape = tuple[int, int]  # rows, and tokens in each
