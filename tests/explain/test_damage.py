@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from oomcast.common.errors import InputError
+from oomcast.frontend.decoding import BLOCK
 from oomcast.frontend.explain.inputs import explain
-from oomcast.frontend.explain.parse.source import BLOCK
 from oomcast.frontend.report.explanation_text import to_markdown, to_terminal
 
 
@@ -40,6 +40,28 @@ SAVED = {
 @pytest.mark.parametrize("saved", SAVED.values(), ids=SAVED)
 def test_the_answer_is_the_same(saved):
     assert answer(saved) == answer(WHOLE)
+
+
+@pytest.mark.parametrize("code", ["utf-8", "utf-8-sig", "utf-16", "gbk"])
+def test_a_failure_that_is_worded_in_chinese_is_read(code):
+    log = (
+        WHOLE.partition("Traceback")[0] + "OSError: [WinError 1455] 页面文件太小，无法完成操作。\n"
+    )
+
+    assert answer(log.encode(code, "replace"))["causes"][0]["id"] == "host-memory"
+
+
+def test_colour_codes_do_not_garble_a_short_log():
+    log = "训练到一半就报错了\n\x1b[32mTraceback (most recent call last):\x1b[0m\n"
+    log += '  File "train.py", line 3, in <module>\nOSError: 页面文件太小，无法完成操作。\n'
+
+    assert answer(log)["causes"][0]["id"] == "host-memory"
+
+
+def test_half_a_character_does_not_hide_the_failure():
+    log = ("训练开始了。\n" * 200).encode() + b" 4%|\xe2\x96\n" + WHOLE.encode()
+
+    assert answer(log)["facts"] == answer(WHOLE)["facts"]
 
 
 def test_gzip_is_read(tmp_path):

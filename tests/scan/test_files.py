@@ -122,7 +122,6 @@ GOOD = '{"text": "fine"}'
         ("a.jsonl", f'{GOOD}\n{{"text": "\\ud83d"}}\n{GOOD}', 2, "tokenizer refuses"),
         ("a.jsonl", f'{GOOD}\n{{"messages": [{{"role": "user"}}]}}\n{GOOD}', 2, "list of turns"),
         ("a.jsonl", f"{GOOD}\n{'[' * 100_000}\n{GOOD}", 2, "not valid JSON"),
-        ("a.jsonl", '{"text": "显存不够"}\n{"text": "\udcff"}\n' + GOOD, 2, "--encoding"),
         ("a.json", f'[\n {GOOD},\n {{\n  "text": oops\n }},\n {GOOD}\n]', 3, "not valid JSON"),
         ("a.json", f"[\n{GOOD},\n{GOOD},\n", 4, "closing ]"),
         ("a.csv", 'prompt,answer\n"two\nlines",b\nalone\nc,d\n', 4, "header has 2"),
@@ -135,6 +134,24 @@ def test_a_broken_row_is_named_by_line_and_the_rest_are_measured(scan, name, con
     [broken] = result.broken
     assert (broken.line, result.rows, result.exit_code) == (line, 2, 2)
     assert reason in str(broken.reason)
+
+
+def test_a_guess_at_the_encoding_is_said_aloud(scan):
+    def guessed(code, **options):
+        result = scan(as_lines(ROWS).encode(code), **options)
+        return "--encoding" in " ".join(map(str, result.assumptions))
+
+    assert guessed("gbk")
+    assert not guessed("gbk", encoding="gbk")
+    assert not guessed("utf-8")
+
+
+def test_bytes_outside_the_named_encoding_spoil_one_row(scan):
+    content = '{"text": "显存不够"}\n'.encode() + b'{"text": "\xff"}\n' + GOOD.encode()
+    result = scan(content, encoding="utf-8")
+    [broken] = result.broken
+    assert (broken.line, result.rows, result.exit_code) == (2, 2, 2)
+    assert "--encoding" in str(broken.reason)
 
 
 @pytest.mark.parametrize("shape", ["{}\n{}\n{}\n", "[\n{},\n{},\n{}\n]"])

@@ -208,6 +208,10 @@ MESSAGES = {
         "无法识别 {path} 的编码。如果它是文本文件，请用 --encoding 指定。",
     ),
     "scan.no_such_encoding": ("Unknown encoding {encoding!r}.", "未知的编码 {encoding!r}。"),
+    "scan.guessed_encoding": (
+        "The file's encoding was guessed to be {encoding}. If that is wrong, the lengths and any copy are wrong too: name the right one, as in `--encoding utf-8`.",
+        "文件的编码被推测为 {encoding}。如果推测有误，长度和输出的副本也会有误：请指定正确的编码，例如 `--encoding utf-8`。",
+    ),
     "scan.no_such_field": (
         "--column has no field {field!r}. Choose from {known}.",
         "--column 不支持字段 {field!r}，可选：{known}。",

@@ -10,11 +10,12 @@ from typing import IO, cast
 
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import text
+from oomcast.frontend.decoding import BLOCK
 from oomcast.frontend.explain.answer import Explanation
 from oomcast.frontend.explain.log import explain_lines
 from oomcast.frontend.explain.model import given_model
 from oomcast.frontend.explain.parse.lines import Line, read_lines
-from oomcast.frontend.explain.parse.source import BLOCK, read_excerpt
+from oomcast.frontend.explain.parse.source import read_excerpt
 
 Source = str | os.PathLike[str] | IO[bytes]
 _CAPTURE = b'{"format":"oomcast-capture"'

@@ -142,6 +142,8 @@ def _result(
     assumptions = list(tally.assumptions)
     if "preference" in layouts.seen:
         assumptions.append(text("scan.pairs"))
+    if encoding and not (options.encoding or encoding.startswith("utf")):
+        assumptions.append(text("scan.guessed_encoding", encoding=encoding))
     if layouts.ignored:
         assumptions.append(text("scan.ignored", columns=_ignored(layouts)))
     return Scan(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 import os
 import stat
@@ -11,10 +12,13 @@ from pathlib import Path
 
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import text
-from oomcast.frontend.scan import encoding as encodings
+from oomcast.frontend.decoding import BLOCK, encoding_of
 from oomcast.frontend.scan.json_files import OPENING, Lines, Values
-from oomcast.frontend.scan.records import Reader
+from oomcast.frontend.scan.records import Reader, open_text
 from oomcast.frontend.scan.tables import Csv, Parquet
+
+# How gzip, zip (and so .xlsx), zstd, xz and .xls files begin.
+_ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"\xd0\xcf\x11\xe0")
 
 
 def open_data(
@@ -25,16 +29,30 @@ def open_data(
         if not stat.S_ISREG(path.stat().st_mode):
             raise InputError(text("scan.not_a_file", path=str(path)))
         with path.open("rb") as file:
-            if file.read(4) == b"PAR1" or path.suffix.lower() == ".parquet":
+            head = file.peek(8)
+            if head.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
                 return Parquet(path), None
+            if head.startswith(_ARCHIVES):
+                raise InputError(text("scan.binary", path=str(path)))
+            blocks = iter(lambda: file.read(BLOCK), b"")
+            encoding = _codec_named(encoding) if encoding else encoding_of(blocks)
     except OSError as error:
         raise InputError(text("scan.unreadable", path=str(path), reason=error.strerror)) from error
-    encoding = encodings.named(encoding) if encoding else encodings.detect(path)
+    if encoding is None:
+        raise InputError(text("scan.unknown_encoding", path=str(path)))
     return _text_reader(path, encoding, known), encoding
 
 
+def _codec_named(encoding: str) -> str:
+    try:
+        "".encode(encoding)  # refuses codecs that are not for text, such as "hex"
+        return codecs.lookup(encoding).name
+    except (LookupError, ValueError) as error:
+        raise InputError(text("scan.no_such_encoding", encoding=encoding)) from error
+
+
 def _text_reader(path: Path, encoding: str, known: Callable[[Sequence[str]], bool]) -> Reader:
-    with encodings.open_text(path, encoding) as file:
+    with open_text(path, encoding) as file:
         head = file.read(2**16).lstrip()
     suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv"):

@@ -11,7 +11,6 @@ from typing import Any, TextIO
 
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import Text, text
-from oomcast.frontend.scan.encoding import open_text
 from oomcast.frontend.scan.records import (
     ROW_LIMIT,
     TOO_LARGE,
@@ -19,6 +18,7 @@ from oomcast.frontend.scan.records import (
     bounded_lines,
     create_text,
     kept_text,
+    open_text,
 )
 
 _CHUNK = 2**18

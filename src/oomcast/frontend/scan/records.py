@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TextIO
@@ -11,6 +12,9 @@ from oomcast.common.messages.text import Text, text
 # About a million tokens. A tokenizer needs a few hundred bytes of RAM for each character.
 ROW_LIMIT = 4_000_000
 TOO_LARGE = text("scan.too_large", limit=ROW_LIMIT)
+UNDECODABLE = "\udcff"  # stands for bytes that are not in the file's encoding
+
+codecs.register_error("oomcast", lambda error: (UNDECODABLE, getattr(error, "end", 0)))
 
 
 class Record(NamedTuple):
@@ -42,6 +46,12 @@ def bounded_lines(file: TextIO) -> Iterator[str | Text]:
 
 def kept_text(reader: Reader, keep: Iterable[bool]) -> Iterator[str]:
     return (record.raw for record, kept in zip(reader.records(), keep, strict=True) if kept)
+
+
+def open_text(path: Path, encoding: str, newline: str | None = None) -> TextIO:
+    """Open a data file so that bad bytes become `UNDECODABLE`, and spoil one row only."""
+    name = "utf-8-sig" if encoding == "utf-8" else encoding  # drops a byte-order mark
+    return path.open(encoding=name, errors="oomcast", newline=newline)
 
 
 def create_text(target: Path) -> TextIO:

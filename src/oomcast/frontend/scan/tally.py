@@ -11,8 +11,7 @@ from typing import IO
 
 from oomcast.common.messages.text import Text, text
 from oomcast.frontend.scan.child import Measurer
-from oomcast.frontend.scan.encoding import UNDECODABLE
-from oomcast.frontend.scan.records import Record
+from oomcast.frontend.scan.records import UNDECODABLE, Record
 from oomcast.frontend.scan.result import LISTED, BrokenRow, Row, Rows
 from oomcast.frontend.scan.samples import Layouts
 from oomcast.recipes.scan.protocol import Measure, Reply, RowError, Sample

@@ -1,108 +1,96 @@
-"""Reads a log of any size in bounded memory: its start, its end, and around each failure."""
+"""Reads a log of any size in bounded memory, keeping its start, its end and each failure."""
 
 from __future__ import annotations
 
 import codecs
-import json
+import itertools
+import re
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import IO
+from typing import IO, NamedTuple
 
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import text
+from oomcast.frontend.decoding import BLOCK, encoding_of
 
-BLOCK = 2**16
-HEAD_BLOCKS, TAIL_BLOCKS = 8, 4
-MAX_PLACES = 12  # in between, each of which keeps three blocks
+HEAD_BLOCKS = 8
+TAIL_BLOCKS = 4
+MAX_PLACES = 12  # failures between the head and the tail; three blocks are kept around each
 
-_REQUEST = b"to allocate"
-_ANCHORS = (_REQUEST, b"out of memory", b"_STATUS_", b"CUDA error", b"(SIGKILL)", b"code = -9")
-_NOT_TEXT = bytes({*range(1, 32)} - {*b"\a\b\t\n\f\r\x1b"})
+# Words that every failure's message has. They are cheap to find, so the whole log is searched.
+_REQUEST = "to allocate"
+_ANCHORS = (_REQUEST, "out of memory", "_STATUS_", "CUDA error", "(SIGKILL)", "code = -9")
+_NO_DIGITS = str.maketrans("", "", "0123456789")
+_CONTROL = re.compile(r"[\x01-\x06\x0b\x0e-\x1a\x1c-\x1f]")  # those that no terminal is sent
 
 
 @dataclass
 class Excerpt:
+    """The parts of a log that were kept."""
+
     runs: list[tuple[int, str]] = field(default_factory=list)  # first line's number, and the text
     overflowed: bool = False  # there were more places with failures than are kept
 
 
+class _Block(NamedTuple):
+    line: int  # the number of the line on which it starts
+    text: str
+
+
 def read_excerpt(file: IO[bytes], head: bytes, name: str) -> Excerpt:
-    """`head` is the first block, which the caller has already read."""
-    kept: dict[int, tuple[int, bytes]] = {}
-    recent: deque[tuple[int, tuple[int, bytes]]] = deque(maxlen=TAIL_BLOCKS)
-    seen: set[bytes] = set()
-    line, places, keep_until, previous = 1, 0, HEAD_BLOCKS - 1, b""
-    for index, block in enumerate(_blocks(file, head, name)):
-        if places <= MAX_PLACES and _has_new_failure(previous[-64:] + block, seen):
-            places += index >= HEAD_BLOCKS
+    """Read a log to its end. `head` is its first block, which the caller has already read."""
+    kept: dict[int, _Block] = {}
+    recent: deque[tuple[int, _Block]] = deque(maxlen=TAIL_BLOCKS)
+    seen: set[str] = set()
+    line, places, previous = 1, 0, ""
+    keep_until = HEAD_BLOCKS - 1
+    for index, words in enumerate(_decoded_blocks(file, head, name)):
+        if places <= MAX_PLACES and _has_new_failure(previous[-64:] + words, seen):
+            if index >= HEAD_BLOCKS:
+                places += 1
             keep_until = max(keep_until, index + 1)
             kept.update(list(recent)[-1:])
+        block = _Block(line, words)
         if index <= keep_until:
-            kept[index] = (line, block)
-        recent.append((index, (line, block)))
-        line, previous = line + block.count(b"\n"), block
+            kept[index] = block
+        recent.append((index, block))
+        line += words.count("\n")
+        previous = words
     kept.update(recent)
-    return Excerpt(_decode(kept), places > MAX_PLACES)
+    return Excerpt(_join_neighbours(kept), places > MAX_PLACES)
 
 
-def _blocks(file: IO[bytes], head: bytes, name: str) -> Iterator[bytes]:
-    """In an encoding where ASCII is itself, so that anchors can be sought without decoding."""
-    encoding = _wide_encoding(head)
-    decoder = codecs.getincrementaldecoder(encoding)("replace")
-    block = head
-    while block:
-        plain = block if encoding == "utf-8" else decoder.decode(block).encode(errors="replace")
-        if block is head and _is_binary(plain):
-            raise InputError(text("explain.binary", name=name))
-        yield plain
-        block = file.read(BLOCK)
+def _decoded_blocks(file: IO[bytes], head: bytes, name: str) -> Iterator[str]:
+    """Yield the log as text. A pipe cannot be read twice, so its start decides the encoding."""
+    rest = iter(lambda: file.read(BLOCK), b"")
+    start = [head, *itertools.islice(rest, HEAD_BLOCKS - 1)]
+    encoding = encoding_of(start, tolerant=True)
+    if encoding is None or _is_binary(head.decode(encoding, "replace")):
+        raise InputError(text("explain.binary", name=name))
+    return codecs.iterdecode(itertools.chain(start, rest), encoding, "replace")
 
 
-def _wide_encoding(head: bytes) -> str:
-    """By its byte order mark, or else by the zero that UTF-16 puts beside each ASCII character."""
-    if head.startswith(
-        (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-    ):
-        return json.detect_encoding(head)
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if abs(even - odd) > len(head) / 8:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+def _is_binary(words: str) -> bool:
+    """A crash can leave a run of zeros in a real log, so zeros count only if that is all it has."""
+    return len(_CONTROL.findall(words)) > 4 + len(words) / 25 or not words.strip("\0")
 
 
-def _is_binary(block: bytes) -> bool:
-    """A crash can leave a run of zeros in a real log, so zeros count only when scattered."""
-    odd = len(block) - len(block.translate(None, _NOT_TEXT))
-    odd += block.count(b"\0") - 2 * block.count(b"\0\0")
-    return odd > 4 + len(block) / 25 or not block.strip(b"\0")
-
-
-def _has_new_failure(block: bytes, seen: set[bytes]) -> bool:
+def _has_new_failure(words: str, seen: set[str]) -> bool:
+    """Add the failures in `words` to `seen`, and say whether any was not there yet."""
     known = len(seen)
     for anchor in _ANCHORS:
-        for after in block.split(anchor, 64)[1:]:
-            words = after[:22] if anchor is _REQUEST else after[:12].translate(None, b"0123456789")
-            seen.add(anchor + words)
+        for after in words.split(anchor, 64)[1:]:
+            # Requests differ by their size. In other messages a number is only a rank or a time.
+            detail = after[:22] if anchor is _REQUEST else after[:12].translate(_NO_DIGITS)
+            seen.add(anchor + detail)
     return len(seen) > known
 
 
-def _decode(kept: dict[int, tuple[int, bytes]]) -> list[tuple[int, str]]:
-    runs: list[tuple[int, bytearray]] = []
-    for index, (line, block) in sorted(kept.items()):
+def _join_neighbours(kept: dict[int, _Block]) -> list[tuple[int, str]]:
+    runs: list[tuple[int, list[str]]] = []
+    for index, block in sorted(kept.items()):
         if index - 1 not in kept:
-            runs.append((line, bytearray()))
-        runs[-1][1].extend(block)
-    encoding = _encoding(b"".join(data for _, data in runs))
-    return [(line, data.decode(encoding, "replace")) for line, data in runs]
-
-
-def _encoding(data: bytes) -> str:
-    """UTF-8, even with a few characters cut in half; else what Windows writes here or in China."""
-    guess = data.decode("utf-8", "replace")
-    if 2 * guess.count("\ufffd") <= len(guess) - len(guess.encode("ascii", "ignore")):
-        return "utf-8"
-    from charset_normalizer import from_bytes  # slow to import, and seldom needed
-
-    best = from_bytes(data[: 4 * BLOCK], cp_isolation=["gb18030", "cp1252"]).best()
-    return best.encoding if best else "gb18030"
+            runs.append((block.line, []))
+        runs[-1][1].append(block.text)
+    return [(line, "".join(parts)) for line, parts in runs]
