@@ -12,6 +12,7 @@ from typing import Any
 
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import LANGUAGES, locale_language, text
+from oomcast.common.terms import Language
 from oomcast.frontend.explain import inputs as explaining
 from oomcast.frontend.plan import answer as planning
 from oomcast.frontend.plan.recipe import Recipe
@@ -110,12 +111,17 @@ def scan(
 ) -> Answer:
     """Which samples are dangerous? With `gpu`, `recipe` says how they would be trained on."""
     language, copy = _language(lang), None if output is None else Path(output)
-    options = dataset.Options(cutoff, gpu, Recipe(model, **recipe), copy, columns or {})
+    options = dataset.Options(
+        cutoff, gpu, Recipe(model, **recipe), copy, columns or {}, language=language
+    )
     found = dataset.scan(Path(data), model, options)
     return Answer(scan_report.to_json(found, language), lambda: scan_page.to_html(found, language))
 
 
-def _language(wanted: str | None) -> str:
-    if wanted is not None and wanted not in LANGUAGES:
-        raise InputError(text("cli.language", value=wanted, known=LANGUAGES))
-    return wanted or locale_language()
+def _language(wanted: str | None) -> Language:
+    if wanted is None:
+        return locale_language()
+    for language in LANGUAGES:
+        if language == wanted:
+            return language
+    raise InputError(text("cli.language", value=wanted, known=LANGUAGES))

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -50,12 +51,23 @@ def test_the_log_is_never_overwritten(oomcast, log):
     assert log.read_text(encoding="utf-8") == WHOLE
 
 
-def test_typer_and_the_quick_parser_agree(oomcast, log):
-    quick = oomcast("explain", log, "--lang", "zh", "--model", "Qwen3-8B", "--markdown")
-    typed = oomcast("explain", log, "--lang=zh", "--model=Qwen3-8B", "--markdown")
+def test_options_may_be_written_with_a_space_or_an_equals_sign(oomcast, log):
+    spaced = oomcast("explain", log, "--lang", "zh", "--model", "Qwen3-8B", "--markdown")
+    joined = oomcast("explain", log, "--lang=zh", "--model=Qwen3-8B", "--markdown")
 
-    assert quick.stdout == typed.stdout != ""
+    assert spaced.stdout == joined.stdout != ""
     assert oomcast("explain", log, "--model").returncode == 2
+
+
+def test_markup_and_escape_codes_in_a_log_stay_text(oomcast):
+    log = "KeyError: '[bold]a[/oops] :smile: \x1b]0;title\x07\x1b[5mb'"
+
+    coloured = {"FORCE_COLOR": "1", "NO_COLOR": "", "TERM": "xterm"}
+    shown = oomcast("explain", input=log, env=coloured).stdout
+
+    assert "[bold]a[/oops] :smile:" in " ".join(shown.split())
+    assert set(re.findall("\x1b[^m]*m", shown)) <= {f"\x1b[{n}m" for n in ("0", "1", "1;31", "36")}
+    assert shown.startswith("\x1b[1;31m")
 
 
 def test_nothing_heavy_is_imported(log):
@@ -64,4 +76,4 @@ def test_nothing_heavy_is_imported(log):
     imported = {line.rpartition("|")[2].strip() for line in trace.splitlines()}
 
     assert "typer" in imported
-    assert not imported & {"torch", "transformers", "rich", "jinja2", "yaml", "pydantic"}
+    assert not imported & {"torch", "transformers", "jinja2", "yaml"}

@@ -90,7 +90,7 @@ CASES = {
     "a broadcast": (MLP + oom("524288.00 GiB"), "not-oom"),
     "an ordinary exception": (MLP + "KeyError: 'labels'", "not-oom"),
     "what oomcast run measured": (
-        bar(40) + MLP + oom() + "oomcast: 原因：显存泄漏：每一步结束后留下的张量越来越多。",
+        bar(40) + MLP + oom() + "oomcast: 原因：显存泄漏 [cause: leak]。",
         "leak",
     ),
     "a setting is no progress": ("will save at step 500\n" + MLP + small(), "activations"),

@@ -25,6 +25,7 @@ SAVED = {
     "crlf": WHOLE.replace("\n", "\r\n"),
     "utf-16 and crlf": WHOLE.replace("\n", "\r\n").encode("utf-16"),
     "colours": re.sub(r"(\d+\.\d+|File|Error)", "\x1b[1;36m\\1\x1b[0m", WHOLE),
+    "backspaces": ("12/99 [==>...]" + "\b" * 60) * 80 + "\n" + WHOLE,
     "iso time": prefixed("2025-03-01T10:11:12.1234567Z "),
     "bracketed time": prefixed("[2025-03-01 10:11:12,345] "),
     "syslog": prefixed("Mar  1 10:11:12 node7 python[4411]: "),
@@ -133,5 +134,5 @@ def test_damage_never_gives_a_traceback(tmp_path_factory, edits, language):
         return
 
     assert all(1 <= len(failure.causes) <= 3 for failure in explanation.failures)
-    assert "\x1b" not in to_terminal(explanation, language, 80, colour=False)
+    assert "\x1b" not in to_terminal(explanation, language, 80).plain
     assert to_markdown(explanation, language).startswith("### ")

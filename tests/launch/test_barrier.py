@@ -93,3 +93,11 @@ def test_a_hub_cache_that_also_holds_their_work_is_not_writable(project, layer):
 
     assert capture.last(Ended).exit_code == 0
     assert fingerprint(project) == before
+
+
+def test_the_untried_sandbox_of_macos_leaves_the_warning_on(monkeypatch):
+    monkeypatch.setenv("OOMCAST_BARRIER", "kernel")
+    monkeypatch.setattr(restrict, "available", lambda: True)
+    monkeypatch.setattr(sys, "platform", "darwin")
+
+    assert barrier_warning() is not None

@@ -12,6 +12,7 @@ from oomcast.common.capture.file import Capture
 from oomcast.common.capture.job import Ended, Note, Started
 from oomcast.common.capture.request import Request
 from oomcast.common.errors import InputError
+from oomcast.common.messages.text import text
 from oomcast.frontend.launch import launch
 
 DRIVER = """
@@ -156,6 +157,26 @@ def test_a_dry_run_keeps_the_count_of_gpus_and_turns_trackers_and_shutdown_off()
     values, halt = json.loads(capture.last(Ended).output_tail)
     assert values == ["2,3", "disabled"]
     assert Path(halt).parent.name == "harmless"
+
+
+def test_a_program_that_a_dry_run_refuses_says_so_in_the_requests_language():
+    script = 'cat "$(command -v sbatch)"'
+
+    capture = launch(["sh", "-c", script], Request(language="zh"))
+
+    assert (
+        text("launch.elsewhere", program="sbatch").render("zh") in capture.last(Ended).output_tail
+    )
+
+
+def test_a_fault_in_following_a_real_job_is_told_once_and_keeps_its_exit_code(capsys):
+    def on_progress(capture):
+        raise KeyError("ours")
+
+    capture = launch(["sh", "-c", "sleep 0.7; exit 5"], Request("run"), on_progress=on_progress)
+
+    assert capture.last(Ended).exit_code == 5
+    assert capsys.readouterr().err.count("KeyError: 'ours'") == 1
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

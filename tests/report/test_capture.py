@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from explain.made import WHOLE, answer
 
 from oomcast.common.capture.file import Capture, Writer
 from oomcast.common.capture.guard import GuardEvent
@@ -35,11 +36,11 @@ def test_a_restarted_job_is_judged_diagnosed_and_drawn_by_the_same_failure():
     records = [Started("run", ["train"]), *steps, earlier, last, failure(1, 9, "forward"), usage]
     capture = Capture(records=[*records, Ended(1)])
 
-    result, answer = judge(capture), run.to_json(capture)
+    result, fields = judge(capture), run.to_json(capture)
 
     assert capture.first_failure() is result.failure is last
-    assert result.cause == answer["cause"] == "optimizer"
-    assert answer["oom"]["steps_done"] == 7
+    assert result.cause == fields["cause"] == "optimizer"
+    assert fields["oom"]["steps_done"] == 7
     assert str(text("html.fails_here", step=8)) in to_html(capture)
 
 
@@ -61,3 +62,10 @@ def test_a_value_from_a_later_release_is_kept(tmp_path):
     capture = stored(tmp_path, {"record": "Note", "kind": "omen", "text": {"id": "a"}})
 
     assert (capture.last(Note).kind, capture.damaged) == ("omen", 0)
+
+
+@pytest.mark.parametrize("language", ["en", "zh"])
+def test_explain_reads_the_cause_that_run_printed(capsys, language):
+    run.print_summary(Capture(records=[failure(0, 7, "checkpoint"), Ended(1)]), language)
+
+    assert answer(WHOLE + "\n" + capsys.readouterr().out)["causes"][0]["id"] == "checkpoint"

@@ -11,7 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from oomcast.common.capture.file import Capture
 from oomcast.common.errors import InputError
+from oomcast.frontend.plan.verdict import Result
 from oomcast.frontend.scan import json_files
 from oomcast.frontend.scan.files import open_data
 from oomcast.frontend.scan.records import ROW_LIMIT
@@ -134,6 +136,19 @@ def test_a_broken_row_is_named_by_line_and_the_rest_are_measured(scan, name, con
     [broken] = result.broken
     assert (broken.line, result.rows, result.exit_code) == (line, 2, 2)
     assert reason in str(broken.reason)
+
+
+def test_the_forecasts_of_a_scan_are_launched_in_its_language(scan, monkeypatch):
+    asked = []
+
+    def plan(question, listener):
+        asked.append(question.language)
+        return Result(Capture())
+
+    monkeypatch.setattr("oomcast.frontend.scan.fit.plan", plan)
+    monkeypatch.setattr("oomcast.frontend.scan.dataset._check", lambda *_: None)
+    scan(ROWS, gpu="4090", language="zh")
+    assert asked == ["zh"]
 
 
 def test_a_guess_at_the_encoding_is_said_aloud(scan):

@@ -11,6 +11,8 @@ import charset_normalizer
 BLOCK = 2**16  # bytes read at a time
 # Bytes that may be part of a longer character, in UTF-8 and in the East Asian encodings.
 _CHARACTER_PARTS = bytes(range(0x30, 0x100))
+# The library takes a terminal's bell, backspace and escape for signs of a wrong encoding.
+_TERMINAL_CODES = bytes.maketrans(b"\a\b\x1b", b"   ")
 # A long stretch of ASCII, with its two ends. What lies between them is a multiple of four bytes.
 _LONG_ASCII = re.compile(rb"([\t-~]{64})(?:[\t-~]{4})+([\t-~]{64})")
 
@@ -46,5 +48,5 @@ def _sample(blocks: Iterable[bytes]) -> bytes:
     sample += next(remaining, b"")
     if len(sample) == 2 * BLOCK:  # it may end inside a character
         sample = sample.rstrip(_CHARACTER_PARTS).ljust(len(sample))
-    sample = sample.replace(b"\x1b[", b"  ")  # the library takes colour codes for garbled text
+    sample = sample.translate(_TERMINAL_CODES)
     return _LONG_ASCII.sub(rb"\1\2", sample)

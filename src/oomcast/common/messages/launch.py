@@ -52,6 +52,10 @@ MESSAGES = {
         "The shell could not open {path}. If that is a `>`, the dry run's write barrier refused it, and your script is not at fault: use `| tee FILE`, or give oomcast the training command itself.",
         "shell 无法打开 {path}。如果这是 `>` 重定向，那是被试运行的写保护拦下了，并非脚本有错：请改用 `| tee FILE`，或直接把训练命令交给 oomcast。",
     ),
+    "launch.follow_failed": (
+        "oomcast could not follow the job's progress ({error}). The job goes on, but some of oomcast's messages may be missing. OOMCAST_DEBUG=error shows the traceback.",
+        "oomcast 无法跟踪任务的进度（{error}）。任务会继续运行，但 oomcast 的部分提示可能缺失。设置 OOMCAST_DEBUG=error 可查看调用栈。",
+    ),
     "launch.no_barrier": (
         "This machine's kernel cannot guard your files (no Landlock, no mount namespaces). Writes from Python and from rm, mv, cp and tee are diverted, but a shell's `>` and other programs can still change files.",
         "本机内核无法保护你的文件（不支持 Landlock 和挂载命名空间）。Python 以及 rm、mv、cp、tee 的写入会被转移，但 shell 的 `>` 和其他程序仍可能改动文件。",

@@ -44,6 +44,7 @@ MESSAGES = {
     "run.phase_checkpoint": ("saving or loading", "保存或加载"),
     "run.cause": ("Why: {title}. {evidence}", "原因：{title}。{evidence}"),
     "run.also": ("Also: {title}. {evidence}", "另外：{title}。{evidence}"),
+    "run.tagged": ("{title} {tag}", "{title} {tag}"),
     "run.blame": (
         "Rows to blame, longest first: {rows} (padded to {length:,} tokens).",
         "相关的数据行（从长到短）：{rows}（填充到 {length:,} 个 token）。",

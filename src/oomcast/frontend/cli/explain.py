@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -15,8 +14,9 @@ from oomcast.frontend.cli import options
 from oomcast.frontend.explain.inputs import Source, explain
 from oomcast.frontend.report.explanation import to_json
 from oomcast.frontend.report.explanation_text import to_markdown, to_terminal
+from oomcast.frontend.report.terminal import console
 
-WIDEST = 100
+MAX_WIDTH = 100
 
 
 def command(
@@ -59,28 +59,6 @@ def command(
     options.write_html(html, "explanation", explanation)
     if markdown:
         print(to_markdown(explanation, lang), end="")
-    elif "-" not in (json, html):
-        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-        width = min(shutil.get_terminal_size((WIDEST, 0)).columns - 2, WIDEST)
-        print(to_terminal(explanation, lang, width, colour), end="")
-
-
-def plain_arguments(words: list[str]) -> dict[str, Any] | None:
-    """The arguments of an ordinary command line; None leaves it, and any error in it, to typer.
-
-    Typer's parser imports pydantic, which takes longer than reading a log does.
-    """
-    arguments: dict[str, Any] = {"files": []}
-    remaining = iter(words)
-    for word in remaining:
-        if word in ("--model", "--json", "--html", "--lang"):
-            arguments[word[2:]] = next(remaining, None)
-        elif word == "--markdown":
-            arguments["markdown"] = True
-        elif word == "-" or not word.startswith("-"):
-            arguments["files"].append(word)
-        else:
-            return None
-    if None in arguments.values() or os.name == "nt":  # where typer also expands wildcards
-        return None
-    return {**arguments, "lang": options.choose_language(arguments.get("lang", ""))}
+    elif options.STANDARD_OUTPUT not in (json, html):
+        width = min(shutil.get_terminal_size((MAX_WIDTH, 0)).columns - 2, MAX_WIDTH)
+        console().print(to_terminal(explanation, lang, width), soft_wrap=True)

@@ -17,7 +17,7 @@ from oomcast import __version__
 from oomcast.common.errors import OomcastError
 from oomcast.common.messages.text import Text, text
 from oomcast.frontend.cli import options
-from oomcast.frontend.report.terminal import clean
+from oomcast.frontend.report.terminal import tell
 
 # Each is the function `command` of the module of that name, imported only when it is needed.
 COMMANDS = ("plan", "explain", "scan", "run", "report", "gpus", "env")
@@ -62,7 +62,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that cannot show Chinese or bars
         sys.stdout.reconfigure(errors="replace")
     try:
-        _dispatch(words)
+        names = words[:1] if words and words[0] in COMMANDS else COMMANDS
+        build(names)(words, prog_name="oomcast")
     except BrokenPipeError:  # `| head` has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(OomcastError.exit_code)
@@ -75,16 +76,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _fail(text("cli.bug"), OomcastError.exit_code)
 
 
-def _dispatch(words: list[str]) -> None:
-    if words[:1] == ["explain"]:
-        from oomcast.frontend.cli import explain
-
-        if (arguments := explain.plain_arguments(words[1:])) is not None:
-            explain.command(**arguments)
-            return
-    build(words[:1] if words and words[0] in COMMANDS else COMMANDS)(words, prog_name="oomcast")
-
-
 def _fail(message: Text, exit_code: int) -> NoReturn:
-    print(f"oomcast: {clean(message.render(options.language()))}", file=sys.stderr)
+    tell(message, options.language())
     sys.exit(exit_code)

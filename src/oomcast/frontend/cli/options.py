@@ -8,29 +8,37 @@ import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
+from typer.models import OptionInfo
 
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import LANGUAGES, Text, locale_language, text
+from oomcast.common.terms import Language
+from oomcast.frontend.report.json_values import to_plain
 
 STANDARD_OUTPUT = "-"
-_language: str | None = None
+_language: Language | None = None
 
 
-def language() -> str:
+def language() -> Language:
     """The language of this invocation: `--lang`, else the locale's."""
     return _language or locale_language()
 
 
-def choose_language(value: str) -> str:
+def choose_language(value: str) -> Language:
     global _language
-    code = value[:2].lower()
-    _language = code if code in LANGUAGES else None
+    _language = next((code for code in LANGUAGES if code == value[:2].lower()), None)
     if value and _language is None:
         raise InputError(text("cli.language", value=value, known=LANGUAGES))
     return language()
+
+
+def option(names: str, metavar: str | None, help: str) -> OptionInfo:
+    """Declare an option. `names` holds its spellings, with spaces between them."""
+    info: OptionInfo = typer.Option(*names.split(), metavar=metavar, help=help, show_default=False)
+    return info
 
 
 # Declare as `lang: Lang = ""`. The command receives "en" or "zh".
@@ -106,22 +114,15 @@ def write_output(target: str | Path, content: str | bytes) -> None:
         raise InputError(text("cli.unwritable", path=str(target), reason=error.strerror)) from error
 
 
-def write_html(target: str | None, page: str, answer: Any) -> None:
+def write_html(target: str | None, page: str, answer: object) -> None:
     """Does nothing without a target. `page` is a module of report.html, which is slow to import."""
     if target is not None:
         module = importlib.import_module(f"oomcast.frontend.report.html.{page}")
         write_output(target, module.to_html(answer, language()))
 
 
-def write_json(target: str | Path | None, answer: Any) -> None:
+def write_json(target: str | Path | None, answer: object) -> None:
     """Does nothing without a target. Messages become sentences, and dataclasses objects."""
     if target is not None:
-        write_output(
-            target, json.dumps(answer, indent=2, ensure_ascii=False, default=_plain) + "\n"
-        )
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Text):
-        return value.render(language())
-    return vars(value) if hasattr(value, "__dataclass_fields__") else str(value)
+        plain = to_plain(answer, language())
+        write_output(target, json.dumps(plain, indent=2, ensure_ascii=False, default=str) + "\n")

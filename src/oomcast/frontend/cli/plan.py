@@ -90,7 +90,7 @@ def command(
         every_step=every_step,
         capture=capture,
         show_output=show_output,
-        language=lang,
+        language=options.language(),
     )
     with Live(lang, quiet=options.STANDARD_OUTPUT in (json, html), bar=not show_output) as live:
         result = plan(question, live)

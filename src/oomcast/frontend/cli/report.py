@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Annotated
 
 import typer
 
 from oomcast.common.capture.file import Capture
-from oomcast.common.messages.text import Text, text
+from oomcast.common.messages.text import text
 from oomcast.frontend.cli import options
 from oomcast.frontend.plan.verdict import judge
 from oomcast.frontend.report import plan_json, run
 from oomcast.frontend.report.plan import print_result
 from oomcast.frontend.report.snapshot import to_snapshot
-from oomcast.frontend.report.terminal import clean
+from oomcast.frontend.report.terminal import clean, tell
 
 _CAPTURE = typer.Argument(metavar="CAPTURE", help="From `oomcast plan --capture` or `oomcast run`.")
 _SNAPSHOT = typer.Option(metavar="FILE", help="Write a snapshot for pytorch.org/memory_viz.")
@@ -33,7 +32,7 @@ def command(
     result = judge(capture)
     real = result.started.mode == "run"
     if capture.damaged:
-        _tell(text("report.damaged", count=capture.damaged), lang)
+        tell(text("report.damaged", count=capture.damaged), lang)
     if snapshot is not None:
         options.write_output(snapshot, to_snapshot(result))
     options.write_html(html, *(("run", capture) if real else ("plan", result)))
@@ -46,10 +45,6 @@ def command(
     else:
         print_result(result, lang)
     for written in filter(None, (html, snapshot)):
-        _tell(text("report.wrote", path=written), lang)
+        tell(text("report.wrote", path=written), lang)
     if not (html or snapshot or json):
-        _tell(text("report.try_html"), lang)
-
-
-def _tell(message: Text, language: str) -> None:
-    print(f"oomcast: {clean(message.render(language))}", file=sys.stderr)
+        tell(text("report.try_html"), lang)

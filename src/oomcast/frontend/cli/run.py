@@ -9,35 +9,33 @@ import sys
 import time
 import traceback
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, NoReturn
 
 import platformdirs
 import typer
 
+from oomcast.common import debug
 from oomcast.common.capture.file import Capture
 from oomcast.common.capture.request import Request
-from oomcast.common.errors import InputError
-from oomcast.common.messages.text import Text, text
+from oomcast.common.errors import InputError, OomcastError
+from oomcast.common.messages.text import text
 from oomcast.frontend.cli import options
+from oomcast.frontend.cli.options import option
 from oomcast.frontend.launch import launch
 from oomcast.frontend.plan.local_gpus import parse_gpu
 from oomcast.frontend.report import run as report
 from oomcast.frontend.report.sizes import parse_size
-from oomcast.frontend.report.terminal import clean
+from oomcast.frontend.report.terminal import tell
 
 KEPT_DAYS = 30  # for captures that were not given a place
 
 
-def _option(name: str, metavar: str | None, help: str) -> Any:
-    return typer.Option(name, metavar=metavar, help=help, show_default=False)
-
-
 _WORDS = typer.Argument(metavar="-- COMMAND", show_default=False)
-_WATCH = _option("--watch-only", None, "Record and diagnose, but change nothing.")
-_SKIP = _option("--skip-rows", None, "Leave out, and log, a row that fits by no means.")
-_LIMIT = _option("--memory-limit", "SIZE", "The most that PyTorch may reserve on a card.")
-_CAPTURE = _option("--capture", "FILE", "Where to keep the record. Default: your cache folder.")
-_VIRTUAL = _option("--virtual-gpu", "NAME", "Really train a small job on the CPU, as on this card.")
+_WATCH = option("--watch-only", None, "Record and diagnose, but change nothing.")
+_SKIP = option("--skip-rows", None, "Skip, and log, a row that no technique makes fit.")
+_LIMIT = option("--memory-limit", "SIZE", "The most that PyTorch may reserve on a GPU.")
+_CAPTURE = option("--capture", "FILE", "Where to keep the record. Default: your cache folder.")
+_VIRTUAL = option("--virtual-gpu", "NAME", "Really train a small job on the CPU, as on this GPU.")
 
 
 def command(
@@ -74,21 +72,19 @@ def command(
         memory_limit=None if memory_limit is None else parse_size(memory_limit),
         guard=not watch_only,
         guard_options={"watch_only": watch_only, "skip_rows": skip_rows},
-        language=lang,
+        language=options.language(),
     )
-    follower = report.Follower(lambda message: _say(message, lang))
+    follower = report.Follower(lambda message: tell(message, lang))
     recorded = launch(words, request, keep=capture or _new_capture(), on_progress=follower)
     try:
         _conclude(recorded, json, lang)
         options.write_html(html, "run", recorded)
-    except Exception:  # the exit code stays the job's
+    except OomcastError as error:  # told here, so that the exit code stays the job's
+        tell(error.message, lang)
+    except Exception:
         traceback.print_exc()
+        tell(text("cli.bug"), lang)
     _exit_as(report.exit_code(recorded))
-
-
-def _say(message: Text, language: str) -> None:
-    with contextlib.suppress(OSError):  # the terminal may have gone, and the job must not follow
-        print(f"oomcast: {clean(message.render(language))}", file=sys.stderr, flush=True)
 
 
 def _conclude(capture: Capture, json: str | None, language: str) -> None:
@@ -107,7 +103,8 @@ def _new_capture() -> Path | None:
                 old.unlink()
         path = folder / f"run-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.jsonl"
         path.touch(exist_ok=False)
-    except OSError:
+    except OSError as error:
+        debug.caught("making a place for the capture", error)
         return None
     return path
 

@@ -5,37 +5,34 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import Text, text
 from oomcast.frontend.cli import options
+from oomcast.frontend.cli.options import option
 from oomcast.frontend.cli.recipe_options import with_recipe
+from oomcast.frontend.plan.job import Progress
 from oomcast.frontend.plan.recipe import Recipe
 from oomcast.frontend.report.plan_live import Live
 from oomcast.frontend.report.scan import show, to_json
 from oomcast.frontend.report.terminal import console
 from oomcast.frontend.scan.dataset import Options, scan
 
-
-def _option(name: str, metavar: str | None, help: str) -> Any:
-    return typer.Option(*name.split(), metavar=metavar, help=help, show_default=False)
-
-
 _DATA = typer.Argument(metavar="DATA", help="JSON, JSON Lines, CSV, Parquet, text.", readable=False)
-_MODEL = _option("--model", "NAME", "Whose tokenizer: a Hub name or a folder.")
-_CUTOFF = _option("--cutoff --max-length", "N", "The length at which training cuts rows.")
-_OUTPUT = _option("--output -o", "FILE", "Write a new file without the broken and overlong rows.")
-_GPU = _option("--gpu", "[Nx]NAME", "Find the rows that will not fit on this card.")
-_COLUMN = _option("--column", "FIELD=NAME", "Your name for a column: output=reply. Repeatable.")
-_ENCODING = _option("--encoding", "NAME", "Default: detected.")
-_MEDIA = _option("--media-dir", "FOLDER", "Where media paths start. Default: by DATA, then here.")
-_PIXELS = _option("--max-pixels", "N", "Your framework first shrinks images to this area.")
-_FPS = _option("--fps", "N", "Frames taken from a second of video. Default: the processor's rule.")
-_TRUST = _option("--trust-remote-code", None, "Run the model's own tokenizer code.")
-_PYTHON = _option("--python", "PATH", "The interpreter whose transformers to use.")
+_MODEL = option("--model", "NAME", "Whose tokenizer: a Hub name or a folder.")
+_CUTOFF = option("--cutoff --max-length", "N", "The length at which training cuts rows.")
+_OUTPUT = option("--output -o", "FILE", "Write a new file without the broken and overlong rows.")
+_GPU = option("--gpu", "[Nx]NAME", "Find the rows that will not fit on this GPU.")
+_COLUMN = option("--column", "FIELD=NAME", "Your name for a column: output=reply. Repeatable.")
+_ENCODING = option("--encoding", "NAME", "Default: detected.")
+_MEDIA = option("--media-dir", "FOLDER", "Where media paths start. Default: by DATA, then here.")
+_PIXELS = option("--max-pixels", "N", "Your framework first shrinks images to this area.")
+_FPS = option("--fps", "N", "Frames taken from a second of video. Default: the processor's rule.")
+_TRUST = option("--trust-remote-code", None, "Run the model's own tokenizer code.")
+_PYTHON = option("--python", "PATH", "The interpreter whose transformers to use.")
 
 
 @with_recipe(
@@ -73,13 +70,23 @@ def command(
     if given and gpu is None:
         raise InputError(text("scan.needs_gpu", option=given[0]))
     options.check_outputs(json, html, output, inputs=[data])
-    wishes = Options(
-        cutoff, gpu, recipe, output, _columns(column or []), encoding, media_dir, max_pixels, fps,
-        trust_remote_code, python,
-    )  # fmt: skip
+    scan_options = Options(
+        cutoff=cutoff,
+        gpu=gpu,
+        recipe=recipe,
+        output=output,
+        columns=_columns(column or []),
+        encoding=encoding,
+        media_dir=media_dir,
+        max_pixels=max_pixels,
+        fps=fps,
+        trust_remote_code=trust_remote_code,
+        python=python,
+        language=options.language(),
+    )
     live = _Progress(lang, quiet=True)
     with live, live.counting() as on_rows:
-        result = scan(data, model, wishes, on_rows, live)
+        result = scan(data, model, scan_options, on_rows, live)
     if options.STANDARD_OUTPUT not in (json, html):
         show(result, lang)
     options.write_json(json, to_json(result, lang))
@@ -105,6 +112,6 @@ class _Progress(Live):
         with console(stderr=True).status(say(0), refresh_per_second=4) as self._status:
             yield lambda rows: self._status.update(say(rows))
 
-    def forecasting(self, what: Text) -> Any:
+    def forecasting(self, what: Text) -> Progress | None:
         self._status.stop()
         return super().forecasting(what)

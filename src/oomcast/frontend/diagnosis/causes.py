@@ -4,28 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Literal, get_args
 
 from oomcast.common.messages.text import Text, text
+from oomcast.common.terms import CauseId
 
 # Among causes that are equally well supported, the earlier one comes first.
-ORDER = (
-    "not-oom",
-    "host-memory",
-    "other-process",
-    "weights",
-    "optimizer",
-    "leak",
-    "evaluation",
-    "checkpoint",
-    "long-batch",
-    "data-parallel",
-    "fragmentation",
-    "activations",
-    "attention",
-    "logits",
-    "placement",
-)
-TRANSIENT = ("activations", "attention", "logits")
+ORDER: tuple[CauseId, ...] = get_args(CauseId)
+# The kinds of tensor that live only within a step. Each is also a cause.
+TransientKind = Literal["activations", "attention", "logits"]
+TRANSIENT: tuple[TransientKind, ...] = get_args(TransientKind)
+Confidence = Literal["high", "medium", "low"]
 
 # What a clue is worth. Only a measurement is PROOF: clues from a log never add up to it.
 PROOF, STRONG, FAIR, WEAK, FAINT = 100, 8, 4, 2, 1
@@ -33,25 +22,30 @@ PROOF, STRONG, FAIR, WEAK, FAINT = 100, 8, 4, 2, 1
 
 @dataclass
 class Clue:
-    cause: str
+    cause: CauseId
     weight: int
     text: Text
 
 
 @dataclass
 class Cause:
-    id: str
-    confidence: str  # high, medium or low
+    id: CauseId
+    confidence: Confidence
     evidence: list[Text] = field(default_factory=list)
 
 
-def title(cause: str) -> Text:
+def title(cause: CauseId) -> Text:
     return text(f"causes.{cause}")
+
+
+def cause_tag(cause: CauseId) -> str:
+    """Name a cause in the same way in every language. `run` prints it, and `explain` reads it."""
+    return f"[cause: {cause}]"
 
 
 def rank(clues: Iterable[Clue]) -> list[Cause]:
     """Proven causes in ORDER, then the others by the weight of their clues."""
-    by_cause: dict[str, list[Clue]] = {}
+    by_cause: dict[CauseId, list[Clue]] = {}
     for clue in sorted(clues, key=lambda clue: -clue.weight):
         by_cause.setdefault(clue.cause, []).append(clue)
     scores = {id: min(PROOF, sum(clue.weight for clue in held)) for id, held in by_cause.items()}
@@ -66,7 +60,7 @@ def rank(clues: Iterable[Clue]) -> list[Cause]:
     return causes
 
 
-def _confidence(score: int, best_clue: int, rival: int) -> str:
+def _confidence(score: int, best_clue: int, rival: int) -> Confidence:
     """High takes a proof, or a strong clue and no close rival. Many small hints are not enough."""
     if score == PROOF or (best_clue >= STRONG and score >= rival + FAIR):
         return "high"

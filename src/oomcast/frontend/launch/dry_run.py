@@ -17,6 +17,7 @@ from typing import NoReturn
 from oomcast.common.capture.file import Capture
 from oomcast.common.capture.job import Crash, Ended
 from oomcast.common.capture.memory import Coverage, Failure
+from oomcast.common.capture.request import Request
 from oomcast.common.errors import InputError, OomcastError
 from oomcast.common.messages.text import text
 from oomcast.frontend.launch import environment
@@ -35,15 +36,15 @@ def dry_run(
     cwd: Path,
     scratch: Scratch,
     follow: Callable[[], Capture],
-    patience: float,
+    request: Request,
     show_output: bool,
 ) -> Ended:
-    env, caches = environment.for_dry_run(env, scratch, cwd)
+    env, caches = environment.for_dry_run(env, scratch, cwd, request.language)
     order = {"command": command, "env": env, "cwd": str(cwd), "caches": caches}
     with handling(("SIGTERM", "SIGHUP"), _exit):
         supervisor = _Supervisor({**order, "scratch": str(scratch.root)}, show_output)
         try:
-            _wait(supervisor, follow, patience)
+            _wait(supervisor, follow, patience=request.time_budget)
             exit_code = int(supervisor.news.get("exit", "0"))
         finally:
             supervisor.stop()

@@ -53,7 +53,7 @@ def with_agent(env: dict[str, str], scratch: Scratch) -> dict[str, str]:
 
 
 def for_dry_run(
-    env: dict[str, str], scratch: Scratch, cwd: Path
+    env: dict[str, str], scratch: Scratch, cwd: Path, language: str
 ) -> tuple[dict[str, str], list[str]]:
     """The variables, and the folders outside scratch that the job may really write to."""
     env = {**env, **QUIET, "PYTHONDONTWRITEBYTECODE": "1", "PYTHONUNBUFFERED": "1"}
@@ -62,7 +62,7 @@ def for_dry_run(
     for name in DRIVERS:
         (scratch.folder("no-driver") / name).touch()
     env["LD_LIBRARY_PATH"] = prepend(scratch.root / "no-driver", env.get("LD_LIBRARY_PATH"))
-    env["PATH"] = prepend(path_shims.harmless(scratch), env.get("PATH", os.defpath))
+    env["PATH"] = prepend(path_shims.harmless(scratch, language), env.get("PATH", os.defpath))
     env.update(path_shims.path_keepers(scratch))
     writable = []
     if bytecode := _our_cache("bytecode"):

@@ -25,6 +25,7 @@ from oomcast.frontend.launch.dry_run import dry_run
 from oomcast.frontend.launch.real_run import real_run
 from oomcast.frontend.launch.sandbox.barrier import barrier_warning
 from oomcast.frontend.launch.scratch import Scratch
+from oomcast.frontend.report.terminal import tell
 
 # How bash and dash report a `>` that the kernel refused.
 REFUSED_REDIRECTION = re.compile(
@@ -61,23 +62,11 @@ def launch(
         scratch.request.write_text(dumps(request))
         variables = environment.with_agent(variables, scratch)
         capture = Capture(path)
-        shown: list[debug.DebugLine] = []
-
-        def follow() -> Capture:
-            with contextlib.suppress(FileNotFoundError):  # a real job may clear its own folder
-                capture.follow()
-            while len(shown) < len(capture.all(debug.DebugLine)):
-                shown.append(capture.all(debug.DebugLine)[len(shown)])
-                debug.show(shown[-1])
-            if on_progress:
-                on_progress(capture)
-            return capture
-
+        follow = _Follower(capture, request, on_progress)
         with contextlib.closing(Writer(path)) as writer:
             writer.write(_started(command, request, folder))
             if dry:
-                patience = request.time_budget
-                end = dry_run(command, variables, folder, scratch, follow, patience, show_output)
+                end = dry_run(command, variables, folder, scratch, follow, request, show_output)
             else:
                 end = Ended(real_run(command, variables, folder, follow))
             end.seconds = time.monotonic() - began
@@ -89,6 +78,42 @@ def launch(
         return capture
     finally:
         scratch.remove()
+
+
+class _Follower:
+    """Reads the records that the job has appended, and passes them on, each time it is called."""
+
+    def __init__(
+        self, capture: Capture, request: Request, on_progress: Callable[[Capture], None] | None
+    ) -> None:
+        self._capture = capture
+        self._request = request
+        self._on_progress = on_progress
+        self._debug_lines = 0
+        self._warned = False
+
+    def __call__(self) -> Capture:
+        try:
+            self._follow()
+        except Exception as error:
+            if self._request.mode == "plan":
+                raise
+            # A fault of ours must not lose a real job, nor its exit code.
+            debug.caught("following the job", error)
+            if not self._warned:
+                self._warned = True
+                reason = f"{type(error).__name__}: {error}"
+                tell(text("launch.follow_failed", error=reason), self._request.language)
+        return self._capture
+
+    def _follow(self) -> None:
+        with contextlib.suppress(FileNotFoundError):  # a real job may clear its own folder
+            self._capture.follow()
+        for line in self._capture.all(debug.DebugLine)[self._debug_lines :]:
+            self._debug_lines += 1
+            debug.show(line)
+        if self._on_progress:
+            self._on_progress(self._capture)
 
 
 def _start_afresh(path: Path) -> None:

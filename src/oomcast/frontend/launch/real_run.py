@@ -33,8 +33,7 @@ def real_run(
                 number = received.pop(0)
                 if not sentinel.saw(number):
                     job.send_signal(number)
-            with contextlib.suppress(Exception):  # a fault in watching must not lose the job
-                follow()
+            follow()
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from oomcast.common.catalog.gpus import GpuSpec, find_gpu
 from oomcast.common.catalog.settings import Changes
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import Text, text
+from oomcast.common.terms import Language
 from oomcast.frontend.plan import max_fit
 from oomcast.frontend.plan.configs import command_for
 from oomcast.frontend.plan.fix_search import WANTED, search
@@ -47,7 +48,7 @@ class Question:
     show_output: bool = False
     env: dict[str, str] | None = None
     cwd: str | None = None
-    language: str = "en"
+    language: Language = "en"
 
 
 class Listener:

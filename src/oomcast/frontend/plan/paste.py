@@ -13,6 +13,7 @@ from oomcast.common.catalog.settings import OPTIMIZER_CLASSES, SETTINGS, Changes
 from oomcast.frontend.fixes.writing import as_flags, as_lines, translate
 from oomcast.frontend.plan.job import Job
 from oomcast.frontend.plan.verdict import Result
+from oomcast.frontend.report.sizes import exact_size
 
 _DEEPSPEED = ("zero", "offload")
 _TRAINER_FLAGS = ("--output_dir", "--per_device_train_batch_size")
@@ -86,11 +87,6 @@ def _launch(job: Job, changes: Changes) -> list[str]:
 def _gpu_option(job: Job, changes: Changes) -> list[str]:
     assert job.request.gpu_spec is not None
     return ["--gpu", option_name(job.request.gpu_spec, changes.get("gpus", job.request.gpus))]
-
-
-def exact_size(size: int) -> str:
-    """Write a number of bytes for `--memory-limit`, with no rounding."""
-    return f"{size // 2**30}GiB" if size % 2**30 == 0 else str(size)
 
 
 def mended_command(job: Job, result: Result, changes: Changes) -> list[str] | None:

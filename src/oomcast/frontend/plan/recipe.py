@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
-import shutil
-import subprocess
-import sys
 
 from oomcast.common.catalog.gpus import GpuSpec
 from oomcast.common.catalog.models import find_model, nearest_models
@@ -14,6 +10,7 @@ from oomcast.common.catalog.recipe import RECIPE_OPTIONS, RecipeOptions
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import text
 from oomcast.frontend.fixes.writing import as_flags
+from oomcast.frontend.launch.interpreter import python_with
 from oomcast.frontend.plan.settings import checked
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "peft")
@@ -75,10 +72,6 @@ def _check_model(name: str) -> None:
 
 def _python() -> str:
     """Return a Python that has the recipe's libraries: our own, or else the one on PATH."""
-    if all(importlib.util.find_spec(name) for name in _LIBRARIES):
-        return sys.executable
-    probe = f"import importlib.util as u; raise SystemExit(not all(map(u.find_spec, {_LIBRARIES})))"
-    python = shutil.which("python")
-    if python and subprocess.run([python, "-c", probe], capture_output=True).returncode == 0:
+    if python := python_with(*_LIBRARIES):
         return python
     raise InputError(text("question.no_recipes"))

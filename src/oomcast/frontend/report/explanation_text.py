@@ -5,43 +5,39 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from rich.text import Text as Styled
+
 from oomcast.common.messages.text import text
 from oomcast.frontend.explain.answer import Explanation
 from oomcast.frontend.report.explanation import Section, headline, sections
 from oomcast.frontend.report.redact import redact
 from oomcast.frontend.report.terminal import clean, wrap
 
-# Written by hand because importing rich would take a third of the time that an answer may.
-_BOLD, _RED, _CYAN, _PLAIN = "\x1b[1m", "\x1b[1;31m", "\x1b[36m", "\x1b[0m"
 
-
-def to_terminal(explanation: Explanation, language: str, width: int, colour: bool) -> str:
-    lines: list[str] = []
+def to_terminal(explanation: Explanation, language: str, width: int) -> Styled:
+    """Lay out the answer in lines of `width` cells. Nothing from the log is read as markup."""
+    paragraphs: list[list[Styled]] = []
+    if explanation.notes:
+        paragraphs.append([Styled(clean(note.render(language))) for note in explanation.notes])
     for number, failure in enumerate(explanation.failures):
-        title = headline(explanation, number, language)
-        lines += [_paint(line, _RED, colour) for line in wrap(title, "", "", width)]
-        for section in sections(failure, language):
-            lines += ["", *_terminal_section(section, width, colour)]
-        lines += ["", ""]
-    notes = [clean(note.render(language)) for note in explanation.notes]
-    return "\n".join([*notes, *[""] * bool(notes), *lines]).rstrip() + "\n"
+        title = wrap(headline(explanation, number, language), "", "", width)
+        gap = [Styled()] if number else []
+        paragraphs.append([*gap, *(Styled(line, "bold red") for line in title)])
+        paragraphs += [list(_terminal_section(each, width)) for each in sections(failure, language)]
+    return Styled("\n\n").join(Styled("\n").join(lines) for lines in paragraphs)
 
 
-def _paint(words: str, code: str, colour: bool) -> str:
-    return f"{code}{words}{_PLAIN}" if colour else words
-
-
-def _terminal_section(section: Section, width: int, colour: bool) -> Iterator[str]:
-    yield _paint(section.heading, _BOLD, colour)
+def _terminal_section(section: Section, width: int) -> Iterator[Styled]:
+    yield Styled(section.heading, "bold")
     for number, item in enumerate(section.items, 1):
         listed = len(section.items) > 1 and section.name in ("notes", "futile")
         lead = f"  {number}  " if section.numbered else "  - " if listed else "  "
         indent = " " * len(lead)
-        yield from wrap(item.words, lead, indent, width)
+        yield from map(Styled, wrap(item.words, lead, indent, width))
         for detail in item.details:
-            yield from wrap(detail, f"{indent}- ", f"{indent}  ", width)
+            yield from map(Styled, wrap(detail, f"{indent}- ", f"{indent}  ", width))
         for line in item.code:  # never wrapped, so that it can be copied
-            yield f"{indent}  {_paint(line, _CYAN, colour)}"
+            yield Styled.assemble(f"{indent}  ", (line, "cyan"))
 
 
 def to_markdown(explanation: Explanation, language: str) -> str:

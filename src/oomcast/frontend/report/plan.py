@@ -204,7 +204,8 @@ def _few(sentences: Sequence[Text]) -> list[Text]:
     seen = collections.Counter[str]()
     kept = []
     for sentence in sentences:
-        kind = sentence.values["what"] if sentence.id == "plan.at" else sentence
+        inner = sentence.values.get("what")  # a remark that is wrapped with its file and line
+        kind = inner if isinstance(inner, Text) else sentence
         seen[kind.id] += 1
         if seen[kind.id] <= ALIKE:
             kept.append(sentence)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 from oomcast.common.capture.job import HostMemory
 from oomcast.common.capture.memory import Failure, Leak, Usage
-from oomcast.common.messages.text import Text
 from oomcast.common.terms import KINDS
 from oomcast.frontend.plan.max_fit import gpus_that_would_do
 from oomcast.frontend.plan.verdict import Result
 from oomcast.frontend.report import plan_sentences
+from oomcast.frontend.report.json_values import plain_fields
 
 
 def to_json(result: Result, language: str = "en") -> dict[str, Any]:
@@ -44,7 +43,7 @@ def to_json(result: Result, language: str = "en") -> dict[str, Any]:
         "crash": result.crash,
         "command": result.asked.command,
     }
-    return {key: _plain(value, language) for key, value in answer.items()}
+    return plain_fields(answer, language)
 
 
 def _failure(failure: Failure) -> dict[str, Any]:
@@ -69,15 +68,3 @@ def _usage(usage: Usage, result: Result) -> dict[str, Any]:
         "peak_phase": usage.peak and usage.peak.phase,
         "largest_tensors": usage.peak.tensors if usage.peak else [],
     }
-
-
-def _plain(value: Any, language: str) -> Any:
-    if isinstance(value, Text):
-        return value.render(language)
-    if dataclasses.is_dataclass(value):
-        value = vars(value)
-    if isinstance(value, dict):
-        return {key: _plain(item, language) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_plain(item, language) for item in value]
-    return value

@@ -11,11 +11,11 @@ from oomcast.common.capture.memory import Failure, Leak, Usage
 from oomcast.common.catalog.gpus import GpuSpec, option_name
 from oomcast.common.messages.text import Text, text
 from oomcast.frontend.diagnosis import title
-from oomcast.frontend.plan.estimate import TRANSIENT
+from oomcast.frontend.diagnosis.causes import TRANSIENT
 from oomcast.frontend.plan.max_fit import gpus_that_would_do
-from oomcast.frontend.plan.paste import exact_size
 from oomcast.frontend.plan.verdict import Result, located
 from oomcast.frontend.plan.versions import too_old
+from oomcast.frontend.report.sizes import exact_size
 
 _SHOWN_VERSIONS = ("torch", "transformers")
 _ONE_PROCESS = {"data-parallel": "plan.data_parallel", "device-map": "plan.device_map"}

@@ -15,6 +15,8 @@ from oomcast.common.capture.memory import Leak, Step
 from oomcast.common.catalog.gpus import option_name
 from oomcast.common.messages.text import Text, text
 from oomcast.frontend.diagnosis import diagnose_run, title
+from oomcast.frontend.diagnosis.causes import cause_tag
+from oomcast.frontend.report.sizes import exact_size
 from oomcast.frontend.report.terminal import clean
 
 TECHNIQUES = ("chunked", "split", "cached", "fused", "recompute", "offload", "evaluation", "host")
@@ -124,8 +126,9 @@ def _diagnosis(capture: Capture) -> list[Text]:
     phase = text(f"run.phase_{failure.moment.phase}")
     lines = [text("run.oom_at", steps=steps, gpu=failure.gpu, phase=phase, size=failure.requested)]
     for place, cause in enumerate(diagnose_run(capture)[:3]):
+        named = text("run.tagged", title=title(cause.id), tag=cause_tag(cause.id))
         line = "run.also" if place else "run.cause"
-        lines.append(text(line, title=title(cause.id), evidence=cause.evidence[0]))
+        lines.append(text(line, title=named, evidence=cause.evidence[0]))
     lines += [growth.text for growth in capture.all(Growth) if growth.kind == "leak"][:1]
     if stops := capture.events("stopped"):
         lines.append(stops[0].text)
@@ -156,16 +159,13 @@ def next_step(capture: Capture) -> tuple[Text, str] | None:
     if ran_out(capture) and started:
         words = ["oomcast", "plan"]
         words += ["--gpu", option_name(started.gpu_spec)] if started.gpu_spec else []
-        words += ["--memory-limit", _size(started.memory_limit)] if started.memory_limit else []
+        words += (
+            ["--memory-limit", exact_size(started.memory_limit)] if started.memory_limit else []
+        )
         return text("run.next_plan"), shlex.join([*words, "--", *started.command])
     if capture.path and capture.all(Step):
         return text("run.next_report"), shlex.join(["oomcast", "report", str(capture.path)])
     return None
-
-
-def _size(size: int) -> str:
-    units = ((2**30, "GiB"), (2**20, "MiB"), (1, ""))
-    return next(f"{size // scale}{unit}" for scale, unit in units if size % scale == 0)
 
 
 def to_json(capture: Capture) -> dict[str, Any]:

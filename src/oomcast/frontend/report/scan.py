@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import shlex
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +10,7 @@ from rich.table import Table
 from rich.text import Text as Styled
 
 from oomcast.common.messages.text import Text, text
+from oomcast.frontend.report.json_values import plain_fields
 from oomcast.frontend.report.terminal import chinese_lines, clean, console
 from oomcast.frontend.scan.result import Fit, Row, Rows, Scan, place
 
@@ -120,12 +120,4 @@ def show(result: Scan, language: str) -> None:
 
 
 def to_json(result: Scan, language: str = "en") -> dict[str, Any]:
-    return {"summary": headline(result).render(language), **_plain(result, language)}
-
-
-def _plain(value: Any, language: str) -> Any:
-    if isinstance(value, Text):
-        return value.render(language)
-    if dataclasses.is_dataclass(value):
-        return {name: _plain(item, language) for name, item in vars(value).items()}
-    return [_plain(item, language) for item in value] if isinstance(value, list) else value
+    return plain_fields({"summary": headline(result), **vars(result)}, language)

@@ -8,7 +8,7 @@ from oomcast.common.errors import InputError
 from oomcast.common.messages.text import text
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?|\.\d+)\s*(?:([kmgt])(?:i?b)?|b|bytes)?", re.IGNORECASE)
-SMALLEST = 2**20
+MIN_SIZE = 2**20
 
 
 def parse_size(size: str | int) -> int:
@@ -18,6 +18,14 @@ def parse_size(size: str | int) -> int:
         raise InputError(text("cli.size", value=str(size)))
     power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
     value = int(float(match[1]) * 1024**power)
-    if value < SMALLEST:  # a bare `24` is a forgotten unit
+    if value < MIN_SIZE:  # a bare `24` is a forgotten unit
         raise InputError(text("cli.size_tiny", value=str(size)))
     return value
+
+
+def exact_size(size: int) -> str:
+    """Write a size so that `parse_size` reads back the very same number."""
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20)):
+        if size % scale == 0:
+            return f"{size // scale}{unit}"
+    return str(size)

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+import sys
 import unicodedata
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
+
+from oomcast.common.messages.text import Text
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -24,9 +28,15 @@ def clean(words: str) -> str:
 
 def console(stderr: bool = False) -> Console:
     """Square brackets and colons mean nothing to it. Style with `rich.text.Text` or `style=`."""
-    from rich.console import Console  # slow to import, and `explain` does without
+    from rich.console import Console  # slow to import, and a dry run's supervisor does without
 
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def tell(message: Text, language: str) -> None:
+    """Print one of our own remarks on standard error, marked as ours."""
+    with contextlib.suppress(OSError):  # the terminal may have gone, and a job must not follow it
+        print(f"oomcast: {clean(message.render(language))}", file=sys.stderr, flush=True)
 
 
 def _cells(words: str) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 import os
 import pickle
 import shutil
@@ -14,8 +13,10 @@ from collections.abc import Callable, Iterator
 from typing import IO
 
 import oomcast
+from oomcast.common import debug
 from oomcast.common.errors import InputError, OomcastError
 from oomcast.common.messages.text import Text, text
+from oomcast.frontend.launch.interpreter import python_with
 from oomcast.recipes.scan.protocol import Reply, Sample, Settings
 
 Measurer = Callable[[list[Sample]], Reply]
@@ -37,9 +38,8 @@ def interpreter(python: str | None) -> str:
         if found := shutil.which(python):
             return found
         raise InputError(text("scan.no_python", python=python))
-    if importlib.util.find_spec("transformers"):
-        return sys.executable
-    return shutil.which("python") or shutil.which("python3") or sys.executable
+    # If none has it, the child says what to install, and into the active environment.
+    return python_with("transformers") or shutil.which("python") or sys.executable
 
 
 @contextlib.contextmanager
@@ -48,7 +48,8 @@ def start(settings: Settings, python: str | None = None) -> Iterator[Measurer]:
     env = {"TOKENIZERS_PARALLELISM": "true", **os.environ, "CUDA_VISIBLE_DEVICES": ""}
     with tempfile.TemporaryFile() as log:
         pipe = subprocess.PIPE
-        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=env)
+        errors = None if debug.enabled("error") else log
+        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=errors, env=env)
         try:
             _send(process, settings)
             yield lambda samples: _ask(process, samples, log)

@@ -13,7 +13,8 @@ from pathlib import Path
 from oomcast.common.catalog.models import find_model
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import Text, text
-from oomcast.frontend.plan.answer import Listener
+from oomcast.common.terms import Language
+from oomcast.frontend.plan.answer import Listener, Question
 from oomcast.frontend.plan.local_gpus import parse_gpu
 from oomcast.frontend.plan.recipe import Recipe
 from oomcast.frontend.scan import child, files, lengths
@@ -41,6 +42,7 @@ class Options:
     fps: float | None = None
     trust_remote_code: bool = False
     python: str | None = None  # the interpreter that has transformers
+    language: Language = "en"  # for the forecasts that `gpu` takes
 
 
 def scan(
@@ -68,7 +70,10 @@ def scan(
             raise InputError(_nothing_measured(path, tally))
         result = _result(path, model, reader, encoding, layouts, tally, options)
         if options.gpu is not None:
-            _add_fit(result, options.gpu, _recipe(model, options), tally, listener or Listener())
+            recipe = _recipe(model, options)
+            _adapt_recipe(result, recipe)
+            question = Question(recipe=recipe, gpu=options.gpu, language=options.language)
+            result.fit = fit(question, tally.lengths, result.lengths, listener or Listener())
         if options.output is not None:
             result.copy = _copy(result, reader, tally, Path(options.output))
     return result
@@ -167,13 +172,13 @@ def _result(
     )
 
 
-def _add_fit(result: Scan, gpu: str, recipe: Recipe, tally: Tally, listener: Listener) -> None:
+def _adapt_recipe(result: Scan, recipe: Recipe) -> None:
+    """Make the recipe suit this data, and note what its forecast has to assume."""
     if result.layout == "preference":
         recipe.batch = 2 * (recipe.batch or 1)
         result.assumptions.append(text("scan.fit_pairs"))
     if result.media_tokens:
         result.assumptions.append(text("scan.fit_media"))
-    result.fit = fit(gpu, recipe, tally.lengths, result.lengths, listener)
 
 
 def _copy(result: Scan, reader: Reader, tally: Tally, target: Path) -> Copy | None:

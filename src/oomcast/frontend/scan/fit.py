@@ -7,16 +7,19 @@ import shlex
 
 from oomcast.common.messages.text import text
 from oomcast.frontend.plan.answer import Listener, Question, plan
-from oomcast.frontend.plan.recipe import Recipe
 from oomcast.frontend.plan.verdict import Result
 from oomcast.frontend.scan.result import Fit, Summary
 from oomcast.frontend.scan.tally import Longest
 
 
-def fit(gpu: str, recipe: Recipe, rows: Longest, lengths: Summary, listener: Listener) -> Fit:
+def fit(question: Question, rows: Longest, lengths: Summary, listener: Listener) -> Fit:
+    """Find the rows that are too long for the question's recipe on its GPU."""
+    gpu, recipe = question.gpu, question.recipe
+    assert gpu is not None and recipe is not None
+
     def forecast(length: int, *most: str) -> Result:
         job = dataclasses.replace(recipe, length=max(length, 2))
-        return plan(Question(recipe=job, gpu=gpu, fixes=False, most=most), listener)
+        return plan(dataclasses.replace(question, recipe=job, fixes=False, most=most), listener)
 
     result, limit = forecast(lengths.max), lengths.max
     if result.verdict == "oom":

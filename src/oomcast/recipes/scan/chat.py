@@ -7,6 +7,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from oomcast.common import debug
 from oomcast.common.messages.text import Text, text
 from oomcast.recipes.scan.protocol import Message, RowError
 
@@ -39,7 +40,8 @@ class Template:
     def _shows(self, chat: list[Message], tools: list[Any] | None) -> bool:
         try:
             return _MARK in self._apply([chat], tools)[0]
-        except Exception:  # templates refuse by raising anything
+        except Exception as error:  # templates refuse by raising anything
+            debug.caught("probing what the chat template supports", error)
             return False
 
     def render(self, chats: list[list[Message]], tools: list[Any] | None = None) -> list[str]:

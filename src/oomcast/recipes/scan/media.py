@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from oomcast.common import debug
 from oomcast.common.messages.text import Text, text
 from oomcast.recipes.scan.chat import Template
 from oomcast.recipes.scan.headers import Shape, read_shape
@@ -58,7 +59,8 @@ class Expansion:
         """Many processors can count without pixels. That is trusted if real calls agree."""
         try:
             offsets = {self._image(shape) - self._counted(shape) for shape in _PROBES}
-        except Exception:
+        except Exception as error:  # only speed is lost: each size is then really processed
+            debug.caught("counting image tokens without pixels", error)
             return None
         return offsets.pop() if len(offsets) == 1 else None
 

@@ -6,6 +6,7 @@ import functools
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from oomcast.common import debug
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import Text, text
 from oomcast.recipes.scan.chat import Template
@@ -63,8 +64,8 @@ class Meter:
         if not self._template.exists:
             try:
                 return self._expansion.template
-            except InputError:
-                pass
+            except InputError as error:  # `render` then says that there is no template
+                debug.caught("looking for a chat template in the processor", error)
         return self._template
 
     def measure(self, samples: list[Sample]) -> Reply:
@@ -86,7 +87,7 @@ class Meter:
                 texts = template.render([chats[0] for chats, _, _ in samples])
                 return [([words], not template.exists, 0) for words in texts]
             except RowError:
-                pass
+                pass  # rendering them one by one finds the row at fault
         return [self._render_one(sample) for sample in samples]
 
     def _render_one(self, sample: Sample) -> Rendered | Text:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import re
-import unicodedata
 from collections.abc import Iterator
 
-from oomcast.common.messages.text import LANGUAGES
-from oomcast.frontend.diagnosis.causes import FAINT, FAIR, ORDER, STRONG, WEAK, Clue, title
+from oomcast.frontend.diagnosis.causes import FAINT, FAIR, ORDER, STRONG, WEAK, Clue, cause_tag
 from oomcast.frontend.explain.clues.clue import clue
 from oomcast.frontend.explain.parse.failures import ABSURD, LoggedFailure
 from oomcast.frontend.explain.parse.lines import OURS, Line
@@ -76,9 +74,8 @@ def _full_gpu(logged: LoggedFailure) -> Line | None:
 
 def _measured(logged: LoggedFailure) -> Iterator[Clue]:
     """`oomcast run` ends a log with the cause that it measured, before any that contribute."""
-    for line in (line for line in logged.message.trail if line.text.startswith(OURS)):
-        for cause in ORDER:
-            titles = (title(cause).render(language) for language in LANGUAGES)
-            if any(unicodedata.normalize("NFKC", words) in line.text for words in titles):
+    for line in logged.message.trail:
+        for cause in ORDER if line.text.startswith(OURS) else ():
+            if cause_tag(cause) in line.text:
                 yield clue(cause, 4 * STRONG, "measured", line)
                 return

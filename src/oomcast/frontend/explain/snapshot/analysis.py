@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from dataclasses import dataclass, field
+from statistics import median_low
 
 from oomcast.common.messages.text import text
 from oomcast.frontend.diagnosis.causes import TRANSIENT, Cause
@@ -127,10 +128,6 @@ def _passes(
     return passes, born, alive
 
 
-def _median(values: list[int]) -> int:
-    return sorted(values)[(len(values) - 1) // 2] if values else 0
-
-
 def _add_growth(
     evidence: Evidence,
     series: list[int],
@@ -150,7 +147,7 @@ def _add_growth(
         if len({born[block.address] for block in blocks}) >= 3
     }
     if repeating and sum(rises) > 0:
-        evidence.growth = max(_median(rises), sum(repeating.values()) // len(rises))
+        evidence.growth = max(median_low(rises), sum(repeating.values()) // len(rises))
         evidence.growing = max(repeating, key=lambda site: repeating[site])
 
 
@@ -176,10 +173,10 @@ def _compare_passes(
     if len(passes) < 2:
         return
     *earlier, last = passes
-    typical = _median([one.peak - one.start for one in earlier])
+    typical = median_low([one.peak - one.start for one in earlier])
     sizes = {**last.largest, **({failure.stack: failure.size} if failure else {})}
     stack = max(sizes, key=lambda stack: sizes[stack])
-    usual = _median([one.largest[stack] for one in earlier if stack in one.largest])
+    usual = median_low([one.largest[stack] for one in earlier if stack in one.largest] or [0])
     scaled = typical * sizes[stack] // usual if usual else typical
     evidence.weights = max(evidence.weights, series[0] - evidence.state)
     evidence.typical_needs = evidence.resident + typical

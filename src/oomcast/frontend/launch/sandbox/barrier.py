@@ -23,7 +23,8 @@ LAYERS = ("overlay", "kernel", "python")  # `OOMCAST_BARRIER` names the first on
 
 def barrier_warning() -> Text | None:
     """What to tell the person before a dry run, on a machine whose kernel cannot guard it."""
-    if _allowed("kernel") and restrict.available():
+    # macOS's sandbox is applied, but it has never been tried, so nothing is promised there.
+    if _allowed("kernel") and sys.platform == "linux" and restrict.available():
         return None
     if _allowed("overlay") and _overlay_works():
         return None

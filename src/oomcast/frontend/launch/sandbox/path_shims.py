@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from oomcast.common.catalog.frameworks import PACKAGED_FRAMEWORKS
-from oomcast.common.messages.text import locale_language, text
+from oomcast.common.messages.text import text
 from oomcast.frontend.launch.scratch import Scratch
 
 # These start work outside the write barrier, so a dry run refuses them.
@@ -35,12 +35,12 @@ def path_keepers(scratch: Scratch) -> dict[str, str]:
     }
 
 
-def harmless(scratch: Scratch) -> Path:
+def harmless(scratch: Scratch, language: str) -> Path:
     """Return a folder of stand-ins for the programs that a dry run skips or refuses."""
     folder = scratch.folder("harmless")
     _write(folder, SKIPPED, "exit 0")
     for name in ELSEWHERE:
-        message = text("launch.elsewhere", program=name).render(locale_language())
+        message = text("launch.elsewhere", program=name).render(language)
         _write(folder, [name], f"echo {shlex.quote(message)} >&2; exit 1")
     return folder
 
