@@ -16,7 +16,7 @@ from oomcast.common.catalog.gpus import find_gpu
 _context = multiprocessing.get_context("forkserver")
 _server = forkserver.ForkServer()  # not the shared one, into which other tests load transformers
 _server.set_forkserver_preload(["torch", "torch._refs", "torch._dynamo"])
-records = []  # in that process: what the virtual GPU wrote
+records = []  # In the test's own process, this holds what the virtual GPU wrote.
 
 
 class _Writer:
@@ -25,11 +25,17 @@ class _Writer:
 
 
 def notes(kind=None):
+    """The message ids of the notes that the virtual GPU has written so far."""
     found = [record for record in records if type(record).__name__ == "Note"]
     return [note.text.id for note in found if kind in (None, note.kind)]
 
 
 def on_gpu(gpu_spec="h100", **request):
+    """Decorate a test to run on a virtual GPU, such as "h100". The rest are `Request`'s fields.
+
+    A test that has a `gpu_spec` parameter runs on that GPU instead.
+    """
+
     def decorate(test):
         @functools.wraps(test)
         def outside(**arguments):
@@ -52,6 +58,7 @@ def on_gpu(gpu_spec="h100", **request):
 
 
 def _inside(file, name, arguments, gpu_spec, request, pipe):
+    """Run the test in the new process, and send back its traceback, or None if it passed."""
     try:
         for variable in ("CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF"):
             os.environ.pop(variable, None)

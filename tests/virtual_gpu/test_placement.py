@@ -85,7 +85,7 @@ def test_data_parallel_gathers_every_output_on_the_first_gpu():
     model = torch.nn.DataParallel(torch.nn.Linear(256, 2**14, bias=False).cuda())
     output = model(torch.ones(4096, 256, device="cuda"))
     output.sum().backward()
-    peaks = [torch.cuda.max_memory_allocated(gpu_spec) for gpu_spec in range(4)]
+    peaks = [torch.cuda.max_memory_allocated(gpu) for gpu in range(4)]
     assert output.shape == (4096, 2**14) and model.module.weight.grad.device.index == 0
     assert peaks[1] == peaks[2] == peaks[3] and peaks[0] >= peaks[1] + 192 * MIB
 
@@ -95,7 +95,7 @@ def test_data_parallel_makes_zero_gradients_for_frozen_weights_on_each_gpu():
     frozen = torch.nn.Embedding(2**18, 256).requires_grad_(False)
     model = torch.nn.DataParallel(torch.nn.Sequential(frozen, torch.nn.LayerNorm(256)).cuda())
     model(torch.ones(2, 4, dtype=torch.int64, device="cuda")).sum().backward()
-    copies = [torch.cuda.max_memory_allocated(gpu_spec) // (256 * MIB) for gpu_spec in range(2)]
+    copies = [torch.cuda.max_memory_allocated(gpu) // (256 * MIB) for gpu in range(2)]
     assert copies[0] >= 3 and copies[1] in (1, 2)
 
 

@@ -1,4 +1,4 @@
-"""The line of the job, or of one of its libraries, that is running."""
+"""Finds the line of the job, or of one of its libraries, that caused an allocation or a note."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ from oomcast.agent.virtual_gpu import torch_private
 from oomcast.agent.virtual_gpu.journal import Site
 from oomcast.agent.virtual_gpu.thread_state import tls
 
-MAX_NODES = 10**6
+MAX_NODES = 10**6  # autograd nodes whose origin is remembered
 _OURS = os.path.dirname(oomcast.__file__) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+# Frames in files that start with `_PLUMBING` are passed over, but not those in `_EXCEPTIONS`.
 _PLUMBING = (_TORCH, _OURS, os.path.dirname(os.__file__) + os.sep + "contextlib", "<")
-_TELLING = (
+_EXCEPTIONS = (
     _TORCH + "optim",
     _TORCH + "distributed",
     _OURS + "recipes",
@@ -27,16 +28,20 @@ _TELLING = (
 
 
 class _Skipped(dict[str, bool]):
+    """A cache of whether the frames of each file are passed over."""
+
     def __missing__(self, file: str) -> bool:
-        self[file] = file.startswith(_PLUMBING) and not file.startswith(_TELLING)
+        self[file] = file.startswith(_PLUMBING) and not file.startswith(_EXCEPTIONS)
         return self[file]
 
 
 _skipped = _Skipped()
-_forward: dict[int | None, tuple[Site | None, str]] = {}  # by autograd node
+# The line and the module that made each autograd node, by its sequence number.
+_forward: dict[int | None, tuple[Site | None, str]] = {}
 
 
 def current() -> Site | None:
+    """The innermost running line that is not PyTorch's plumbing or ours."""
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:
         file = frame.f_code.co_filename
@@ -48,7 +53,10 @@ def current() -> Site | None:
 
 
 def origin(module: str) -> tuple[Site | None, str]:
-    """For what autograd itself makes in backward, the line and module of the op in forward."""
+    """The line and the model's module to blame for an allocation that is being made now.
+
+    What autograd itself allocates in backward is blamed on the matching operator in forward.
+    """
     if tls.backward and tls.call is None and (found := _forward.get(torch_private.running_node())):
         return found
     found = current(), module
@@ -59,8 +67,10 @@ def origin(module: str) -> tuple[Site | None, str]:
 
 
 def forget_graph() -> None:
+    """Drop the origins of autograd's nodes, once a backward pass is over."""
     _forward.clear()
 
 
 def is_library(site: Site | None) -> bool:
+    """Whether a line belongs to an installed package or to oomcast, and not to the user's code."""
     return site is None or "-packages" + os.sep in site[0] or site[0].startswith(_OURS)

@@ -1,4 +1,4 @@
-"""The RAM that a real run would spend on tensors that are fake here."""
+"""Counts the host RAM that a real run would spend on the tensors that are fake here."""
 
 from __future__ import annotations
 
@@ -9,23 +9,28 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.common.capture.job import HostMemory
 
-SMALLEST = 2**16  # bytes; less is not worth counting
-NEWS = 1.002  # a peak is written again once it has grown by this factor
+MIN_COUNTED_BYTES = 2**16  # A smaller tensor is not worth counting.
+MIN_REPORTED_GROWTH = 1.002  # A peak is written again once it has grown by this factor.
 
 
-class Ram:
+class HostMemoryCounter:
+    """Keeps a running total of host tensors, and writes its peaks to the capture.
+
+    There is one peak each for loading, training and saving.
+    """
+
     def __init__(self) -> None:
         self._held = 0
         self._peaks = HostMemory()
 
     def take(self, size: int, op: str) -> int:
-        """Returns this rank's share, for `give`."""
-        if op == "load":  # a mapped checkpoint, whose pages the ranks of a node have in common
+        """Count `size` more bytes, made by `op`. Returns this rank's share, to pass to `give`."""
+        if op == "load":  # The ranks of a node share the pages of a memory-mapped checkpoint.
             size //= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         self._held += size
         peaks, phase = self._peaks, machine.journal.phase
         field = {"setup": "loading", "checkpoint": "saving"}.get(phase, "training")
-        if self._held > NEWS * getattr(peaks, field):
+        if self._held > MIN_REPORTED_GROWTH * getattr(peaks, field):
             setattr(peaks, field, self._held)
             machine.write(peaks)
         return size
@@ -34,9 +39,13 @@ class Ram:
         self._held -= size
 
 
-ram = Ram()
+ram = HostMemoryCounter()
 
 
 def install() -> None:
-    """Offloaded weights count during training even if nothing is added to them."""
-    register_optimizer_step_post_hook(lambda *_: ram.take(0, ""))
+    """Update the peak at each optimizer step, so that offloaded weights count for training."""
+
+    def after_step(*_: object) -> None:
+        ram.take(0, "")
+
+    register_optimizer_step_post_hook(after_step)

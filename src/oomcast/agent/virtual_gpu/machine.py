@@ -1,4 +1,4 @@
-"""The virtual GPUs: what they are, and what has been asked of their allocators."""
+"""The virtual machine's GPUs: what they are, and what the job has allocated on them."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import collections
 import os
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from oomcast.agent.virtual_gpu import journal as events
-from oomcast.agent.virtual_gpu import oom_message
 from oomcast.agent.virtual_gpu.journal import Allocation, Journal, Site
 from oomcast.common.allocator import Allocator, OutOfMemory, Settings, settings_text
+from oomcast.common.allocator.blocks import Block
 from oomcast.common.capture.file import Writer
 from oomcast.common.capture.job import Note
 from oomcast.common.capture.request import Request
@@ -21,48 +21,56 @@ from oomcast.common.catalog.gpus import GpuSpec
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import text
 
-ENDLESS = 2**46  # the capacity of a GPU whose limit only replay applies
+UNLIMITED = 2**46  # A GPU's capacity in a forecast, where only the replay applies the real one.
+MAX_GPUS = 127  # PyTorch keeps a device's index in a signed byte.
 
 
 class Machine:
-    """The journal is for replay. The allocators here answer the job's own questions."""
+    """The state that all of the virtual GPU shares. There is one, called `machine`.
+
+    Every allocation goes to two places. The journal gets it for the replay, which decides whether
+    the job fits. A model of PyTorch's allocator, one for each GPU, gets it to answer the job's own
+    questions, such as `torch.cuda.memory_allocated()`.
+    """
 
     gpu_spec: GpuSpec
 
     def __init__(self) -> None:
         self.journal = Journal()
-        self.count = 0
-        self.compute = False  # do all arithmetic for real
-        self.enforce = False  # raise OutOfMemoryError at the limit
-        self.before_allocate: Callable[[Allocation], None] | None = None
-        self.allocator_settings = ""
-        self.attention_kernels: set[str] = set()
-        self.order_known = True  # the host's random generator is where a real run's would be
-        self.fractions: dict[int, float] = {}
+        self.count = 0  # how many GPUs the job sees
+        self.compute = False  # Compute mode: all arithmetic is really done, and nothing is fake.
+        self.enforce = False  # Raise `OutOfMemoryError` at the GPU's capacity.
+        self.before_allocate: Callable[[Allocation], None] | None = None  # for tests of the guard
+        self.allocator_settings = ""  # as in PYTORCH_CUDA_ALLOC_CONF
+        self.attention_kernels: set[str] = set()  # those that the job has used
+        self.order_known = True  # The host's random generator is where a real run's would be.
+        self.fractions: dict[int, float] = {}  # the memory fraction of each GPU that has one
+        self.shared_frees = 0  # counts the frees of blocks that a second stream had used
         self._memory_limit: int | None = None
         self._writer: Writer | None = None
         self._allocators: dict[int, Allocator] = {}
         self._deferred: list[Callable[[], None]] = []
         self._noted: set[tuple[str, Site | None]] = set()
-        # A free can come from the garbage collector at any moment, even inside the allocator.
-        self._freed: collections.deque[tuple[Allocator, Any]] = collections.deque()
+        # The garbage collector can free a tensor at any moment, even inside the allocator. So
+        # freed blocks wait here until the allocator is next used.
+        self._freed: collections.deque[tuple[Allocator, Block]] = collections.deque()
         self._lock = threading.RLock()
-        self._configured = self._shared = False
-        self._lent: set[Allocation] = set()  # in use on a second stream
-        self.lent_and_freed = 0
+        self._configured = False
+        self._shared = False  # Some block has been used on a second stream.
+        self._on_two_streams: set[Allocation] = set()
 
     def start(self, request: Request, writer: Writer | None) -> None:
         assert request.gpu_spec is not None
-        self.gpu_spec, self._writer, self._memory_limit = (
-            request.gpu_spec,
-            writer,
-            request.memory_limit,
-        )
-        self.compute, self.enforce = request.compute, request.compute or request.guard
+        self.gpu_spec = request.gpu_spec
+        self._writer = writer
+        self._memory_limit = request.memory_limit
+        self.compute = request.compute
+        self.enforce = request.compute or request.guard
         self.count = _count_gpus(request.gpus)
 
     @property
     def overhead(self) -> int:
+        """The bytes of each GPU that are outside PyTorch's allocator, such as CUDA's context."""
         alone = int(os.environ.get("WORLD_SIZE", "1")) <= 1
         return self.gpu_spec.overhead if alone else self.gpu_spec.distributed_overhead
 
@@ -71,25 +79,29 @@ class Machine:
         return bool(self._allocators)
 
     def when_initialized(self, function: Callable[[], None]) -> None:
+        """Call `function` when a GPU is first used, or now if one has been."""
         if self.initialized:
             function()
         else:
             self._deferred.append(function)
 
     def limit(self, gpu: int) -> int | None:
-        """The cap on reserved memory that a memory fraction sets."""
+        """The cap on reserved memory, from a memory fraction or the request, if there is one."""
         caps = [int(self.fractions[gpu] * self.gpu_spec.capacity)] if gpu in self.fractions else []
-        return min([*caps, self._memory_limit] if self._memory_limit else caps, default=None)
+        if self._memory_limit:
+            caps.append(self._memory_limit)
+        return min(caps, default=None)
 
     def allocator(self, gpu: int) -> Allocator:
+        """A GPU's allocator, brought up to date with every free so far."""
         with self._lock:
             while self._freed:
                 allocator, block = self._freed.popleft()
                 allocator.give(block)
             return self._allocators.get(gpu) or self._open(gpu)
 
-    def allocate(self, allocation: Allocation) -> Any:
-        """Returns the block that `free` needs."""
+    def allocate(self, allocation: Allocation) -> Block | None:
+        """Take memory and write that in the journal. Returns the block to pass to `free`."""
         block = None
         if allocation.size:
             if self.before_allocate:
@@ -103,24 +115,29 @@ class Machine:
         self.journal.events.append((events.ALLOCATE, allocation))
         return block
 
-    def free(self, allocation: Allocation, block: Any) -> None:
+    def free(self, allocation: Allocation, block: Block | None) -> None:
         self.journal.events.append((events.FREE, allocation))
-        if allocation in self._lent:
-            self._lent.remove(allocation)
-            self.lent_and_freed += 1
+        if allocation in self._on_two_streams:
+            self._on_two_streams.remove(allocation)
+            self.shared_frees += 1
         if block is not None:
             self._freed.append((self._allocators[allocation.gpu], block))
 
     def record_stream(self, allocation: Allocation, stream: int) -> None:
+        """Note that another stream uses this block, as `Tensor.record_stream` does."""
         if stream != allocation.stream:
             self._shared = True
-            self._lent.add(allocation)
+            self._on_two_streams.add(allocation)
             self.journal.events.append((events.RECORD_STREAM, (allocation, stream)))
 
     def synchronize(self, since: int | None = None) -> None:
-        """An event waits only for what was freed before it: `since` is `lent_and_freed` then."""
-        if self._shared:  # until then it changes nothing
-            later = 0 if since is None else self.lent_and_freed - since
+        """Note that the host waited for the GPU.
+
+        Waiting for a CUDA event covers only what was freed before the event was recorded. For that,
+        pass the value that `shared_frees` had then.
+        """
+        if self._shared:  # With a single stream, waiting changes nothing.
+            later = 0 if since is None else self.shared_frees - since
             self.journal.events.append((events.SYNCHRONIZE, later or None))
 
     def empty_cache(self) -> None:
@@ -137,6 +154,7 @@ class Machine:
             allocator.set_limit(self.limit(gpu))
 
     def configure(self, settings: str) -> None:
+        """Apply allocator settings, written as in PYTORCH_CUDA_ALLOC_CONF."""
         try:
             parsed = Settings.parse(settings)
         except InputError as error:  # PyTorch would refuse it too, so the fault is the job's
@@ -146,21 +164,36 @@ class Machine:
         for allocator in self._allocators.values():
             allocator.configure(parsed)
 
-    def note(self, kind: str, name: str, site: Site | None = None, **values: Any) -> None:
-        """Say something once for each line."""
+    def note(
+        self,
+        kind: Literal["assumption", "guess"],
+        name: str,
+        site: Site | None = None,
+        **values: Any,
+    ) -> None:
+        """Tell the user what had to be assumed or guessed, once for each line of their code.
+
+        `name` is a message in common/messages/virtual.py. A guess makes the verdict unknown.
+        """
         if self._writer and (name, site) not in self._noted:
             self._noted.add((name, site))
             where = f"{site[0]}:{site[1]}" if site else None
             self._writer.write(Note(kind, text(f"virtual.{name}", **values), where))
 
-    def write(self, record: Any) -> None:
+    def write(self, record: object) -> None:
+        """Append a record to the capture, if there is one."""
         if self._writer:
             self._writer.write(record)
 
+    def invalid_ordinal(self, gpu: int) -> RuntimeError:
+        """The error that CUDA raises for a GPU that does not exist."""
+        return RuntimeError(f"CUDA error: invalid device ordinal (GPU {gpu} of {self.count})")
+
     def _open(self, gpu: int) -> Allocator:
+        """Make a GPU's allocator, on its first use."""
         if not 0 <= gpu < self.count:
-            raise RuntimeError(f"CUDA error: invalid device ordinal (GPU {gpu} of {self.count})")
-        if not self._configured:  # as late as CUDA reads it: frameworks set it themselves
+            raise self.invalid_ordinal(gpu)
+        if not self._configured:  # Read as late as CUDA reads it, since frameworks set it too.
             self.configure(settings_text(os.environ))
         settings = Settings.parse(self.allocator_settings)
         if settings.per_process_memory_fraction < 1:
@@ -168,7 +201,7 @@ class Machine:
         if self.enforce:
             allocator = Allocator(settings, self.gpu_spec.capacity - self.overhead, self.limit(gpu))
         else:
-            allocator = Allocator(settings, ENDLESS)
+            allocator = Allocator(settings, UNLIMITED)
         allocator.streams_keep_up = True
         self._allocators[gpu] = allocator
         while self._deferred:
@@ -176,21 +209,41 @@ class Machine:
         return allocator
 
     def _out_of_memory(self, allocation: Allocation, requested: int) -> BaseException:
-        gpu = allocation.gpu
-        message = oom_message.message(
-            gpu, requested, self._allocators[gpu], self.gpu_spec.capacity, self.overhead
+        """PyTorch's error, in the exact words that scripts and `explain` look for."""
+        allocator, capacity = self._allocators[allocation.gpu], self.gpu_spec.capacity
+        used = allocator.reserved + self.overhead
+        allowed = f"{_size(allocator.limit)} allowed; " if allocator.limit else ""
+        error: BaseException = torch.cuda.OutOfMemoryError(
+            f"CUDA out of memory. Tried to allocate {_size(requested)}. "
+            f"GPU {allocation.gpu} has a total capacity of {_size(capacity)} "
+            f"of which {_size(max(capacity - used, 0))} is free. "
+            f"Including non-PyTorch memory, this process has {_size(used)} memory in use. {allowed}"
+            f"Of the allocated memory {_size(allocator.allocated)} is allocated by PyTorch, and "
+            f"{_size(allocator.reserved - allocator.allocated)} is reserved by PyTorch "
+            "but unallocated."
         )
-        error: BaseException = torch.cuda.OutOfMemoryError(message)
         vars(error)["allocation"] = allocation
         return error
 
 
+def _size(size: int) -> str:
+    """A number of bytes, written as in PyTorch's error message."""
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if size > scale:
+            return f"{size / scale:.2f} {unit}"
+    return f"{size} bytes"
+
+
 def _count_gpus(asked: int | None) -> int:
-    """A rank sees the GPUs of its node. Otherwise `--gpu` counts, then the visible ones."""
+    """How many GPUs the job sees.
+
+    A rank sees all the GPUs of its node. A single process sees as many as `--gpu` asked for, or
+    else as many as CUDA_VISIBLE_DEVICES lists, and never more than it lists.
+    """
     visible = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
     if ranks := os.environ.get("OOMCAST_GPUS") or os.environ.get("LOCAL_WORLD_SIZE"):
         return max(int(ranks), len(visible))
-    return min(asked or len(visible) or 1, len(visible) or 127)
+    return min(asked or len(visible) or 1, len(visible) or MAX_GPUS)
 
 
 machine = Machine()

@@ -26,7 +26,7 @@ class _Blank:
     dtype: Any
     dimensions: slice  # into those of all the outputs
     gpu: int
-    trust: int
+    trust: storage_info.Trust
     requires_grad: bool
     argument: int | None  # it is this argument, handed back
     key: int | None = None  # as a survivor of its span

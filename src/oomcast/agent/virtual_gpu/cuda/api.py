@@ -1,13 +1,14 @@
-"""`torch.cuda` and `torch.accelerator`, answered from the virtual GPUs."""
+"""Answers `torch.cuda` and `torch.accelerator` from the virtual GPUs."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import types
-from typing import Any
+from collections.abc import Callable
 
 import torch
+from torch.types import Device
 
 from oomcast.agent import patching
 from oomcast.agent.virtual_gpu import torch_private
@@ -16,17 +17,19 @@ from oomcast.agent.virtual_gpu.cuda.streams import device_index
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.thread_state import tls
 
-CUDA_VERSION, NCCL_VERSION = "12.8", (2, 27, 5)
+# What a CPU build of PyTorch is made to report.
+CUDA_VERSION = "12.8"
+NCCL_VERSION = (2, 27, 5)
 
 
 def install() -> None:
-    for name, value in _surface().items():
+    for name, value in _cuda_functions().items():
         patching.replace(torch.cuda, name, value, create=True)
         for module in (torch.cuda.memory, torch.cuda.streams, torch.cuda.graphs):
             if hasattr(module, name):
                 patching.replace(module, name, value)
-    for name, function in _natives().items():
-        patching.replace(torch_private.C, name, function, create=True)
+    for name, function in _native_functions().items():
+        torch_private.replace_native(name, function, create=True)
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         patching.replace(torch.cuda.nvtx, name, _nothing)
     patching.replace(torch.cuda.nccl, "version", lambda: NCCL_VERSION)
@@ -38,16 +41,17 @@ def install() -> None:
         patching.replace(torch.version, "cuda", CUDA_VERSION)
 
 
-def _nothing(*args: Any, **kwargs: Any) -> None:
+def _nothing(*args: object, **kwargs: object) -> None:
     return None
 
 
-def _profile_the_host(original: Any, *args: Any, **kwargs: Any) -> None:
-    """Asked for CUDA's events, a profiler would print a stack trace for every op."""
+def _profile_the_host(original: Callable[..., None], *args: object, **kwargs: object) -> None:
+    """Start a profiler without CUDA's events, or it would print a stack trace for each operator."""
     original(*args, **{k: v for k, v in kwargs.items() if k not in ("use_device", "use_cuda")})
 
 
-def _properties(device: Any = None) -> Any:
+def _properties(device: Device = None) -> types.SimpleNamespace:
+    """`torch.cuda.get_device_properties`."""
     gpu_spec, index = machine.gpu_spec, device_index(device)
     if not 0 <= index < machine.count:
         raise AssertionError("Invalid device id")
@@ -70,19 +74,20 @@ def _properties(device: Any = None) -> Any:
 
 
 def _set_device(index: int) -> int:
-    """Returns the previous one. A negative index changes nothing."""
+    """Make a GPU current and return the previous one. A negative index changes nothing."""
     previous = tls.device
     if index >= machine.count:
-        raise RuntimeError(f"CUDA error: invalid device ordinal (GPU {index} of {machine.count})")
+        raise machine.invalid_ordinal(index)
     if index >= 0:
         tls.device = index
     return previous if index >= 0 else -1
 
 
-def _stats(device: int) -> dict[str, Any]:
+def _stats(device: int) -> dict[str, object]:
+    """The nested form of `torch.cuda.memory_stats`. Figures that we do not keep are 0."""
     allocator = machine.allocator(device)
 
-    def pools(current: int, peak: int) -> dict[str, Any]:
+    def pools(current: int, peak: int) -> dict[str, dict[str, int]]:
         figures = {"current": current, "peak": peak, "allocated": 0, "freed": 0}
         return {"all": figures, "large_pool": figures, "small_pool": dict.fromkeys(figures, 0)}
 
@@ -99,7 +104,7 @@ def _stats(device: int) -> dict[str, Any]:
     }
 
 
-def _free_and_total(device: Any = None) -> tuple[int, int]:
+def _free_and_total(device: Device = None) -> tuple[int, int]:
     used = machine.allocator(device_index(device)).reserved + machine.overhead
     return max(machine.gpu_spec.capacity - used, 0), machine.gpu_spec.capacity
 
@@ -110,15 +115,16 @@ def _fraction(device: int) -> float:
 
 
 def _supports_bfloat16(including_emulation: bool = True) -> bool:
-    emulates = including_emulation and torch.__version__ >= (2, 3)
+    emulates = including_emulation and torch.__version__ >= "2.3"
     return bool(machine.gpu_spec.capability >= (8, 0) or emulates)
 
 
-def _surface() -> dict[str, Any]:
+def _cuda_functions() -> dict[str, object]:
+    """Our replacements for names in `torch.cuda`."""
     return {
         "is_available": lambda: True,
         "is_initialized": lambda: machine.initialized,
-        "_lazy_call": lambda function, **infos: machine.when_initialized(function),
+        "_lazy_call": lambda function, **_: machine.when_initialized(function),
         "_initialized": True,
         "_lazy_init": _nothing,
         "init": _nothing,
@@ -146,10 +152,14 @@ def _surface() -> dict[str, Any]:
     }
 
 
-def _natives() -> dict[str, Any]:
-    """Libraries that imported a function by name still reach these."""
+def _native_functions() -> dict[str, Callable[..., object]]:
+    """Our replacements for functions of `torch._C`, which `torch.cuda` itself calls.
+
+    So they also serve a library that imported a function of `torch.cuda` before we patched it.
+    """
     cuda = torch.device("cuda")
-    both = {
+    # Each of these has two names: `_cuda_<first>` and `_accelerator_<second>`.
+    both: dict[tuple[str, str], Callable[..., object]] = {
         ("getDevice", "getDeviceIndex"): lambda: tls.device,
         ("setDevice", "setDeviceIndex"): _set_device,
         ("exchangeDevice", "exchangeDevice"): _set_device,

@@ -1,16 +1,17 @@
-"""Random generators. The host's must end up where a real run's would, or batches shuffle wrongly.
+"""Keeps the host's random generator where a real run's would be, so that batches shuffle alike.
 
-So each GPU has a generator of its own, and draws that were skipped on the host, such as for
-initialising weights, are a debt that is paid before the next real draw.
+Each GPU therefore has a generator of its own. Draws that we skip on the host, such as those that
+initialise weights, are counted and made up for before the next real draw.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
+from torch.types import Device
 
 from oomcast.agent import patching
 from oomcast.agent.virtual_gpu import torch_private
@@ -18,19 +19,23 @@ from oomcast.agent.virtual_gpu.cuda.streams import device_index
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.thread_state import HOST, modes_disabled
 
-MAX_DEBT = 2**32  # draws; paying more would take longer than the rest of a forecast
-_CHUNK = 2**20
-_Generator = torch_private.C.Generator
+T = TypeVar("T")
 
-_states: dict[int, Any] = {}
+MAX_SKIPPED_DRAWS = 2**32  # Making up for more would take longer than the rest of a forecast.
+NORMAL_BLOCK = 16  # The CPU fills a tensor with normal draws in blocks of this many.
+_CHUNK = 2**20
+_Generator = torch_private.NativeGenerator
+
+_states: dict[int, torch.Tensor] = {}  # the state of each GPU's generator
 _seed = 0
-_debt = 0
+_skipped_draws = 0
 
 
 @contextlib.contextmanager
 def drawing_on(gpu: int) -> Iterator[None]:
+    """Make random operators in this block draw from the generator of this GPU, or of `HOST`."""
     if gpu == HOST:
-        pay()
+        catch_up()
         yield
         return
     host = torch.default_generator.get_state()
@@ -42,69 +47,78 @@ def drawing_on(gpu: int) -> Iterator[None]:
         torch.default_generator.set_state(host)
 
 
-def owe(name: str, tensor: Any) -> None:
-    """Count the 32-bit draws that this op would have taken from the host's generator."""
-    global _debt
+def skip_draws(name: str, tensor: torch.Tensor) -> None:
+    """Count the 32-bit draws that the skipped operator `name` would take to fill this tensor."""
+    global _skipped_draws
     count = tensor.numel()
-    if name == "normal_" and count >= 16 and tensor.is_contiguous():
-        count += 16 if count % 16 else 0  # the last, partial block is drawn again
+    if name == "normal_" and count >= NORMAL_BLOCK and tensor.is_contiguous():
+        if count % NORMAL_BLOCK:
+            count += NORMAL_BLOCK  # The last, partial block is drawn again.
     elif name != "uniform_":
         lose_order()
-    _debt += count * (2 if tensor.dtype is torch.float64 else 1)
+    _skipped_draws += count * (2 if tensor.dtype is torch.float64 else 1)
 
 
 def lose_order() -> None:
+    """Record that the host's generator, and so the order of batches, may differ from a real run."""
     machine.order_known = False
 
 
-def pay() -> None:
-    global _debt
-    debt, _debt = _debt, 0
-    if debt > MAX_DEBT:
+def catch_up() -> None:
+    """Advance the host's generator past the draws that were skipped."""
+    global _skipped_draws
+    draws, _skipped_draws = _skipped_draws, 0
+    if draws > MAX_SKIPPED_DRAWS:
         lose_order()
-    elif debt and machine.order_known:
+    elif draws and machine.order_known:
         with modes_disabled():
-            chunk = torch.empty(min(debt, _CHUNK), dtype=torch.uint8)
-            for start in range(0, debt, _CHUNK):
-                chunk[: debt - start].random_()
+            chunk = torch.empty(min(draws, _CHUNK), dtype=torch.uint8)
+            for start in range(0, draws, _CHUNK):
+                chunk[: draws - start].random_()
 
 
-def _state(gpu: int) -> Any:
+def _state(gpu: int) -> torch.Tensor:
     if gpu not in _states:
         _states[gpu] = _Generator().manual_seed(_seed).get_state()
     return _states[gpu]
 
 
 def _seed_all(seed: int) -> None:
-    """`torch.manual_seed` calls this too."""
+    """Seed every GPU's generator. `torch.manual_seed` calls this too."""
     global _seed
     _seed = int(seed)
     _states.clear()
 
 
-def _reseeded(original: Any, *args: Any, **kwargs: Any) -> Any:
-    global _debt
-    _debt, machine.order_known = 0, True
+def _reseeded(original: Callable[..., T], *args: object, **kwargs: object) -> T:
+    """Set the host's generator. Its state is then known again, whatever was skipped before."""
+    global _skipped_draws
+    _skipped_draws = 0
+    machine.order_known = True
     return original(*args, **kwargs)
 
 
-def _paid(original: Any, *args: Any, **kwargs: Any) -> Any:
-    pay()
+def _catch_up_first(original: Callable[..., T], *args: object, **kwargs: object) -> T:
+    catch_up()
     return original(*args, **kwargs)
 
 
-def _set_state(state: Any, device: Any = None) -> None:
-    if state.numel() == _state(0).numel():  # a real GPU's, from a checkpoint, has another form
+def _set_state(state: torch.Tensor, device: Device = None) -> None:
+    if state.numel() == _state(0).numel():  # A real GPU's, from a checkpoint, has another size.
         _states[device_index(device)] = state.clone()
 
 
 class _AnyGenerator(type(_Generator)):  # type: ignore[misc]
-    def __instancecheck__(cls, instance: Any) -> bool:
+    """Makes PyTorch's own generators count as instances of our `Generator`."""
+
+    def __instancecheck__(cls, instance: object) -> bool:
         return issubclass(type(instance), _Generator)
 
 
-class Generator(_Generator, metaclass=_AnyGenerator):  # type: ignore[misc, valid-type]
-    def __new__(cls, device: Any = "cpu") -> Any:
+class Generator(_Generator, metaclass=_AnyGenerator):
+    """Stands in for `torch.Generator`, and makes a CPU generator whatever the device."""
+
+    def __new__(cls, device: Device = "cpu") -> Any:
         return _Generator()
 
 
@@ -127,4 +141,4 @@ def install() -> None:
     for owner in (torch, torch.random):
         patching.wrap(owner, "manual_seed")(_reseeded)
         patching.wrap(owner, "set_rng_state")(_reseeded)
-        patching.wrap(owner, "get_rng_state")(_paid)
+        patching.wrap(owner, "get_rng_state")(_catch_up_first)

@@ -1,4 +1,4 @@
-"""Streams and events. Nothing waits, but each stream has its own pools in the allocator."""
+"""CUDA's streams and events. Nothing ever waits, but each stream has its own pools of memory."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.types import Device
 
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.tensor.moves import as_device
@@ -18,23 +19,28 @@ from oomcast.agent.virtual_gpu.thread_state import tls
 _ids = itertools.count(1)
 
 
-def device_index(device: Any = None) -> int:
+def device_index(device: Device = None) -> int:
+    """The index of the GPU that a `device` argument names. None means the current one."""
     index = device if device is None or isinstance(device, int) else as_device(device).index
     return tls.device if index is None else int(index)
 
 
 class Stream:
-    def __init__(self, device: Any = None, priority: int = 0, **ids: int) -> None:
+    """Stands in for `torch.cuda.Stream`. Its id tells the allocator which pools to use."""
+
+    def __init__(self, device: Device = None, priority: int = 0, **ids: int) -> None:
         self.device_index: int = ids.get("device_index", device_index(device))
         self.stream_id = self.cuda_stream = ids["stream_id"] if ids else next(_ids)
-        self.device, self.device_type, self.priority = as_device(self.device_index), 1, priority
-        self._entered: list[Any] = []
+        self.device = as_device(self.device_index)
+        self.device_type = 1  # CUDA, in c10's enum
+        self.priority = priority
+        self._entered: list[contextlib.AbstractContextManager[None]] = []
 
-    def wait_event(self, event: Any) -> None: ...
+    def wait_event(self, event: Event) -> None: ...
 
-    def wait_stream(self, stream: Any) -> None: ...
+    def wait_stream(self, stream: Stream) -> None: ...
 
-    def record_event(self, event: Any = None) -> Any:
+    def record_event(self, event: Event | None = None) -> Event:
         event = event or Event()
         event.record(self)
         return event
@@ -68,15 +74,18 @@ class Stream:
 
 
 class Event:
+    """Stands in for `torch.cuda.Event`. It is complete as soon as it is recorded."""
+
     cuda_event = 0
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._time, self._freed = 0.0, 0
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        self._time = 0.0
+        self._freed = 0  # `machine.shared_frees` when the event was recorded
 
-    def record(self, stream: Any = None) -> None:
-        self._time, self._freed = time.monotonic(), machine.lent_and_freed
+    def record(self, stream: Stream | None = None) -> None:
+        self._time, self._freed = time.monotonic(), machine.shared_frees
 
-    def wait(self, stream: Any = None) -> None: ...
+    def wait(self, stream: Stream | None = None) -> None: ...
 
     def query(self) -> bool:
         return True
@@ -93,22 +102,23 @@ def _stream(gpu: int, stream_id: int) -> Stream:
     return Stream(device_index=gpu, stream_id=stream_id)
 
 
-def current(device: Any = None) -> Stream:
+def current(device: Device = None) -> Stream:
     gpu = device_index(device)
     return _stream(gpu, tls.streams.get(gpu, 0))
 
 
-def default(device: Any = None) -> Stream:
+def default(device: Device = None) -> Stream:
     return _stream(device_index(device), 0)
 
 
-def set_current(stream: Any) -> None:
+def set_current(stream: Stream | None) -> None:
     if stream is not None:
         tls.device, tls.streams[stream.device_index] = stream.device_index, stream.stream_id
 
 
 @contextlib.contextmanager
-def using(stream: Any) -> Iterator[None]:
+def using(stream: Stream) -> Iterator[None]:
+    """Make a stream, and its GPU, current for the length of a block."""
     saved = tls.device, dict(tls.streams)
     set_current(stream)
     try:
@@ -117,16 +127,18 @@ def using(stream: Any) -> Iterator[None]:
         tls.device, tls.streams = saved
 
 
-def generic(native: Any, ours: type) -> type:
-    """`torch.Stream` and `torch.Event`, which serve whichever accelerator there is."""
+def generic(native: type, ours: type) -> type:
+    """A stand-in for `torch.Stream` or `torch.Event`: `ours` for CUDA, and `native` otherwise."""
 
     class Either(type):
-        def __call__(cls, device: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """The stand-in's metaclass, which builds and recognises instances of both classes."""
+
+        def __call__(cls, device: Device = None, *args: object, **kwargs: object) -> object:
             if device is not None and torch.device(device).type != "cuda":
                 return native(device, *args, **kwargs)
             return ours(device, *args, **kwargs)
 
-        def __instancecheck__(cls, instance: Any) -> bool:
+        def __instancecheck__(cls, instance: object) -> bool:
             return isinstance(instance, (native, ours))
 
     return Either(native.__name__, (), {})

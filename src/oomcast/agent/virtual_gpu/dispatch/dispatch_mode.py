@@ -1,41 +1,49 @@
-"""The dispatch mode: it sees every op below autograd, skips the arithmetic and charges the GPU."""
+"""The dispatch mode: it sees every operator below autograd, and decides how to run it."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from oomcast.agent.virtual_gpu import torch_private
 from oomcast.agent.virtual_gpu.dispatch import contents, mutations, operators, reads, results
-from oomcast.agent.virtual_gpu.dispatch.inputs import CPU, ELSEWHERE, Inputs, destination
+from oomcast.agent.virtual_gpu.dispatch.inputs import CPU, OTHER_DEVICE, Inputs, destination
 from oomcast.agent.virtual_gpu.dispatch.operators import Operator
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.tensor import storage_info
 from oomcast.agent.virtual_gpu.tensor.storage_info import ASSUMED, KNOWN
 from oomcast.agent.virtual_gpu.thread_state import HOST, tls
+from oomcast.agent.virtual_gpu.torch_private import Arguments, OpOverload
 
 aten = torch.ops.aten
-Arguments = tuple[Any, ...]
-Handler = Callable[[Arguments, dict[str, Any]], Any]
+Handler = Callable[[Arguments, dict[str, object]], object]
 
-# Ways to run an op, or a namespace of ops, that other modules add: `handler(op, args, kwargs)`.
-HANDLERS: dict[Any, Callable[[Any, Arguments, dict[str, Any]], Any]] = {}
-# Composite ops that CUDA composes differently.
-COMPOSITES: dict[Any, Callable[..., Any]] = {}
-_handlers: dict[int, Handler | None] = {}
+# Other modules register their own way to run an operator, or a whole namespace of operators, here.
+HANDLERS: dict[OpOverload | str, Callable[[OpOverload, Arguments, dict[str, object]], object]] = {}
+# Composite operators that CUDA builds differently, which `kernels/composites.py` registers.
+COMPOSITES: dict[OpOverload, Callable[..., object]] = {}
+_handlers: dict[int, Handler | None] = {}  # what `_handler_for` chose, by the operator's id
 _without_function_mode = torch_private.without_function_mode
 
 
-class Device(torch_private.DispatchMode):
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+class AllocationMode(torch_private.DispatchMode):
+    """Runs each operator for its allocations, skipping the arithmetic wherever it can."""
+
+    def __torch_dispatch__(
+        self,
+        op: OpOverload,
+        types: Sequence[type],
+        args: Arguments = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         if kwargs is None:
             kwargs = {}
         if types and any(map(_is_wrapper, types)):
-            return NotImplemented  # it unwraps its own tensors, and they come back here
+            return NotImplemented  # The subclass unwraps its tensors, and they come back here.
         try:
             handler = _handlers[id(op)]
         except KeyError:
@@ -44,12 +52,12 @@ class Device(torch_private.DispatchMode):
             return op(*args, **kwargs) if handler is None else handler(args, kwargs)
 
 
-mode = Device()
+mode = AllocationMode()
 
 
 @contextlib.contextmanager
 def watching() -> Iterator[None]:
-    """Within a handler, have the ops that are called seen in their turn."""
+    """Switch the dispatch mode back on inside a handler, so that the operators it calls count."""
     torch_private.push_dispatch_mode(mode)
     try:
         yield
@@ -59,17 +67,20 @@ def watching() -> Iterator[None]:
 
 @functools.cache
 def _is_wrapper(kind: type) -> bool:
+    """Whether this tensor subclass, such as DTensor, dispatches operators for itself."""
     own = getattr(kind, "__torch_dispatch__", None) is not torch.Tensor.__torch_dispatch__
     return own and kind.__name__ != "FakeTensor"
 
 
-def _handler_for(op: Any) -> Handler | None:
+def _handler_for(op: OpOverload) -> Handler | None:
+    """Choose, once for each operator, how to run it. None means that it allocates nothing."""
     if special := HANDLERS.get(op) or HANDLERS.get(op.namespace):
         return functools.partial(special, op)
     if op.namespace in ("profiler", "prim") or op.name().startswith("aten::sym_"):
         return None
     operator = Operator(op)
-    if operator.composite or op in COMPOSITES:  # inference mode has no autograd to decompose it
+    # Autograd usually decomposes a composite before we see it, but not in inference mode.
+    if operator.composite or op in COMPOSITES:
         stock = functools.partial(torch_private.decompose, op)
         return functools.partial(_decompose, COMPOSITES.get(op, stock))
     if operator.name in ("resize_", "resize_as_"):
@@ -81,21 +92,27 @@ def _handler_for(op: Any) -> Handler | None:
     return functools.partial(_index if op is aten.index.Tensor else run, operator)
 
 
-def run(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
-    if torch_private.is_faking():  # as DTensor does, to learn the shape of a result
+def run(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> object:
+    """Run an ordinary operator: find its device, then hand it to the module for its kind.
+
+    `mutations` takes those that write to an argument, `reads` those that depend on values, and
+    `results` the rest.
+    """
+    if torch_private.in_fake_tensor_mode():  # DTensor uses it to learn the shape of a result.
         return operator.op(*args, **kwargs)
     inputs, device = Inputs(args, kwargs), kwargs.get("device")
     gpu = inputs.gpu
     if device is not None or not inputs.tensors:
         gpu = destination(inputs, device)
-        if gpu != ELSEWHERE and device is not None:
+        if gpu != OTHER_DEVICE and device is not None:
             kwargs = {**kwargs, "device": CPU}
             if kwargs.get("pin_memory"):
                 kwargs["pin_memory"] = False
-    if gpu == ELSEWHERE or (inputs.gpu == ELSEWHERE and not operator.like):
+    if gpu == OTHER_DEVICE or (inputs.gpu == OTHER_DEVICE and not operator.like):
         return operator.op(*args, **kwargs)
     if inputs.tensors:
         tls.last = gpu
+    # Real data on the host is simply computed. Empty tensors and zeros may be huge, so they go on.
     if gpu == HOST and inputs.gpu == HOST and inputs.trust == KNOWN and not inputs.fake:
         if not (operator.blank or operator.name in operators.ZEROS) or operator.written:
             return results.execute(operator, args, kwargs, HOST)
@@ -108,27 +125,29 @@ def run(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
     if reader := reads.READERS.get(operator.name):
         return reader(operator, args, kwargs, inputs)
     if gpu == HOST and inputs.gpu != HOST and not kwargs.get("non_blocking"):
-        machine.synchronize()
+        machine.synchronize()  # A copy to the host waits for the GPU.
     return results.produce(operator, args, kwargs, inputs, gpu)
 
 
-def _decompose(function: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]) -> Any:
+def _decompose(
+    function: Callable[..., object], args: Arguments, kwargs: dict[str, object]
+) -> object:
     with watching():
         return function(*args, **kwargs)
 
 
-def _resize(args: Arguments, kwargs: dict[str, Any]) -> Any:
+def _resize(args: Arguments, kwargs: dict[str, object]) -> object:
     tensor, like = args
     return mutations.resize(tensor, like.shape if isinstance(like, torch.Tensor) else like)
 
 
-def _index(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
-    """A mask becomes the indices of its true elements, as it does inside the real kernel."""
+def _index(operator: Operator, args: Arguments, kwargs: dict[str, object]) -> object:
+    """Run `tensor[indices]`, first turning each mask into indices as the real kernel does."""
     if storage_info.peek(args[0]) is None and not any(
         map(storage_info.peek, storage_info.tensors_in(args[1]))
     ):
         return operator.op(*args, **kwargs)
-    indices = []
+    indices: list[torch.Tensor | None] = []
     for index in args[1]:
         if index is None or index.dtype not in (torch.bool, torch.uint8):
             indices.append(index)
@@ -139,9 +158,9 @@ def _index(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> Any:
 
 
 def _library_op(
-    operator: Operator, kernel: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]
-) -> Any:
-    """A library's kernel in Python makes its own tensors, and so is run rather than modelled."""
+    operator: Operator, kernel: Callable[..., object], args: Arguments, kwargs: dict[str, object]
+) -> object:
+    """Run a library's custom operator whose kernel is in Python, and see what that allocates."""
     gpu = Inputs(args, kwargs).gpu
     if gpu < 0 or machine.compute:
         return run(operator, args, kwargs)

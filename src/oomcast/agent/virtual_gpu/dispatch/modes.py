@@ -1,12 +1,16 @@
-"""Keeps both modes on wherever the job's code runs: in threads, and in backward."""
+"""Switches the function mode and the dispatch mode on, wherever the job's code runs.
+
+PyTorch keeps modes for each thread, and suspends the function mode inside a torch function. So new
+threads, backward passes and hooks on saved tensors each need help.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,21 +21,22 @@ from oomcast.agent.virtual_gpu.dispatch import dispatch_mode, gradient_reuse, pl
 from oomcast.agent.virtual_gpu.tensor.storage_info import gpu_of
 from oomcast.agent.virtual_gpu.thread_state import HOST, setting, tls
 
+T = TypeVar("T")
+
 
 def install() -> None:
     gradient_reuse.calibrate()
-    variable = torch.autograd.Variable
-    patching.replace(variable, "_execution_engine", _Engine(variable._execution_engine))
+    torch_private.wrap_autograd_engine(_Engine)
     patching.wrap(threading.Thread, "start")(_start_thread)
     patching.wrap(torch.autograd.graph.saved_tensors_hooks, "__init__")(_watch_packing)
-    os.register_at_fork(before=generators.pay, after_in_child=_leave_in_child)
+    os.register_at_fork(before=generators.catch_up, after_in_child=_leave_in_child)
     _enter()
 
 
 @contextlib.contextmanager
 def host_only() -> Iterator[None]:
-    """Run code that uses no GPU, such as a data loader's, at full speed."""
-    generators.pay()
+    """Switch both modes off, so that code that uses no GPU, such as a loader's, runs fast."""
+    generators.catch_up()
     _leave()
     try:
         yield
@@ -51,12 +56,12 @@ def _leave() -> None:
 
 
 def _leave_in_child() -> None:
-    """A forked process, such as a loader's worker, cannot use CUDA either."""
+    """Switch the modes off in a forked child, such as a loader's worker: it cannot use CUDA."""
     if torch_private.has_function_mode(placement.mode):
         _leave()
 
 
-def _start_thread(original: Any, thread: Any) -> Any:
+def _start_thread(original: Callable[..., T], thread: threading.Thread) -> T:
     run = thread.run
 
     def run_with_modes() -> None:
@@ -67,13 +72,13 @@ def _start_thread(original: Any, thread: Any) -> Any:
             _leave()
             del thread.run
 
-    thread.run = run_with_modes
+    thread.run = run_with_modes  # type: ignore[method-assign]
     return original(thread)
 
 
 @contextlib.contextmanager
 def _calling_back() -> Iterator[None]:
-    """The function mode is off within a torch function, but Python that this calls needs it."""
+    """Put the function mode back on, for Python code that a torch function calls."""
     missing = not torch_private.has_function_mode(placement.mode)
     if missing:
         torch_private.push_function_mode(placement.mode)
@@ -84,10 +89,18 @@ def _calling_back() -> Iterator[None]:
             torch_private.pop_function_mode()
 
 
-def _watch_packing(original: Any, hooks: Any, pack_hook: Any, unpack_hook: Any) -> None:
-    """A hook that offloads activations makes tensors on the host, in the middle of a GPU's op."""
+def _watch_packing(
+    original: Callable[..., None],
+    hooks: torch.autograd.graph.saved_tensors_hooks,
+    pack_hook: Callable[[torch.Tensor], object],
+    unpack_hook: Callable[..., torch.Tensor],
+) -> None:
+    """Let a hook on saved tensors choose its own devices.
 
-    def pack(tensor: Any) -> Any:
+    A hook that offloads activations makes tensors on the host, in the middle of a GPU's operator.
+    """
+
+    def pack(tensor: torch.Tensor) -> object:
         with torch_private.with_function_mode(), _calling_back(), setting(target=None):
             return pack_hook(tensor)
 
@@ -96,13 +109,15 @@ def _watch_packing(original: Any, hooks: Any, pack_hook: Any, unpack_hook: Any) 
 
 
 class _Engine:
+    """Wraps autograd's engine, to mark the thread as being in backward and keep the modes on."""
+
     def __init__(self, engine: Any) -> None:
         self._engine = engine
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._engine, name)
 
-    def run_backward(self, roots: Any, *args: Any, **kwargs: Any) -> Any:
+    def run_backward(self, roots: Sequence[object], *args: object, **kwargs: object) -> object:
         if tls.modes_disabled:
             return self._engine.run_backward(roots, *args, **kwargs)
         first = next((gpu_of(root) for root in roots if isinstance(root, torch.Tensor)), HOST)

@@ -1,8 +1,8 @@
-"""Ops that write to their arguments."""
+"""Runs the operators that write to their arguments: in-place ones, and those with `out=`."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
@@ -16,19 +16,22 @@ from oomcast.agent.virtual_gpu.tensor import arena, storage_info
 from oomcast.agent.virtual_gpu.tensor.storage_info import (
     INVENTED,
     KNOWN,
-    PLACEHOLDER,
+    MAX_PLACEHOLDER_ELEMENTS,
     Layout,
     StorageInfo,
     peek,
+    set_info,
 )
 from oomcast.agent.virtual_gpu.thread_state import HOST
-from oomcast.agent.virtual_gpu.torch_private import storage_of
+from oomcast.agent.virtual_gpu.torch_private import Arguments, storage_of
 
 OVERWRITING = ("copy_", "fill_", "zero_")
-Arguments = tuple[Any, ...]
 
 
-def mutate(operator: Operator, args: Arguments, kwargs: dict[str, Any], inputs: Inputs) -> Any:
+def mutate(
+    operator: Operator, args: Arguments, kwargs: dict[str, object], inputs: Inputs
+) -> object:
+    """Compute the operator if that is cheap. Otherwise mark what it writes to as unknown."""
     if operator.outs:
         _size_outputs(operator, args, kwargs)
         inputs = Inputs(args, kwargs)
@@ -37,7 +40,7 @@ def mutate(operator: Operator, args: Arguments, kwargs: dict[str, Any], inputs: 
         results.open_workspace(inputs.gpu)
     if operator.random and inputs.gpu == HOST and _initialises_weight(targets[0], inputs):
         if kwargs.get("generator") is None:
-            generators.owe(operator.name, targets[0])
+            generators.skip_draws(operator.name, targets[0])
     elif machine.compute or _computable(operator, inputs, targets):
         return _compute(operator, args, kwargs, inputs, targets)
     for target in targets:
@@ -51,23 +54,36 @@ def mutate(operator: Operator, args: Arguments, kwargs: dict[str, Any], inputs: 
     return returned[0] if operator.returns == 1 else returned
 
 
-def _initialises_weight(target: Any, inputs: Inputs) -> bool:
-    """Fewer than 16 normal draws are cached in pairs, which a count cannot reproduce."""
-    return not machine.compute and inputs.trust == INVENTED and target.numel() >= 16
+def _initialises_weight(target: torch.Tensor, inputs: Inputs) -> bool:
+    """Whether a random operator fills a weight, so that its draws can be counted and skipped.
+
+    The CPU draws a smaller number of normals in cached pairs, which a count cannot reproduce.
+    """
+    return (
+        not machine.compute
+        and inputs.trust == INVENTED
+        and target.numel() >= generators.NORMAL_BLOCK
+    )
 
 
-def _computable(operator: Operator, inputs: Inputs, targets: list[Any]) -> bool:
+def _computable(operator: Operator, inputs: Inputs, targets: list[torch.Tensor]) -> bool:
+    """Whether the inputs are real, and the operator is cheap enough to be worth running."""
     if inputs.fake:
         return False
     largest = max((target.numel() for target in targets), default=0)
     if inputs.trust == INVENTED and any(target.is_floating_point() for target in targets):
-        return largest <= PLACEHOLDER or operator.name in OVERWRITING
-    return not operator.costly or inputs.gpu == HOST or largest <= contents.SMALL_FLOATS
+        return largest <= MAX_PLACEHOLDER_ELEMENTS or operator.name in OVERWRITING
+    return not operator.costly or inputs.gpu == HOST or largest <= contents.MAX_COMPUTED_FLOATS
 
 
 def _compute(
-    operator: Operator, args: Arguments, kwargs: dict[str, Any], inputs: Inputs, targets: list[Any]
-) -> Any:
+    operator: Operator,
+    args: Arguments,
+    kwargs: dict[str, object],
+    inputs: Inputs,
+    targets: list[torch.Tensor],
+) -> object:
+    """Really run the operator, and pass the inputs' trust on to what it wrote."""
     result = results.execute(operator, args, kwargs, inputs.gpu)
     for target in targets:
         trust, storage = inputs.trust, storage_of(target)
@@ -75,7 +91,7 @@ def _compute(
             trust = max((info.trust for info in inputs.infos[1:] if info), default=KNOWN)
         info = peek(target)
         if info is None and trust != KNOWN:
-            info = storage.info = StorageInfo(HOST)
+            info = set_info(storage, StorageInfo(HOST))
         if info is not None:
             info.trust, info.blank = trust, False
     if operator.fresh and inputs.gpu != HOST:
@@ -84,8 +100,8 @@ def _compute(
     return result
 
 
-def _size_outputs(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -> None:
-    """A kernel resizes an empty `out=` tensor, unseen."""
+def _size_outputs(operator: Operator, args: Arguments, kwargs: dict[str, object]) -> None:
+    """Resize empty `out=` tensors now. The kernel would do it where we could not see."""
     outs = storage_info.tensors_in([kwargs.get(name) for name in operator.outs])
     if all(out.numel() for out in outs):
         return
@@ -94,26 +110,33 @@ def _size_outputs(operator: Operator, args: Arguments, kwargs: dict[str, Any]) -
             resize(out, layout.shape)
 
 
-def resize(tensor: Any, shape: Any) -> Any:
+def resize(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """`Tensor.resize_`. A tensor that outgrows its storage gets a new one on the same device."""
     storage, old = storage_of(tensor), peek(tensor)
     layout = Layout.dense(shape, tensor.dtype)
-    size = layout.size + tensor.storage_offset() * tensor.element_size()
+    size = layout.size + int(tensor.storage_offset()) * tensor.element_size()
     if size <= storage.nbytes() or not layout.size:
         return tensor.resize_(shape)
     if old is None and storage.resizable():
         return tensor.resize_(shape)
     info = StorageInfo(old.gpu, old.trust) if old else StorageInfo(HOST)
     info.charge(size, "resize_", layout.shape, layout.dtype)
-    limit = contents.SMALL_FLOATS if tensor.is_floating_point() else contents.SMALL_INTEGERS
+    limit = (
+        contents.MAX_COMPUTED_FLOATS
+        if tensor.is_floating_point()
+        else contents.MAX_COMPUTED_INTEGERS
+    )
     if not machine.compute and old and (old.fake or layout.elements > limit):
-        info.trust, larger = INVENTED, storage_info.fake_storage(size, info)
+        info.trust = INVENTED
+        larger = storage_info.fake_storage(size, info)
     else:
         larger = arena.zeroed(size)
-        larger.info, info.blank = info, not storage.nbytes()
+        set_info(larger, info)
+        info.blank = not storage.nbytes()
         if storage.nbytes():
             _bytes(larger)[: storage.nbytes()] = _bytes(storage)
     return tensor.set_(larger, tensor.storage_offset(), layout.shape, layout.stride)
 
 
-def _bytes(storage: Any) -> Any:
+def _bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8).set_(storage)

@@ -1,28 +1,39 @@
-"""The function mode: it sees what Python asked for, before C++ reduces every device to "cpu"."""
+"""The function mode: it sees which device Python asked for, and tells C++ "cpu".
+
+The real device reaches the dispatch mode through `thread_state.tls`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from oomcast.agent.virtual_gpu import torch_private
 from oomcast.agent.virtual_gpu.dispatch import reads
-from oomcast.agent.virtual_gpu.dispatch.inputs import CPU, ELSEWHERE, index_of
+from oomcast.agent.virtual_gpu.dispatch.inputs import CPU, OTHER_DEVICE, index_of
 from oomcast.agent.virtual_gpu.tensor import moves, storage_info
 from oomcast.agent.virtual_gpu.tensor.moves import as_device
 from oomcast.agent.virtual_gpu.thread_state import HOST, tls
+from oomcast.agent.virtual_gpu.torch_private import Arguments
 
-Arguments = tuple[Any, ...]
-Base = torch_private.TensorBase
+T = TypeVar("T")
+
+TensorBase = torch_private.TensorBase
 
 
-class Placement(TorchFunctionMode):
+class PlacementMode(TorchFunctionMode):
+    """Notes each torch function's arguments and device before PyTorch runs it on the CPU."""
+
     def __torch_function__(
-        self, function: Any, types: Any, args: Arguments = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        function: Callable[..., object],
+        types: Sequence[type],
+        args: Arguments = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         special = _SPECIAL.get(function)
         if special is not None:
             return special(function, args, kwargs or {})
@@ -39,16 +50,17 @@ class Placement(TorchFunctionMode):
             tls.call = outer
 
 
-mode = Placement()
+mode = PlacementMode()
 
 
-def _placed(function: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+def _placed(function: Callable[..., T], args: Arguments, kwargs: dict[str, Any]) -> T:
+    """Call a function with `device="cpu"`, and with `tls.target` set to the device asked for."""
     if kwargs.get("pin_memory"):
         kwargs = {**kwargs, "pin_memory": False}
-    if kwargs.get("device") is None or torch_private.is_faking():
+    if kwargs.get("device") is None or torch_private.in_fake_tensor_mode():
         return function(*args, **kwargs)
     gpu = index_of(as_device(kwargs["device"]))
-    if gpu == ELSEWHERE:
+    if gpu == OTHER_DEVICE:
         return function(*args, **kwargs)
     outer, tls.target = tls.target, gpu
     try:
@@ -57,8 +69,8 @@ def _placed(function: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
         tls.target = outer
 
 
-def _factory(function: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
-    """These do not follow their arguments to a GPU."""
+def _factory(function: Callable[..., T], args: Arguments, kwargs: dict[str, object]) -> T:
+    """Call `torch.zeros` or the like. Its result does not follow a tensor argument to a GPU."""
     outer, tls.call = tls.call, ()
     try:
         return _placed(function, args, kwargs)
@@ -66,11 +78,17 @@ def _factory(function: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
         tls.call = outer
 
 
-def _from_data(function: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
-    """C++ builds these on the host and moves them with every mode switched off."""
+def _from_data(
+    function: Callable[..., torch.Tensor], args: Arguments, kwargs: dict[str, Any]
+) -> object:
+    """Call `torch.tensor` or the like on the host, and then move the result.
+
+    C++ would do the move itself with every mode switched off, where we could not see it.
+    """
     kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"}
-    method = function is Base.new_tensor or function is Base.new
-    data = args[method] if len(args) > method else kwargs.get("data")
+    method = function is TensorBase.new_tensor or function is TensorBase.new
+    position = 1 if method else 0  # of the data, which follows `self` in a method
+    data = args[position] if len(args) > position else kwargs.get("data")
     device = kwargs.pop("device", None)
     if device is None:
         source = args[0] if method else data
@@ -78,14 +96,15 @@ def _from_data(function: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
             source.device if isinstance(source, torch.Tensor) else torch_private.default_device()
         )
     device = as_device(CPU if device is None else device)
-    if index_of(device) == ELSEWHERE or torch_private.is_faking():
+    if index_of(device) == OTHER_DEVICE or torch_private.in_fake_tensor_mode():
         return function(*args, **kwargs, device=device)
     grad = kwargs.pop("requires_grad", False)
     if isinstance(data, (list, tuple)) and data and isinstance(data[0], torch.Tensor):
-        args = (*args[:method], _numbers(data), *args[method + 1 :])
+        args = (*args[:position], _numbers(data), *args[position + 1 :])
         if not method and len(args) == 1 and kwargs.get("dtype") is None:
             kwargs["dtype"] = data[0].dtype
-    sized = function is Base.new and not isinstance(data, (list, tuple))
+    # `tensor.new(3, 4)` is given sizes and not data, so it allocates on the device at once.
+    sized = function is TensorBase.new and not isinstance(data, (list, tuple))
     outer = tls.call, tls.target
     tls.call, tls.target = (), index_of(device) if sized else None
     try:
@@ -96,15 +115,18 @@ def _from_data(function: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
     return result.requires_grad_() if grad else result
 
 
-def _numbers(data: Any) -> list[Any]:
+def _numbers(data: Sequence[object]) -> list[object]:
     return [item.item() if isinstance(item, torch.Tensor) else item for item in data]
 
 
-def _device(function: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+def _device(
+    function: Callable[..., torch.device], args: Arguments, kwargs: dict[str, object]
+) -> torch.device:
+    """`torch.device(0)`, which means the first accelerator."""
     return as_device(args[0]) if args and type(args[0]) is int else function(*args, **kwargs)
 
 
-def _to_list(function: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+def _to_list(function: Callable[..., object], args: Arguments, kwargs: dict[str, object]) -> object:
     info = storage_info.info_of(args[0])
     reads.report(args[0], info)
     if info is not None and info.fake:
@@ -113,7 +135,7 @@ def _to_list(function: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
     return function(*args, **kwargs)
 
 
-def _to_numpy(function: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+def _to_numpy(function: Callable[..., T], args: Arguments, kwargs: dict[str, object]) -> T:
     gpu = storage_info.gpu_of(args[0])
     if gpu != HOST and not kwargs.get("force"):
         raise TypeError(
@@ -124,13 +146,11 @@ def _to_numpy(function: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
     return function(*args, **kwargs)
 
 
-def _describe(function: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
-    """Printing a tensor does arithmetic on a few of its elements, to lay them out."""
+def _describe(function: Callable[..., str], args: Arguments, kwargs: dict[str, object]) -> str:
+    """`repr(tensor)`, without the allocations that laying out its elements would make."""
     tensor, gpu = args[0], storage_info.gpu_of(args[0])
-    if storage_info.info_of(tensor) is None or type(tensor) not in (
-        torch.Tensor,
-        torch.nn.Parameter,
-    ):
+    is_subclass = type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+    if storage_info.info_of(tensor) is None or is_subclass:
         return function(*args, **kwargs)
     where = "" if gpu == HOST else f", device='cuda:{gpu}'"
     if storage_info.is_fake(tensor):
@@ -139,19 +159,20 @@ def _describe(function: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
         return f"{repr(tensor.detach().clone())[:-1]}{where})"
 
 
-def _plain(function: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+def _plain(function: Callable[..., T], args: Arguments, kwargs: dict[str, object]) -> T:
     return function(*args, **kwargs)
 
 
 _FACTORIES = "empty empty_strided zeros ones full arange linspace logspace eye rand randn randint"
-_SPECIAL: dict[Any, Callable[[Any, Arguments, dict[str, Any]], Any]] = {
+# Functions that need more than their `device=` replaced: `handler(function, args, kwargs)`.
+_SPECIAL: dict[object, Callable[[Any, Arguments, dict[str, object]], object]] = {
     **{getattr(torch, name): _factory for name in [*_FACTORIES.split(), "randperm"]},
     **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray), _from_data),
-    **dict.fromkeys((Base.new_tensor, Base.new), _from_data),
+    **dict.fromkeys((TensorBase.new_tensor, TensorBase.new), _from_data),
     torch.device: _device,
     torch_private.parse_to: lambda function, args, kwargs: moves.parse(args, kwargs),
-    Base.tolist: _to_list,
-    Base.numpy: _to_numpy,
+    TensorBase.tolist: _to_list,
+    TensorBase.numpy: _to_numpy,
     torch.Tensor.__array__: _to_numpy,
     torch.Tensor.__repr__: _describe,
     moves.to: _plain,

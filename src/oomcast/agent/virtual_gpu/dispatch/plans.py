@@ -1,4 +1,4 @@
-"""What an op would allocate on CUDA, learnt from its meta kernel once for each signature."""
+"""Learns what an operator would allocate on CUDA, by running it on the meta device."""
 
 from __future__ import annotations
 
@@ -11,24 +11,28 @@ from oomcast.agent.virtual_gpu import torch_private
 from oomcast.agent.virtual_gpu.kernels import temporaries
 from oomcast.agent.virtual_gpu.kernels.temporaries import Temporary
 from oomcast.agent.virtual_gpu.tensor.storage_info import Layout, tensors_in
+from oomcast.agent.virtual_gpu.torch_private import Arguments, OpOverload
 
 MAX_PLANS = 50_000
 _META = torch.device("meta")
-Tensor = torch.Tensor
+Tensor = torch.Tensor  # Looked up for every argument of every operator.
 
 
-class Plan(NamedTuple):
+class OpPlan(NamedTuple):
+    """The outputs and temporaries of an operator, for inputs of certain shapes."""
+
     result: Any  # what the op returns, with a Layout for each tensor
     outputs: list[Layout]
     before: Sequence[Temporary]  # allocated before the outputs
     after: Sequence[Temporary]
 
 
-_plans: dict[Any, Plan] = {}
+_plans: dict[tuple[object, ...], OpPlan] = {}
 
 
-def plan_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
-    key: Any = (id(op), _signature(args))
+def plan_of(op: OpOverload, args: Arguments, kwargs: dict[str, object]) -> OpPlan:
+    """The plan of one call. It is learnt once for each set of shapes, dtypes and options."""
+    key: tuple[object, ...] = (id(op), _signature(args))
     if kwargs:
         key += (*kwargs, _signature(tuple(kwargs.values())))
     plan = _plans.get(key)
@@ -39,7 +43,11 @@ def plan_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
     return plan
 
 
-def rebuild(result: Any, function: Callable[[Any], Any], kind: type = Layout) -> Any:
+def rebuild(result: object, function: Callable[..., object], kind: type = Layout) -> Any:
+    """Copy nested lists and tuples, applying `function` to each item of this `kind`.
+
+    It runs for most operators, so it is kept simpler and faster than `pytree`.
+    """
     if isinstance(result, kind):
         return function(result)
     if isinstance(result, (list, tuple)):
@@ -48,8 +56,9 @@ def rebuild(result: Any, function: Callable[[Any], Any], kind: type = Layout) ->
     return result
 
 
-def _signature(values: Sequence[Any]) -> tuple[Any, ...]:
-    parts: list[Any] = []
+def _signature(values: Sequence[Any]) -> tuple[object, ...]:
+    """A hashable key for arguments, in which a tensor counts only by its layout."""
+    parts: list[object] = []
     for value in values:
         kind = type(value)
         if kind is int or value is None:
@@ -58,25 +67,25 @@ def _signature(values: Sequence[Any]) -> tuple[Any, ...]:
             parts.append((value.shape, value.stride(), value.dtype))
         elif kind is list or kind is tuple:
             parts.append(_signature(value))
-        elif isinstance(value, torch_private.C.Generator):
+        elif isinstance(value, torch_private.NativeGenerator):
             parts.append(None)
         else:
             parts.append((kind, value))  # 1, 1.0 and True promote differently
     return tuple(parts)
 
 
-def _twin(tensor: Any) -> Any:
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
 
 
-def _learn(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
-    twins = rebuild(args, _twin, Tensor)
-    options = {name: rebuild(value, _twin, Tensor) for name, value in kwargs.items()}
+def _learn(op: OpOverload, args: Arguments, kwargs: dict[str, object]) -> OpPlan:
+    meta_args = rebuild(args, _on_meta, Tensor)
+    options = {name: rebuild(value, _on_meta, Tensor) for name, value in kwargs.items()}
     if any(a.name == "device" and a.kwarg_only for a in torch_private.schema(op).arguments):
         options["device"] = _META
     if "generator" in options:
         options["generator"] = None
-    result = temporaries.SHAPES.get(op, op)(*twins, **options)
+    result = temporaries.SHAPES.get(op, op)(*meta_args, **options)
     outputs = tensors_in([result])
-    before, after = temporaries.temporaries(op, twins, options, outputs)
-    return Plan(rebuild(result, Layout.of, Tensor), list(map(Layout.of, outputs)), before, after)
+    before, after = temporaries.temporaries(op, meta_args, options, outputs)
+    return OpPlan(rebuild(result, Layout.of, Tensor), list(map(Layout.of, outputs)), before, after)

@@ -1,9 +1,8 @@
-"""Ops whose result depends on values, when the values may be invented."""
+"""Runs the operators that read values, such as `item` and `nonzero`, which may be invented."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -20,13 +19,17 @@ from oomcast.agent.virtual_gpu.tensor.storage_info import (
     StorageInfo,
 )
 from oomcast.agent.virtual_gpu.thread_state import HOST, tls
+from oomcast.agent.virtual_gpu.torch_private import Arguments
 
 MAX_INVENTED_INDICES = 2**24
-Arguments = tuple[Any, ...]
 
 
-def report(tensor: Any, info: StorageInfo | None) -> None:
-    """Python has looked at a value. Inside a model, it may choose what runs next."""
+def report(tensor: torch.Tensor, info: StorageInfo | None) -> None:
+    """Record that Python has read a tensor's values, and tell the user if they were invented.
+
+    An integer or a boolean that is read inside a model may choose what runs next, so it makes the
+    forecast a guess.
+    """
     if info is None or tls.in_kernel_wrapper:
         return
     if info.gpu != HOST:
@@ -40,7 +43,10 @@ def report(tensor: Any, info: StorageInfo | None) -> None:
         machine.note("assumption", "read", site)
 
 
-def _scalar(operator: Operator, args: Arguments, kwargs: dict[str, Any], inputs: Inputs) -> Any:
+def _scalar(
+    operator: Operator, args: Arguments, kwargs: dict[str, object], inputs: Inputs
+) -> object:
+    """`Tensor.item`, which `bool(tensor)` and `int(tensor)` use too."""
     tensor, info = args[0], inputs.infos[0]
     report(tensor, info)
     if info is not None and info.fake:
@@ -48,22 +54,26 @@ def _scalar(operator: Operator, args: Arguments, kwargs: dict[str, Any], inputs:
     return operator.op(tensor)
 
 
-def _compare(operator: Operator, args: Arguments, kwargs: dict[str, Any], inputs: Inputs) -> Any:
+def _compare(
+    operator: Operator, args: Arguments, kwargs: dict[str, object], inputs: Inputs
+) -> object:
+    """`equal` and `allclose`. A fake tensor equals only itself."""
     if not inputs.fake:
         return operator.op(*args, **kwargs)
     return inputs.infos[0] is inputs.infos[1] and args[0].shape == args[1].shape
 
 
 def _sized_by_values(
-    operator: Operator, args: Arguments, kwargs: dict[str, Any], inputs: Inputs
-) -> Any:
+    operator: Operator, args: Arguments, kwargs: dict[str, object], inputs: Inputs
+) -> object:
+    """Run an operator whose output's shape depends on the values of an input."""
     deciding = inputs.infos[1] if operator.name == "masked_select" else inputs.infos[0]
     if inputs.gpu != HOST:
         machine.journal.shapes_from_values += 1
         machine.synchronize()
     if deciding is not None and (deciding.fake or deciding.trust == INVENTED):
-        return _largest(operator, args, kwargs, inputs.gpu)
-    if inputs.fake:
+        return _largest_result(operator, args, kwargs, inputs.gpu)
+    if inputs.fake:  # A known mask selects from a fake tensor.
         count = int(args[1].expand(torch.broadcast_shapes(args[0].shape, args[1].shape)).sum())
         return storage_info.make(Layout.dense([count], args[0].dtype), inputs.gpu, operator.name)
     result = operator.op(*args, **kwargs)
@@ -73,15 +83,19 @@ def _sized_by_values(
     return result
 
 
-def _largest(operator: Operator, args: Arguments, kwargs: dict[str, Any], gpu: int) -> Any:
+def _largest_result(
+    operator: Operator, args: Arguments, kwargs: dict[str, object], gpu: int
+) -> object:
+    """Make the largest result that the operator could give, since the values are unknown."""
     source, name = args[0], operator.name
     given = operator.given(args, kwargs)
     if name == "repeat_interleave" and given.get("output_size") is not None:
         return storage_info.make(Layout.dense([given["output_size"]], source.dtype), gpu, name)
     if not tls.in_kernel_wrapper:
-        bounded = name not in ("bincount", "repeat_interleave")
-        kind, message = ("assumption", "largest") if bounded else ("guess", "branch")
-        machine.note(kind, message, call_sites.current())
+        if name in ("bincount", "repeat_interleave"):  # Their sizes have no upper bound.
+            machine.note("guess", "branch", call_sites.current())
+        else:
+            machine.note("assumption", "largest", call_sites.current())
     if name == "nonzero" and source.numel() <= MAX_INVENTED_INDICES:
         result = torch.ones(source.shape, dtype=torch.bool).nonzero()
         storage_info.attach(result, gpu, ASSUMED, name)
@@ -92,6 +106,7 @@ def _largest(operator: Operator, args: Arguments, kwargs: dict[str, Any], gpu: i
         "bincount": Layout.dense([count], torch.int64),
         "unique_dim": Layout.dense(source.shape, source.dtype),
     }.get(name, Layout.dense([count], source.dtype))
+    # The `unique` family also returns inverse indices and counts.
     rest = [Layout.dense(source.shape, torch.int64), Layout.dense([count], torch.int64)]
     results = [
         storage_info.make(layout, gpu, name) for layout in [first, *rest][: operator.returns]
@@ -99,7 +114,7 @@ def _largest(operator: Operator, args: Arguments, kwargs: dict[str, Any], gpu: i
     return results[0] if len(results) == 1 else tuple(results)
 
 
-Reader = Callable[[Operator, Arguments, dict[str, Any], Inputs], Any]
+Reader = Callable[[Operator, Arguments, dict[str, object], Inputs], object]
 READERS: dict[str, Reader] = {
     "_local_scalar_dense": _scalar,
     "equal": _compare,

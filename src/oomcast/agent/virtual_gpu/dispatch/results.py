@@ -1,7 +1,8 @@
-"""Ops that return new tensors."""
+"""Runs the operators that return new tensors."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from oomcast.agent.virtual_gpu.cuda import generators
 from oomcast.agent.virtual_gpu.dispatch import contents, gradient_reuse, operators
 from oomcast.agent.virtual_gpu.dispatch.inputs import Inputs
 from oomcast.agent.virtual_gpu.dispatch.operators import Operator
-from oomcast.agent.virtual_gpu.dispatch.plans import Plan, plan_of, rebuild
+from oomcast.agent.virtual_gpu.dispatch.plans import OpPlan, plan_of, rebuild
 from oomcast.agent.virtual_gpu.kernels import temporaries
+from oomcast.agent.virtual_gpu.kernels.temporaries import Temporary
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.tensor import arena, storage_info
 from oomcast.agent.virtual_gpu.tensor.storage_info import (
@@ -20,28 +22,30 @@ from oomcast.agent.virtual_gpu.tensor.storage_info import (
     KNOWN,
     Layout,
     StorageInfo,
+    set_info,
 )
 from oomcast.agent.virtual_gpu.thread_state import HOST, tls
-from oomcast.agent.virtual_gpu.torch_private import storage_of
+from oomcast.agent.virtual_gpu.torch_private import Arguments, storage_of
 
-MAPPED_FROM = 2**20  # bytes from which the host's empty tensors and zeros are mapped
-Arguments = tuple[Any, ...]
+MIN_MAPPED_BYTES = 2**20  # From this size, empty and zero floats on the host come from the arena.
 
-_workspaces: dict[tuple[int, bool, int, int], StorageInfo] = {}
+# By GPU, thread (backward has its own on CUDA), stream, and whether it is cuBLASLt's.
+_workspaces: dict[tuple[int, bool, int, bool], StorageInfo] = {}
 
 
 def produce(
-    operator: Operator, args: Arguments, kwargs: dict[str, Any], inputs: Inputs, gpu: int
-) -> Any:
-    if operator.name in operators.READ_LENGTHS:
-        return _run_regardless(operator, args, kwargs, gpu)
+    operator: Operator, args: Arguments, kwargs: dict[str, object], inputs: Inputs, gpu: int
+) -> object:
+    """Allocate an operator's temporaries and outputs, computing the outputs if that is cheap."""
+    if operator.name in operators.SIZED_BY_LENGTHS:
+        return _run_on_cpu(operator, args, kwargs, gpu)
     try:
         plan = plan_of(operator.op, args, kwargs)
     except NotImplementedError:  # it has no meta kernel
-        return _run_regardless(operator, args, kwargs, gpu)
+        return _run_on_cpu(operator, args, kwargs, gpu)
     before = hold(plan.before, gpu, operator.label) if plan.before else None
     exact = gpu == HOST and inputs.trust == KNOWN and not inputs.fake
-    if machine.compute or exact or contents.affordable(operator, plan, inputs):
+    if machine.compute or exact or contents.worth_computing(operator, plan, inputs):
         result = _compute(operator, args, kwargs, inputs, gpu, plan)
     else:
         result = _make_fake(operator, args, kwargs, inputs, gpu, plan)
@@ -49,12 +53,12 @@ def produce(
         hold(plan.after, gpu, operator.label)
     if operator.blas and gpu != HOST:
         open_workspace(gpu, operator.name == "addmm" and args[0].dim() == 1)
-    del before
+    del before  # These temporaries were alive until now.
     return result
 
 
-def _run_regardless(operator: Operator, args: Arguments, kwargs: dict[str, Any], gpu: int) -> Any:
-    """The CPU's kernel gives the shapes. Fake pages read as zeros."""
+def _run_on_cpu(operator: Operator, args: Arguments, kwargs: dict[str, object], gpu: int) -> object:
+    """Run the CPU's kernel only to learn the shapes of its outputs. Fake inputs read as zeros."""
     result = execute(operator, args, kwargs, gpu)
     outputs = storage_info.tensors_in([result])
     for tensor in outputs[:1] if operator.name == "_pack_padded_sequence" else outputs:
@@ -64,8 +68,8 @@ def _run_regardless(operator: Operator, args: Arguments, kwargs: dict[str, Any],
     return result
 
 
-def hold(buffers: Any, gpu: int, label: str) -> list[StorageInfo]:
-    """They are freed, last first, when the list is."""
+def hold(buffers: Iterable[Temporary], gpu: int, label: str) -> list[StorageInfo]:
+    """Allocate temporaries. They are freed, last first, when the returned list is dropped."""
     held = []
     for size, formula, shape, dtype in buffers:
         held.append(StorageInfo(gpu))
@@ -74,21 +78,25 @@ def hold(buffers: Any, gpu: int, label: str) -> list[StorageInfo]:
 
 
 def open_workspace(gpu: int, with_bias: bool = False) -> None:
-    """A product with a bias goes through cuBLASLt, which has a further one."""
-    for light in range(1 + with_bias):
-        key = gpu, tls.backward, tls.streams.get(gpu, 0), light
+    """Allocate cuBLAS's workspace, if this is the first matrix product to need it.
+
+    A product with a bias goes through cuBLASLt, which has a further workspace.
+    """
+    for is_lt in (False, True) if with_bias else (False,):
+        key = gpu, tls.backward, tls.streams.get(gpu, 0), is_lt
         if key not in _workspaces:
-            size = temporaries.LIGHT_BLAS_WORKSPACE if light else temporaries.blas_workspace()
+            size = temporaries.CUBLASLT_WORKSPACE if is_lt else temporaries.blas_workspace()
             info = _workspaces[key] = storage_info.scratch(gpu, size, "cublas_workspace")
             if info.allocation:
                 info.allocation.kind = "buffers"
 
 
-def execute(operator: Operator, args: Arguments, kwargs: dict[str, Any], gpu: int) -> Any:
+def execute(operator: Operator, args: Arguments, kwargs: dict[str, object], gpu: int) -> Any:
+    """Really run an operator on the CPU, drawing random numbers from this GPU's generator."""
     if operator.random:
         with generators.drawing_on(gpu):
             return operator.op(*args, **kwargs)
-    if operator.name == "histc" and not args[0].is_floating_point():  # only CUDA has this
+    if operator.name == "histc" and not args[0].is_floating_point():  # The CPU's takes only floats.
         return operator.op(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
     return operator.op(*args, **kwargs)
 
@@ -96,11 +104,12 @@ def execute(operator: Operator, args: Arguments, kwargs: dict[str, Any], gpu: in
 def _compute(
     operator: Operator,
     args: Arguments,
-    kwargs: dict[str, Any],
+    kwargs: dict[str, object],
     inputs: Inputs,
     gpu: int,
-    plan: Plan,
-) -> Any:
+    plan: OpPlan,
+) -> object:
+    """Compute an operator's outputs, and charge them to their device."""
     trust = KNOWN if operator.like else inputs.trust
     if trust == INVENTED and contents.checks_finiteness(operator, args):
         trust = ASSUMED
@@ -111,15 +120,14 @@ def _compute(
     if gpu != HOST or trust != KNOWN:
         donor = gradient_reuse.donor(args, inputs, plan) if operator.donating else None
         if donor:
-            storage_of(result).info = info = StorageInfo(gpu, trust)
-            info.take_over(donor)
+            set_info(storage_of(result), StorageInfo(gpu, trust)).take_over(donor)
         for tensor in storage_info.tensors_in([result]):
             storage_info.attach(tensor, gpu, trust, operator.label).blank = operator.blank
     return result
 
 
-def _zeroed(layout: Layout, gpu: int) -> Any:
-    if gpu == HOST and (layout.size < MAPPED_FROM or not layout.dtype.is_floating_point):
+def _zeroed(layout: Layout, gpu: int) -> torch.Tensor:
+    if gpu == HOST and (layout.size < MIN_MAPPED_BYTES or not layout.dtype.is_floating_point):
         storage = storage_of(torch.zeros(layout.size, dtype=torch.uint8))
     else:
         storage = arena.zeroed(layout.size)
@@ -129,18 +137,21 @@ def _zeroed(layout: Layout, gpu: int) -> Any:
 def _make_fake(
     operator: Operator,
     args: Arguments,
-    kwargs: dict[str, Any],
+    kwargs: dict[str, object],
     inputs: Inputs,
     gpu: int,
-    plan: Plan,
-) -> Any:
+    plan: OpPlan,
+) -> object:
+    """Make an operator's outputs without computing them, and charge them to their device."""
     label = operator.label
     donor = gradient_reuse.donor(args, inputs, plan) if operator.donating else None
     result = plan.result
-    chosen = None if operator.chooses is None else result[1] if operator.chooses else result
+    chosen = None  # the layout of the output that holds chosen indices
+    if operator.chooses is not None:
+        chosen = result[1] if operator.chooses == 1 else result
 
-    def make(layout: Layout) -> Any:
-        if layout is chosen and layout.elements <= contents.LARGEST_ROUTING:
+    def make(layout: Layout) -> torch.Tensor:
+        if layout is chosen and layout.elements <= contents.MAX_ROUTING_ELEMENTS:
             indices = contents.choices(operator, operator.given(args, kwargs), layout)
             storage_info.attach(indices, gpu, ASSUMED, label)
             return indices

@@ -1,15 +1,17 @@
-"""Several GPUs: rank 0 runs alone, and the other ranks are taken to be just like it."""
+"""Distributed training: rank 0 runs alone, and the other ranks are taken to be just like it.
+
+In compute mode every rank really runs, and they talk through gloo.
+"""
 
 from __future__ import annotations
 
 import torch.distributed
 
-from oomcast.agent.virtual_gpu import host_memory
 from oomcast.agent.virtual_gpu.machine import machine
 
 
 def install() -> None:
-    host_memory.install()
+
     if not torch.distributed.is_available():
         return
     from oomcast.agent.virtual_gpu.distributed import buckets, collectives, groups, shards

@@ -1,4 +1,7 @@
-"""Collectives among ranks that are all like this one. Nothing moves, and sizes are true."""
+"""Runs collectives as if every other rank held what this one does.
+
+Nothing is sent, but every buffer has its true size.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ from typing import Any
 
 import torch
 
+from oomcast.agent.virtual_gpu import torch_private
 from oomcast.agent.virtual_gpu.cuda import streams
 from oomcast.agent.virtual_gpu.dispatch import contents, dispatch_mode
 from oomcast.agent.virtual_gpu.dispatch.operators import Operator
@@ -15,47 +19,48 @@ from oomcast.agent.virtual_gpu.distributed import groups
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.tensor import storage_info
 from oomcast.agent.virtual_gpu.thread_state import HOST
+from oomcast.agent.virtual_gpu.torch_private import Arguments, OpOverload
 from oomcast.common.capture.job import Note
 from oomcast.common.messages.text import text
 
-Arguments = tuple[Any, ...]
 _operator = functools.cache(Operator)
 
 
 def install() -> None:
-    dispatch_mode.HANDLERS["c10d"] = _as_it_is if machine.compute else _run
-    for wait in groups.waits():  # its meta kernel would make a copy
-        dispatch_mode.HANDLERS[wait] = _as_it_is
+    dispatch_mode.HANDLERS["c10d"] = _run_unchanged if machine.compute else _run
+    for wait in torch_private.wait_ops():  # Its meta kernel would make a copy.
+        dispatch_mode.HANDLERS[wait] = _run_unchanged
 
 
-def _as_it_is(op: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+def _run_unchanged(op: OpOverload, args: Arguments, kwargs: dict[str, object]) -> object:
     return op(*args, **kwargs)
 
 
-def _run(op: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+def _run(op: OpOverload, args: Arguments, kwargs: dict[str, object]) -> object:
+    """Apply a collective's effect, and return what its operator would, with the work finished."""
     operator = _operator(op)
     if effect := EFFECTS.get(operator.name):
         effect(args, operator.given(args, kwargs))
-    if torch.__version__ < (2, 8):
-        _lend_to_nccl(args)
+    if torch.__version__ < "2.8":
+        _record_on_nccl_stream(args)
     if not operator.returns:
         return None
     # DDP and its hooks take the reduced bucket from the future.
-    work = groups.finished(args[0] if operator.name == "allreduce_" else None)
+    work = torch_private.finished_work(args[0] if operator.name == "allreduce_" else None).boxed()
     return work if operator.returns == 1 else (args[0], work)
 
 
 def _reduce(args: Arguments, given: dict[str, Any]) -> None:
-    """Jobs count tokens and ranks by summing."""
+    """Multiply small real tensors by the group's size: jobs count tokens and ranks by summing."""
     for tensor in args[0] if groups.is_summing() else ():
         info = storage_info.peek(tensor)
         real = info is None or not (info.fake or info.trust == storage_info.INVENTED)
-        if real and tensor.dtype != torch.bool and tensor.numel() <= contents.SMALL_INTEGERS:
+        if real and tensor.dtype != torch.bool and tensor.numel() <= contents.MAX_COMPUTED_INTEGERS:
             tensor.mul_(groups.size_of(given["process_group"]))
 
 
-def _fill(target: Any, source: Any) -> None:
-    """With as many copies of `source` as fit, or else with its first part."""
+def _fill(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Fill `target` with as many copies of `source` as fit, or else with its first part."""
     if not target.numel() or storage_info.peek(target) is storage_info.peek(source) is not None:
         return
     copies, rest = divmod(target.numel(), max(source.numel(), 1))
@@ -70,14 +75,18 @@ def _fill(target: Any, source: Any) -> None:
             target.copy_(part.view(target.shape))
 
 
-def _fill_each(args: Arguments, _: dict[str, Any]) -> None:
+def _fill_each(args: Arguments, _: dict[str, object]) -> None:
+    """Fill the outputs of a gather or a scatter, its first argument, from its second."""
     targets, sources = storage_info.tensors_in(args[:1]), storage_info.tensors_in(args[1:2])
     for index, target in enumerate(targets):
         _fill(target, sources[index % len(sources)])
 
 
-def _through_one_buffer(position: int, args: Arguments, given: dict[str, Any]) -> None:
-    """NCCL wants one range of memory, so PyTorch makes a flat copy of a list of equal tensors."""
+def _through_one_buffer(position: int, args: Arguments, given: dict[str, object]) -> None:
+    """Gather into, or scatter from, the list of tensors at `position` in the arguments.
+
+    NCCL wants one range of memory, so PyTorch makes a flat copy of a list of equal tensors.
+    """
     parts = storage_info.tensors_in([args[position]])
     if (gpu := storage_info.gpu_of(parts[0])) != HOST and len({part.shape for part in parts}) == 1:
         storage_info.scratch(
@@ -88,6 +97,7 @@ def _through_one_buffer(position: int, args: Arguments, given: dict[str, Any]) -
 
 @functools.cache
 def _report_unlike_ranks() -> None:
+    """Say, once, that the ranks send to each other and so may hold different things."""
     machine.write(Note("guess", text("ranks.unlike")))
 
 
@@ -96,19 +106,25 @@ def _nccl_stream() -> int:
     return streams.Stream().stream_id
 
 
-def _lend_to_nccl(args: Arguments) -> None:
-    """Until torch 2.8, a block that NCCL's own stream had used waited for that stream."""
+def _record_on_nccl_stream(args: Arguments) -> None:
+    """Mark these tensors as used by NCCL's own stream, as PyTorch did before 2.8.
+
+    Once freed, such a block cannot be reused until that stream has caught up.
+    """
     for info in map(storage_info.peek, storage_info.tensors_in(args)):
         if info is not None and info.allocation is not None:
             machine.record_stream(info.allocation, _nccl_stream())
 
 
-def _each(names: str, effect: Callable[[Arguments, dict[str, Any]], None]) -> dict[str, Any]:
+Effect = Callable[[Arguments, dict[str, object]], None]
+
+
+def _each(names: str, effect: Effect) -> dict[str, Effect]:
     return dict.fromkeys(names.split(), effect)
 
 
-# Broadcasts and barriers change nothing on rank 0.
-EFFECTS = {
+# What each collective does to rank 0's tensors. Broadcasts and barriers do nothing to them.
+EFFECTS: dict[str, Effect] = {
     **_each("allreduce_ allreduce_coalesced_ reduce_", _reduce),
     **_each("_allgather_base_ allgather_into_tensor_coalesced_ allgather_coalesced_", _fill_each),
     **_each("_reduce_scatter_base_ reduce_scatter_tensor_coalesced_", _fill_each),

@@ -1,13 +1,20 @@
-"""Saving sharded state, where rank 0 expects the others to hold what it does not."""
+"""Lets rank 0 save a sharded checkpoint, though the ranks with the other shards are not there."""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from oomcast.agent import patching
+
+if TYPE_CHECKING:
+    from torch.distributed.checkpoint import SavePlan
+
+T = TypeVar("T")
 
 
 def install() -> None:
@@ -15,28 +22,28 @@ def install() -> None:
     patching.when_imported("torch.distributed.checkpoint.default_planner")(_patch_planner)
 
 
-def _patch_planner(planner: Any) -> None:
+def _patch_planner(planner: ModuleType) -> None:
     @patching.wrap(planner, "_validate_global_plan")
-    def validate(original: Any, *args: Any) -> Any:
-        """It would find that the shards do not add up. It gives a list of faults, or a bool."""
+    def validate(original: Callable[..., object], *args: object) -> list[str] | bool:
+        """Pass the check that the shards add up. Releases answer with a list or with a bool."""
         return [] if isinstance(original(*args), list) else True
 
     @patching.wrap(planner, "dedup_save_plans", optional=True)
-    def share_out(_: Any, plans: list[Any], *__: Any, **___: Any) -> list[Any]:
-        """The plans are all alike, and rank 0 would leave most of its own to the others."""
+    def share_out(_: object, plans: list[SavePlan], *__: object, **___: object) -> list[SavePlan]:
+        """Have rank 0 save all its shards. Plans that are alike would be shared out."""
         return [plans[0], *(dataclasses.replace(plan, items=[]) for plan in plans[1:])]
 
 
-def _patch_saving(fsdp: Any) -> None:
+def _patch_saving(fsdp: ModuleType) -> None:
     @patching.wrap(fsdp, "_optim_state_dict")
-    def gather(original: Any, **options: Any) -> Any:
+    def gather(original: Callable[..., T], **options: Any) -> T:
         if options.get("use_orig_params"):
             options["optim_state_dict"] = _completed(options["optim_state_dict"], options["optim"])
         return original(**options)
 
 
-def _completed(saved: dict[str, Any], optimizer: Any) -> dict[str, Any]:
-    """FSDP 1 leaves some weights wholly on other ranks. Here they get an empty part of state."""
+def _completed(saved: dict[str, Any], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Add empty optimizer state for the weights that FSDP 1 keeps wholly on other ranks."""
     state = dict(saved["state"])
     if not state:
         return saved

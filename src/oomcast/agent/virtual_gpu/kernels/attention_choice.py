@@ -1,24 +1,30 @@
-"""Which kernel `scaled_dot_product_attention` takes, by the rules of CUDA's `sdp_utils.cpp`."""
+"""Chooses the kernel of `scaled_dot_product_attention`, by the rules of `sdp_utils.cpp`."""
 
 from __future__ import annotations
 
 import os
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 import torch
 
 from oomcast.agent.virtual_gpu.machine import machine
 
-CUDNN_FIRST_FROM = (2, 11)  # the first release whose bundled cuDNN is new enough
-EFFICIENT_GROUPS_FROM = (2, 14)
+# `torch.__version__` compares with these as a version, and not as text.
+CUDNN_FIRST_FROM = "2.11"  # the first release whose bundled cuDNN is new enough
+EFFICIENT_GROUPS_FROM = "2.14"  # the first whose efficient kernel takes grouped-query attention
 HALF = (torch.float16, torch.bfloat16)
 
+FusedKernel = Literal["cudnn", "flash", "efficient"]
 
-class Call(NamedTuple):
-    query: Any
-    key: Any
-    value: Any
-    mask: Any
+
+class AttentionCall(NamedTuple):
+    """The arguments of one attention call. The tensors are (batch, heads, length, head size)."""
+
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    mask: torch.Tensor | None
     dropout: float
     causal: bool
 
@@ -28,13 +34,15 @@ class Call(NamedTuple):
 
     @property
     def grouped(self) -> bool:
-        return bool(self.query.shape[1] != self.key.shape[1])
+        """Whether several query heads share each key head."""
+        return self.query.shape[1] != self.key.shape[1]
 
 
-def choose(call: Call) -> str:
+def choose(call: AttentionCall) -> FusedKernel | Literal["math"]:
+    """The first kernel, in PyTorch's order, that is enabled and accepts this call on this GPU."""
     inputs, backends = call[:3], torch.backends.cuda
     if all(t.dim() == 4 and t.stride(-1) == 1 and t.numel() for t in inputs):
-        order = [
+        order: list[tuple[FusedKernel, Callable[[AttentionCall], bool], bool]] = [
             ("cudnn", _cudnn, _cudnn_comes_first() and backends.cudnn_sdp_enabled()),
             ("flash", _flash, backends.flash_sdp_enabled()),
             ("efficient", _efficient, backends.mem_efficient_sdp_enabled()),
@@ -43,7 +51,7 @@ def choose(call: Call) -> str:
             if enabled and accepts(call):
                 return name
     if not backends.math_sdp_enabled():
-        if getattr(backends, "cudnn_sdp_enabled", bool)() and _cudnn(call):
+        if hasattr(backends, "cudnn_sdp_enabled") and backends.cudnn_sdp_enabled() and _cudnn(call):
             return "cudnn"
         raise RuntimeError("No available kernel. Aborting execution.")
     return "math"
@@ -59,7 +67,7 @@ def _cudnn_comes_first() -> bool:
     )
 
 
-def _cudnn(call: Call) -> bool:
+def _cudnn(call: AttentionCall) -> bool:
     sizes = call.query.shape[-1], call.value.shape[-1]
     strict = torch.are_deterministic_algorithms_enabled()
     return (
@@ -73,7 +81,7 @@ def _cudnn(call: Call) -> bool:
     )
 
 
-def _flash(call: Call) -> bool:
+def _flash(call: AttentionCall) -> bool:
     size, capability = call.query.shape[-1], machine.gpu_spec.capability
     small_cache = (8, 6) <= capability <= (8, 9) or capability[0] == 12
     too_wide = 192 < size <= 224 or (size > 224 and call.dropout > 0)
@@ -87,16 +95,16 @@ def _flash(call: Call) -> bool:
     )
 
 
-def _efficient(call: Call) -> bool:
+def _efficient(call: AttentionCall) -> bool:
     dtype, gpu_spec = call.query.dtype, machine.gpu_spec
     tensor_cores = gpu_spec.capability >= ((7, 0) if dtype in HALF else (8, 0))
-    alignment = max(128 // (8 * dtype.itemsize) if tensor_cores else 1, 1)
+    alignment = max(16 // dtype.itemsize, 1) if tensor_cores else 1  # 128 bits, in elements
+    takes_dtype = dtype in (torch.float16, torch.float32) or (
+        dtype is torch.bfloat16 and gpu_spec.capability >= (8, 0)
+    )
     takes_groups = torch.__version__ >= EFFICIENT_GROUPS_FROM and gpu_spec.vendor == "nvidia"
     return (
-        (
-            dtype in (torch.float16, torch.float32)
-            or (dtype in HALF and gpu_spec.capability >= (8, 0))
-        )
+        takes_dtype
         and all(t.shape[-1] % alignment == 0 for t in (call.query, call.value))
         and (takes_groups or not call.grouped)
         and (call.mask is None or call.mask.stride(-1) == 1)

@@ -1,4 +1,7 @@
-"""Memory that CUDA's kernels take for themselves, and give back before they return."""
+"""The memory that CUDA's kernels take for themselves, and give back before they return.
+
+To model another kernel, write a function that lists its temporaries and add it to `_KERNELS`.
+"""
 
 from __future__ import annotations
 
@@ -9,42 +12,51 @@ from typing import Any, NamedTuple
 
 import torch
 
+from oomcast.agent.virtual_gpu import torch_private
 from oomcast.agent.virtual_gpu.journal import Formula
 from oomcast.agent.virtual_gpu.kernels import reductions
 from oomcast.agent.virtual_gpu.machine import machine
+from oomcast.agent.virtual_gpu.torch_private import OpOverload
 
 aten = torch.ops.aten
 MIB = 2**20
-LIGHT_BLAS_WORKSPACE = MIB
-DIRECT_EMBEDDING_INDICES = 3072  # up to which the gradient needs no sort
+CUBLASLT_WORKSPACE = MIB
+MAX_UNSORTED_INDICES = 3072  # Up to this many, an embedding's gradient needs no sort.
 ROWS_PER_PARTIAL_SUM = 10
 
 
 class Temporary(NamedTuple):
+    """One buffer of a kernel. `size` is in bytes, and `journal.Allocation` explains `formula`."""
+
     size: int
     formula: Formula | None = None
     shape: tuple[int, ...] = ()
-    dtype: Any = None
+    dtype: torch.dtype | None = None
 
 
 Temporaries = tuple[Sequence[Temporary], Sequence[Temporary]]  # before the outputs, and after
-Kernel = Callable[[dict[str, Any], list[Any]], Temporaries]
+# The model of one kernel. It gets the operator's arguments by name, and its outputs.
+Kernel = Callable[[dict[str, Any], list[torch.Tensor]], Temporaries]
 
 
-def temporaries(op: Any, args: Any, kwargs: dict[str, Any], outputs: list[Any]) -> Temporaries:
+def temporaries(
+    op: OpOverload, args: Sequence[object], kwargs: dict[str, object], outputs: list[torch.Tensor]
+) -> Temporaries:
+    """The buffers that an operator allocates before its outputs, and those after them."""
     kernel = _KERNELS.get(op.overloadpacket.__name__) if op.namespace == "aten" else None
     if kernel is None:
         return (), ()
-    names = (argument.name for argument in op._schema.arguments)
+    names = (argument.name for argument in torch_private.schema(op).arguments)
     return kernel(dict(zip(names, args, strict=False), **kwargs), outputs)
 
 
 def rounded(function: Callable[..., int], *arguments: int) -> Temporary:
+    """A buffer whose size is rounded or stepped, and so carries the formula that gives it."""
     return Temporary(function(*arguments), (function, arguments))
 
 
 def blas_workspace() -> int:
-    """cuBLAS keeps one for each thread and stream (`CublasHandlePool.cpp`)."""
+    """The bytes that cuBLAS keeps for each thread and stream (`CublasHandlePool.cpp`)."""
     if parts := re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", "")):
         return sum(int(size) * 1024 * int(count) for size, count in parts)
     gpu_spec = machine.gpu_spec
@@ -53,16 +65,18 @@ def blas_workspace() -> int:
     return 32 * MIB if gpu_spec.capability >= (9, 0) else 8 * MIB + 128 * 1024
 
 
-def _like(tensor: Any, dtype: Any = None) -> Temporary:
+def _like(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> Temporary:
     dtype = dtype or tensor.dtype
     return Temporary(tensor.numel() * dtype.itemsize, None, tuple(tensor.shape), dtype)
 
 
-def _packed(*tensors: Any) -> list[Temporary]:
+def _contiguous_copies(*tensors: torch.Tensor) -> list[Temporary]:
+    """The copies that `.contiguous()` would make of these tensors."""
     return [_like(tensor) for tensor in tensors if not tensor.is_contiguous()]
 
 
-def _reduction(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
+def _reduction(given: dict[str, Any], outputs: list[torch.Tensor]) -> Temporaries:
+    """A reduction may cast its whole input first, and may need a staging buffer."""
     source, dtype = given["self"], outputs[0].dtype
     widens = source.dtype in (torch.float16, torch.bfloat16) and dtype is torch.float32
     cast = [] if dtype is source.dtype or widens else [_like(source, dtype)]
@@ -71,38 +85,38 @@ def _reduction(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
     return (), [*cast, *(rounded(function, *arguments) for function, arguments in staging)]
 
 
-def _softmax(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
-    return (), _packed(given["self"])
+def _softmax(given: dict[str, Any], outputs: list[torch.Tensor]) -> Temporaries:
+    return (), _contiguous_copies(given["self"])
 
 
-def _softmax_backward(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
+def _softmax_backward(given: dict[str, Any], outputs: list[torch.Tensor]) -> Temporaries:
     return (), [_like(given["output"])]  # the product of the gradient and the output
 
 
-def _log_softmax_backward(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
-    return (), _packed(given["grad_output"], given["output"])
+def _log_softmax_backward(given: dict[str, Any], outputs: list[torch.Tensor]) -> Temporaries:
+    return (), _contiguous_copies(given["grad_output"], given["output"])
 
 
-def _safe_softmax(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
+def _safe_softmax(given: dict[str, Any], outputs: list[torch.Tensor]) -> Temporaries:
     return [_like(outputs[0]), _like(outputs[0], torch.bool)], ()
 
 
-def _logsumexp(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
+def _logsumexp(given: dict[str, Any], outputs: list[torch.Tensor]) -> Temporaries:
     return (), [_like(outputs[0]), _like(given["self"])]
 
 
-def _normalization(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
-    return _packed(given["input"]), ()
+def _normalization(given: dict[str, Any], outputs: list[torch.Tensor]) -> Temporaries:
+    return _contiguous_copies(given["input"]), ()
 
 
-def _normalization_backward(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
-    return _packed(given["input"], given["grad_out"]), ()
+def _normalization_backward(given: dict[str, Any], outputs: list[torch.Tensor]) -> Temporaries:
+    return _contiguous_copies(given["input"], given["grad_out"]), ()
 
 
-def _matmul(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
+def _matmul(given: dict[str, Any], outputs: list[torch.Tensor]) -> Temporaries:
     """cuBLAS reads a matrix by rows or by columns, and any other layout is copied."""
 
-    def readable(matrix: Any) -> bool:
+    def readable(matrix: torch.Tensor) -> bool:
         (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride()[-2:]
         by_rows = across == 1 and down >= columns
         return bool(by_rows or (down == 1 and across >= rows) or 1 in (rows, columns))
@@ -111,35 +125,36 @@ def _matmul(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
     return (), [_like(matrix) for matrix in factors if not readable(matrix)]
 
 
-def _index(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
-    """The kernel wants its indices broadcast, and all with the same strides."""
+def _index(given: dict[str, Any], outputs: list[torch.Tensor]) -> Temporaries:
+    """Indexing copies its indices unless, once broadcast, they all have the same strides."""
     indices = [index for index in given["indices"] if index is not None]
     indices = torch.broadcast_tensors(*indices) if len(indices) > 1 else []
-    return _packed(*indices) if len({index.stride() for index in indices}) > 1 else (), ()
+    strides_differ = len({index.stride() for index in indices}) > 1
+    return (_contiguous_copies(*indices) if strides_differ else ()), ()
 
 
-def _sort(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
+def _sort(given: dict[str, Any], outputs: list[torch.Tensor]) -> Temporaries:
     return (), [_like(output) for output in outputs]  # a radix sort's second buffers
 
 
-def _masked_scatter(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
+def _masked_scatter(given: dict[str, Any], outputs: list[torch.Tensor]) -> Temporaries:
     target = given["self"]
     whole = given["mask"].shape == target.shape and given["mask"].is_contiguous()
     return (), [*([] if whole else [_like(target, torch.bool)]), _like(target, torch.int64)]
 
 
-def _embedding_backward(given: dict[str, Any], outputs: list[Any]) -> Temporaries:
+def _embedding_backward(given: dict[str, Any], outputs: list[torch.Tensor]) -> Temporaries:
     width, indices = given["grad_output"].shape[-1], given["indices"].numel()
     sums = rounded(_partial_sums, indices, given["num_weights"], width)
-    return _packed(given["grad_output"]), [rounded(_sorted_indices, indices), sums]
+    return _contiguous_copies(given["grad_output"]), [rounded(_sorted_indices, indices), sums]
 
 
 def _sorted_indices(indices: int) -> int:
-    return 0 if indices <= DIRECT_EMBEDDING_INDICES else 16 * indices
+    return 0 if indices <= MAX_UNSORTED_INDICES else 16 * indices
 
 
 def _partial_sums(indices: int, rows: int, width: int) -> int:
-    if indices <= DIRECT_EMBEDDING_INDICES:
+    if indices <= MAX_UNSORTED_INDICES:
         return 0
     return (indices // ROWS_PER_PARTIAL_SUM + min(indices, rows)) * width * 4
 
@@ -161,16 +176,24 @@ _KERNELS: dict[str, Kernel] = {
 }
 
 
-def _histogram(source: Any, bins: int = 100, *limits: Any, **named: Any) -> Any:
+def _histogram(
+    source: torch.Tensor, bins: int = 100, *limits: object, **named: object
+) -> torch.Tensor:
     return source.new_empty(bins)
 
 
-def _grouped_mm(left: Any, right: Any, offs: Any = None, bias: Any = None, out: Any = None) -> Any:
+def _grouped_mm(
+    left: torch.Tensor,
+    right: torch.Tensor,
+    offs: Any = None,
+    bias: torch.Tensor | None = None,
+    out: torch.dtype | None = None,
+) -> torch.Tensor:
     groups = [len(offs if left.dim() == 2 else left)] if left.dim() == right.dim() else []
     return left.new_empty((*groups, left.shape[-2], right.shape[-1]), dtype=out or left.dtype)
 
 
-# Ops whose meta kernel refuses what CUDA accepts.
-SHAPES: dict[Any, Callable[..., Any]] = {aten.histc.default: _histogram}
-if hasattr(aten, "_grouped_mm"):
-    SHAPES[aten._grouped_mm.default] = _grouped_mm
+# These give the outputs of operators whose meta kernel refuses what CUDA accepts.
+SHAPES: dict[OpOverload, Callable[..., object]] = {aten.histc.default: _histogram}
+if torch_private.aten_grouped_mm is not None:
+    SHAPES[torch_private.aten_grouped_mm.default] = _grouped_mm

@@ -1,4 +1,8 @@
-"""What each library needs in order to run on the virtual GPU. None is imported for its own sake."""
+"""Patches that let other libraries run on the virtual GPU, in a file for each library.
+
+Each patch waits until the job imports its library. DeepSpeed's are installed by `distributed`, and
+those in `quantized` by `transformers`.
+"""
 
 from __future__ import annotations
 

@@ -1,36 +1,45 @@
-"""axolotl: it packs a dataset 17 times to learn its length, and does so at every evaluation."""
+"""axolotl: speeds up its sample packing, without changing the result.
+
+It packs a dataset 17 times to learn its length, and does so again at every evaluation.
+"""
 
 from __future__ import annotations
 
 import gc
 import types
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 from oomcast.agent import patching
+
+T = TypeVar("T")
 
 
 def install() -> None:
     @patching.when_imported("axolotl.utils.samplers.multipack")
-    def _(module: Any) -> None:
-        patching.wrap(module, "pack_parallel", optional=True)(_pack_here)
+    def _(module: types.ModuleType) -> None:
+        patching.wrap(module, "pack_parallel", optional=True)(_pack_in_this_process)
         if hasattr(module, "gc"):
             _collect_once(module)
 
 
-def _pack_here(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """The bins are the same. Each new pool of workers would compile the packer again."""
+def _pack_in_this_process(original: Callable[..., T], *args: object, **kwargs: object) -> T:
+    """Pack with no pool of workers, each of which would compile the packer again."""
     if "num_processes" in kwargs:
         kwargs["num_processes"] = 1
     return original(*args, **kwargs)
 
 
-def _collect_once(module: Any) -> None:
-    """Each packing ends by collecting garbage. Nothing happens on the GPU between them."""
+def _collect_once(module: types.ModuleType) -> None:
+    """Collect garbage once after all the packings, and not after each.
+
+    Nothing happens on the GPU between them, so its memory is the same.
+    """
     ours = types.SimpleNamespace(collect=gc.collect)
     patching.replace(module, "gc", ours)
 
     @patching.wrap(module.MultipackBatchSampler, "__len__")
-    def _(original: Any, sampler: Any) -> Any:
+    def _(original: Callable[..., T], sampler: object) -> T:
         asked = []
         ours.collect = lambda: asked.append(True)
         try:

@@ -1,8 +1,10 @@
-"""bitsandbytes: its CUDA backend's Python runs, and the native calls beneath do nothing."""
+"""bitsandbytes: the Python of its CUDA backend runs, and the native calls beneath do nothing."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
+from typing import TypeVar
 
 import torch
 
@@ -12,12 +14,17 @@ from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.tensor import storage_info
 from oomcast.agent.virtual_gpu.tensor.storage_info import Layout
 from oomcast.agent.virtual_gpu.thread_state import HOST
+from oomcast.agent.virtual_gpu.torch_private import Arguments, OpOverload
+
+T = TypeVar("T")
 
 
 class _Native:
+    """Stands in for the compiled library. Every function does nothing and returns 0."""
+
     compiled_with_cuda = True
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Callable[..., int]:
         if name.startswith("__"):
             raise AttributeError(name)
         return lambda *args: 0
@@ -27,42 +34,54 @@ class _Native:
 
 def install() -> None:
     @patching.when_imported("bitsandbytes.cuda_specs")
-    def _(module: Any) -> None:  # or it would load its CUDA library, which needs a driver
+    def _(module: ModuleType) -> None:
+        # Otherwise it would load its CUDA library, which needs a driver.
         patching.replace(module, "get_cuda_specs", lambda: None)
 
     if machine.compute:
         return
 
     @patching.when_imported("bitsandbytes.cextension")
-    def _(module: Any) -> None:
+    def _(module: ModuleType) -> None:
         patching.replace(module, "lib", _Native())
 
     @patching.when_imported("bitsandbytes.functional")
-    def _(module: Any) -> None:
+    def _(module: ModuleType) -> None:
         patching.replace(module, "get_paged", _paged)
         patching.wrap(module, "get_ptr")(_pointer)
 
     @patching.when_imported("bitsandbytes._ops")
-    def _(module: Any) -> None:
+    def _(module: ModuleType) -> None:
         op = torch.ops.bitsandbytes.int8_vectorwise_quant.default
         dispatch_mode.HANDLERS[op] = _quantize_rows
 
 
-def _paged(*shape: int, dtype: Any = torch.float32, device: Any = None) -> Any:
-    """Unified memory is outside the allocator, and moves to the host when the GPU is full."""
+def _paged(
+    *shape: int, dtype: torch.dtype = torch.float32, device: torch.device | None = None
+) -> torch.Tensor:
+    """Make a paged optimizer's state, which counts as host memory.
+
+    CUDA's unified memory is outside the allocator, and moves to the host when the GPU is full.
+    """
     machine.note("assumption", "paged")
     tensor = storage_info.make(Layout.dense(shape, dtype), HOST, "paged")
-    tensor.is_paged, tensor.page_deviceid = True, device.index if device else 0
+    vars(tensor).update(is_paged=True, page_deviceid=device.index if device else 0)
     return tensor
 
 
-def _pointer(original: Any, tensor: Any) -> Any:
+def _pointer(original: Callable[..., T], tensor: torch.Tensor) -> T:
+    """Take a tensor's address for a native call, which may write to it."""
     storage_info.written_natively([tensor])
     return original(tensor)
 
 
-def _quantize_rows(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """LLM.int8 keeps the columns that hold outliers apart. How many depends on the values."""
+def _quantize_rows(
+    op: OpOverload, args: Arguments, kwargs: dict[str, object]
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """Quantize each row for LLM.int8, assuming that no column holds outliers.
+
+    The real kernel keeps such columns apart, and their number depends on the values.
+    """
     source, gpu, name = args[0], storage_info.gpu_of(args[0]), "bitsandbytes::int8_vectorwise_quant"
     scales = storage_info.make(
         Layout.dense([source.numel() // source.shape[-1]], torch.float32), gpu, name

@@ -1,9 +1,10 @@
-"""DeepSpeed runs as it is. Its compiled operators, which need nvcc, are stood in for."""
+"""DeepSpeed: it runs as it is, with stand-ins for its compiled operators, which need nvcc."""
 
 from __future__ import annotations
 
 import os
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
 
 import torch
 
@@ -16,7 +17,7 @@ from oomcast.common.messages.text import text
 
 # Python makes these optimizers' state, and their kernels only update it in place.
 IN_PLACE = ("cpu_adam", "cpu_adagrad", "cpu_lion", "fused_adam", "fused_lamb", "fused_lion")
-MAX_QUERIES = 16  # after which an event is over, so that polling for it ends
+MAX_QUERIES = 16  # After this many, an event says that it is over, so that polling for it ends.
 
 
 def install() -> None:
@@ -27,28 +28,39 @@ def install() -> None:
         patching.when_imported("deepspeed.runtime.engine")(_patch_reloading)
 
 
-def _patch_builder(builder: Any) -> None:
+def _patch_builder(builder: ModuleType) -> None:
     # Importing DeepSpeed beside a GPU asks nvcc for its version.
     patching.wrap(builder, "installed_cuda_version")(lambda *_, **__: _cuda_version())
     if not machine.compute:
         patching.wrap(builder.OpBuilder, "load")(lambda _, self, *__, **___: _load(self.name))
 
 
-def _patch_init(partitioning: Any) -> None:
-    """`zero.Init` sends `torch.empty` and the like to the GPU, which must not apply to our own."""
+def _patch_init(partitioning: ModuleType) -> None:
+    """Keep `zero.Init`, which sends `torch.empty` and the like to the GPU, off our own calls.
+
+    Ours are those that are made while the function mode is off.
+    """
 
     @patching.wrap(partitioning, "zero_wrapper_for_fp_tensor_constructor")
-    def wrapper_for(original: Any, plain: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapper_for(
+        original: Callable[..., Callable[..., torch.Tensor]],
+        plain: Callable[..., torch.Tensor],
+        *args: object,
+        **kwargs: object,
+    ) -> Callable[..., torch.Tensor]:
         theirs = original(plain, *args, **kwargs)
         return lambda *a, **k: (theirs if torch_private.function_mode_is_on() else plain)(*a, **k)
 
 
-def _patch_events(module: Any) -> None:
-    patching.replace(module.CUDA_Accelerator, "Event", property(lambda _: _Unhurried))
+def _patch_events(module: ModuleType) -> None:
+    patching.replace(module.CUDA_Accelerator, "Event", property(lambda _: _SlowEvent))
 
 
-class _Unhurried(streams.Event):
-    """ZeRO-3 waits only for events that are not over. Those waits limit how far streams can lag."""
+class _SlowEvent(streams.Event):
+    """An event that says at first that it is not over.
+
+    ZeRO-3 waits only for such events, and those waits limit how far its streams can lag.
+    """
 
     _asked = 0
 
@@ -57,11 +69,11 @@ class _Unhurried(streams.Event):
         return self._asked > MAX_QUERIES
 
 
-def _patch_reloading(engine: Any) -> None:
-    """A checkpoint that the dry run saved has only rank 0's file."""
+def _patch_reloading(engine: ModuleType) -> None:
+    """Load rank 0's file for every rank, since a checkpoint from the dry run has no other."""
 
     @patching.wrap(engine.DeepSpeedEngine, "_get_mp_rank_zero_checkpoint_names", optional=True)
-    def names(original: Any, *args: Any, **kwargs: Any) -> list[str]:
+    def names(original: Callable[..., list[str]], *args: object, **kwargs: object) -> list[str]:
         files: list[str] = original(*args, **kwargs)
         return files if any(map(os.path.exists, files[1:])) else files[:1] * len(files)
 
@@ -70,7 +82,8 @@ def _cuda_version() -> tuple[int, ...]:
     return tuple(map(int, (torch.version.cuda or "0.0").split(".")[:2]))
 
 
-def _load(name: str) -> Any:
+def _load(name: str) -> _Optimizer | _Utilities:
+    """The stand-in for one of DeepSpeed's compiled extensions."""
     if name in IN_PLACE:
         return _Optimizer()
     if name == "utils":
@@ -79,20 +92,20 @@ def _load(name: str) -> Any:
 
 
 class _Optimizer:
-    """Any kernel that is asked for does nothing, and any feature is supported."""
+    """Stands in for an optimizer's extension. Every kernel does nothing, and reports success."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Callable[..., int]:
         if name.startswith("__"):
             raise AttributeError(name)
         return lambda *_, **__: 1
 
     @staticmethod
-    def lamb(parameter: torch.Tensor, *_: Any) -> torch.Tensor:
+    def lamb(parameter: torch.Tensor, *_: object) -> torch.Tensor:
         return parameter.new_ones(1, dtype=torch.float32)  # the trust ratio
 
 
 class _Utilities:
-    """Older releases compile their own copy of these two."""
+    """Stands in for the extension in which older releases compile these two functions."""
 
-    flatten = staticmethod(torch._utils._flatten_dense_tensors)
-    unflatten = staticmethod(torch._utils._unflatten_dense_tensors)
+    flatten = staticmethod(torch_private.flatten_tensors)
+    unflatten = staticmethod(torch_private.unflatten_tensors)

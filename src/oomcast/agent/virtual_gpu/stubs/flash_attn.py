@@ -1,11 +1,12 @@
-"""flash-attn needs a GPU even to be imported, so this module answers to its name."""
+"""flash-attn: it needs a GPU even to be imported, so a stand-in package takes its name."""
 
 from __future__ import annotations
 
 import importlib.machinery
 import importlib.metadata
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -24,25 +25,30 @@ def install() -> None:
     sys.meta_path.insert(0, _Finder())
 
     @patching.when_imported("transformers.utils.import_utils")
-    def _(module: Any) -> None:  # it may have listed what is installed before torch was imported
+    def _(module: ModuleType) -> None:
+        # transformers may have listed the installed packages before torch was imported.
         getattr(module, "PACKAGE_DISTRIBUTION_MAPPING", {})[NAME] = ["flash-attn"]
-        getattr(module.is_flash_attn_2_available, "cache_clear", bool)()
+        if hasattr(module.is_flash_attn_2_available, "cache_clear"):
+            module.is_flash_attn_2_available.cache_clear()
 
 
 def flash_attn_func(
-    q: Any,
-    k: Any,
-    v: Any,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Any = (-1, -1),
+    window_size: tuple[int, int] = (-1, -1),
     softcap: float = 0.0,
-    alibi_slopes: Any = None,
+    alibi_slopes: torch.Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """Each is (batch, length, heads, size). Callers read these names to learn what is offered."""
+    """Attention over q, k and v of (batch, length, heads, head size).
+
+    Keep the unused parameters: callers inspect their names to learn what is supported.
+    """
     if machine.gpu_spec.capability < (8, 0):
         raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
     if q.dtype not in (torch.float16, torch.bfloat16):
@@ -51,51 +57,59 @@ def flash_attn_func(
     machine.attention_kernels.add("flash")
     q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
     with torch_private.without_function_mode():
-        result = attention.fused("flash", q, k, v, None, dropout_p, causal, softmax_scale)
+        result = attention.fused(
+            "flash", q, k, v, None, attention.Options(dropout_p, causal, softmax_scale)
+        )
     result = result.transpose(1, 2)
     return (result, None, None) if return_attn_probs else result
 
 
 def flash_attn_varlen_func(
-    q: Any,
-    k: Any,
-    v: Any,
-    cu_seqlens_q: Any,
-    cu_seqlens_k: Any,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    cu_seqlens_q: torch.Tensor,
+    cu_seqlens_k: torch.Tensor,
     max_seqlen_q: int,
     max_seqlen_k: int,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Any = (-1, -1),
+    window_size: tuple[int, int] = (-1, -1),
     softcap: float = 0.0,
-    alibi_slopes: Any = None,
+    alibi_slopes: torch.Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-    block_table: Any = None,
-) -> Any:
-    """Each is (tokens, heads, size): in memory, one long row."""
+    block_table: torch.Tensor | None = None,
+) -> object:
+    """Attention over q, k and v of (tokens, heads, head size). It needs what one long row does."""
     result = flash_attn_func(q[None], k[None], v[None], dropout_p).squeeze(0)
     return (result, None, None) if return_attn_probs else result
 
 
-def _unpad_input(hidden: Any, mask: Any, unused_mask: Any = None) -> tuple[Any, ...]:
+def _unpad_input(
+    hidden: torch.Tensor, mask: torch.Tensor, unused_mask: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, int, torch.Tensor]:
+    """Drop the padding: (batch, length, ...) becomes (tokens, ...)."""
     lengths = mask.sum(-1, dtype=torch.int32)
     indices = mask.flatten().nonzero().flatten()
     ends = torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
     return hidden.flatten(0, 1)[indices], indices, ends, int(lengths.max()), lengths
 
 
-def _pad_input(hidden: Any, indices: Any, batch: int, length: int) -> Any:
+def _pad_input(
+    hidden: torch.Tensor, indices: torch.Tensor, batch: int, length: int
+) -> torch.Tensor:
+    """Put the padding back: (tokens, ...) becomes (batch, length, ...)."""
     padded = hidden.new_zeros(batch * length, *hidden.shape[1:])
     padded[indices] = hidden
-    return padded.unflatten(0, (batch, length))
+    return torch.unflatten(padded, 0, (batch, length))
 
 
-def _packed(function: Any, dim: int, parts: int) -> Any:
-    """The forms that take q, k and v in one tensor, or k and v."""
+def _packed(function: Callable[..., object], dim: int, parts: int) -> Callable[..., object]:
+    """The form of `function` whose last `parts` of q, k and v come stacked along `dim`."""
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: object) -> object:
         tensors = (*args[: 3 - parts], *args[3 - parts].unbind(dim))
         lengths = () if function is flash_attn_func else (None, None, 0, 0)
         return function(*tensors, *lengths, return_attn_probs=kwargs.get("return_attn_probs"))
@@ -103,7 +117,7 @@ def _packed(function: Any, dim: int, parts: int) -> Any:
     return call
 
 
-_KERNELS = {
+_KERNELS: dict[str, object] = {
     "flash_attn_func": flash_attn_func,
     "flash_attn_varlen_func": flash_attn_varlen_func,
     "flash_attn_qkvpacked_func": _packed(flash_attn_func, 2, 3),
@@ -114,11 +128,14 @@ _KERNELS = {
 }
 
 
-def _rotate(source: Any, *args: Any, inplace: bool = False, **kwargs: Any) -> Any:
+def _rotate(
+    source: torch.Tensor, *args: object, inplace: bool = False, **kwargs: object
+) -> torch.Tensor:
     return source if inplace else source.clone()  # the fused kernel saves nothing large
 
 
-_MODULES: dict[str, dict[str, Any]] = {
+# The contents of each module of the stand-in package.
+_MODULES: dict[str, dict[str, object]] = {
     NAME: {**_KERNELS, "__version__": VERSION},
     f"{NAME}.flash_attn_interface": _KERNELS,
     f"{NAME}.bert_padding": {
@@ -132,6 +149,8 @@ _MODULES: dict[str, dict[str, Any]] = {
 
 
 class _Distribution(importlib.metadata.Distribution):
+    """The package metadata by which libraries learn that flash-attn is installed."""
+
     def read_text(self, filename: str) -> str | None:
         files = {"METADATA": f"Name: flash-attn\nVersion: {VERSION}\n", "top_level.txt": NAME}
         return files.get(filename)
@@ -141,20 +160,24 @@ class _Distribution(importlib.metadata.Distribution):
 
 
 class _Finder:
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        loader: Any = self
-        return (
-            importlib.machinery.ModuleSpec(name, loader, is_package=True)
-            if name in _MODULES
-            else None
-        )
+    """The import hook that finds and loads the stand-in's modules and its metadata."""
 
-    def create_module(self, spec: Any) -> None:
+    def find_spec(
+        self, name: str, path: object = None, target: object = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in _MODULES:
+            return None
+        loader: Any = self
+        return importlib.machinery.ModuleSpec(name, loader, is_package=True)
+
+    def create_module(self, spec: importlib.machinery.ModuleSpec) -> None:
         return None
 
-    def exec_module(self, module: Any) -> None:
+    def exec_module(self, module: ModuleType) -> None:
         vars(module).update(_MODULES[module.__name__])
 
-    def find_distributions(self, context: Any) -> Iterator[_Distribution]:
+    def find_distributions(
+        self, context: importlib.metadata.DistributionFinder.Context
+    ) -> Iterator[_Distribution]:
         if (context.name or NAME).replace("-", "_") == NAME:
             yield _Distribution()

@@ -1,15 +1,20 @@
-"""huggingface_hub: everything is fetched but weights."""
+"""huggingface_hub: everything is downloaded except weights."""
 
 from __future__ import annotations
 
 import os
 import tempfile
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, TypeVar
 
 from oomcast.agent import patching
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.stubs import safetensors
 
+T = TypeVar("T")
+
+# The files that a download of a whole model leaves out.
 WEIGHTS = (
     "*.safetensors", "*.safetensors.index.json", "*.bin", "*.bin.index.json", "*.pt", "*.pth",
     "*.ckpt", "*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.onnx_data", "*.ot", "*.tflite",
@@ -21,15 +26,15 @@ def install() -> None:
         return
 
     @patching.when_imported("huggingface_hub._snapshot_download")
-    def _(module: Any) -> None:
+    def _(module: ModuleType) -> None:
         patching.wrap(module, "snapshot_download")(_snapshot)
 
     @patching.when_imported("huggingface_hub.file_download")
-    def _(module: Any) -> None:
+    def _(module: ModuleType) -> None:
         patching.wrap(module, "hf_hub_download")(_file)
 
 
-def _snapshot(original: Any, *args: Any, **kwargs: Any) -> Any:
+def _snapshot(original: Callable[..., T], *args: object, **kwargs: Any) -> T:
     if kwargs.get("repo_type") in (None, "model"):
         ignored = kwargs.get("ignore_patterns") or []
         kwargs["ignore_patterns"] = [
@@ -39,8 +44,11 @@ def _snapshot(original: Any, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def _file(original: Any, repo_id: str, filename: str, **kwargs: Any) -> Any:
-    """An adapter, say. Its header comes by a ranged request, and stays out of the Hub's cache."""
+def _file(original: Callable[..., str], repo_id: str, filename: str, **kwargs: Any) -> str:
+    """Download one file. Of a safetensors file, such as an adapter, fetch only the header.
+
+    The header comes by a ranged request, and is kept out of the Hub's cache.
+    """
     if not filename.endswith(".safetensors") or kwargs.get("repo_type") not in (None, "model"):
         return original(repo_id, filename, **kwargs)
     try:

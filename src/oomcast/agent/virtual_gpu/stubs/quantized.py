@@ -1,11 +1,13 @@
-"""Checkpoints that were quantized beforehand.
+"""Lets transformers load checkpoints that were quantized beforehand.
 
-bitsandbytes ones end up as those that are quantized while loading. GPTQ and AWQ need compiled
-libraries, so their layers are stood in for: packed weights, unpacked for each product.
+A bitsandbytes checkpoint is quantized while it loads, which ends in the same memory. GPTQ and AWQ
+need compiled libraries, so `PackedLinear` stands in for their layers.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,24 +17,31 @@ from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.tensor import storage_info
 from oomcast.agent.virtual_gpu.tensor.storage_info import Layout
 
-PACKED = ("gptq", "awq")
+PACKED = ("gptq", "awq")  # the methods whose layers `PackedLinear` stands in for
 
 
-def patch(auto: Any) -> None:
+def patch(auto: ModuleType) -> None:
+    """Patch `transformers.quantizers.auto`."""
     from transformers.quantizers.base import HfQuantizer
 
     class Packed(HfQuantizer):
+        """The quantizer that transformers uses for GPTQ and AWQ on the virtual GPU."""
+
         requires_calibration = False
         is_trainable = True
 
-        def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
+        def is_serializable(self, *args: object, **kwargs: object) -> bool:
             return True
 
-        def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        def _process_model_before_weight_loading(
+            self, model: torch.nn.Module, **kwargs: object
+        ) -> torch.nn.Module:
             pack(model, self.quantization_config)
             return model
 
-        def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        def _process_model_after_weight_loading(
+            self, model: torch.nn.Module, **kwargs: object
+        ) -> torch.nn.Module:
             return model
 
     for method in PACKED:
@@ -41,7 +50,9 @@ def patch(auto: Any) -> None:
         patching.replace(config, "post_init", lambda config: None)  # it looks for the library
 
     @patching.wrap(HfQuantizer, "__init__")
-    def _(original: Any, quantizer: Any, config: Any, **kwargs: Any) -> None:
+    def _(
+        original: Callable[..., None], quantizer: object, config: object, **kwargs: object
+    ) -> None:
         method = method_of(config)
         if method == "bitsandbytes":
             kwargs["pre_quantized"] = False
@@ -53,17 +64,20 @@ def patch(auto: Any) -> None:
         original(quantizer, config, **kwargs)
 
 
-def method_of(config: Any) -> str:
+def method_of(config: object) -> str:
+    """The method, such as "gptq", of a quantization config: an object, a dict or None."""
     method = _settings(config).get("quant_method", "")
     return str(getattr(method, "value", method)).lower()
 
 
-def _settings(config: Any) -> dict[str, Any]:
-    return config if isinstance(config, dict) else vars(config) if config else {}
+def _settings(config: object) -> dict[str, Any]:
+    if isinstance(config, dict):
+        return config
+    return vars(config) if config else {}
 
 
-def pack(model: Any, config: Any) -> None:
-    """Both methods pack the linear layers of the language model's blocks, and no others."""
+def pack(model: torch.nn.Module, config: object) -> None:
+    """Replace the layers that GPTQ and AWQ quantize: the linear ones in the language blocks."""
     if method_of(config) not in PACKED:
         return
     settings = _settings(config)
@@ -77,9 +91,16 @@ def pack(model: Any, config: Any) -> None:
 
 
 class PackedLinear(torch.nn.Linear):
-    def __init__(self, layer: Any, bits: int, group: int) -> None:
+    """Stands in for a GPTQ or AWQ layer. It keeps packed weights, and unpacks them for each use."""
+
+    qweight: torch.Tensor
+    qzeros: torch.Tensor
+    scales: torch.Tensor
+
+    def __init__(self, layer: torch.nn.Linear, bits: int, group: int) -> None:
         torch.nn.Module.__init__(self)
-        self.in_features, self.out_features = rows, columns = layer.in_features, layer.out_features
+        self.in_features = rows = layer.in_features
+        self.out_features = columns = layer.out_features
         self.bits, self.bias = bits, layer.bias
         groups = -(-rows // group) if group > 0 else 1
         for name, shape, dtype in (
@@ -90,25 +111,28 @@ class PackedLinear(torch.nn.Linear):
             self.register_buffer(name, torch.empty(shape, dtype=dtype, device="meta"))
 
     @property
-    def weight(self) -> Any:
-        """Adapters take their device and dtype from it."""
+    def weight(self) -> torch.Tensor:  # type: ignore[override]
+        """A view with the weight's shape. Adapters take their device and dtype from it."""
         return self.scales[:1, :1].expand(self.out_features, self.in_features)
 
-    def forward(self, source: Any) -> Any:
-        result = _Product.apply(source.to(self.scales.dtype), self)
+    def forward(self, source: torch.Tensor) -> torch.Tensor:
+        result: torch.Tensor = _Product.apply(source.to(self.scales.dtype), self)
         return (result if self.bias is None else result + self.bias).to(source.dtype)
 
-    def unpack(self, dtype: Any) -> Any:
+    def unpack(self, dtype: torch.dtype) -> torch.Tensor:
+        """Allocate the dequantized weight, of (in features, out features)."""
         layout = Layout.dense((self.in_features, self.out_features), dtype)
         return storage_info.make(layout, storage_info.gpu_of(self.qweight), "dequantize")
 
 
 class _Product(torch.autograd.Function):
+    """A product with a packed weight, which is unpacked again in backward and never saved."""
+
     @staticmethod
-    def forward(context: Any, source: Any, layer: PackedLinear) -> Any:
+    def forward(context: Any, source: torch.Tensor, layer: PackedLinear) -> torch.Tensor:
         context.layer = layer
         return source @ layer.unpack(source.dtype)
 
     @staticmethod
-    def backward(context: Any, gradient: Any) -> Any:
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
         return gradient @ context.layer.unpack(gradient.dtype).T, None

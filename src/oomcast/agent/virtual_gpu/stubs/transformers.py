@@ -1,4 +1,8 @@
-"""transformers: a model is loaded from its config alone, by the real loading code."""
+"""transformers: a model is loaded by the real loading code, but from its config alone.
+
+We build the model on the meta device to list its weights, write a checkpoint that has only a
+header, and hand that to `from_pretrained`.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,9 @@ import os
 import sys
 import tempfile
 import weakref
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -19,11 +25,17 @@ from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.stubs import quantized, safetensors
 from oomcast.common.catalog.models import find_model
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
 HUB_OPTIONS = ("cache_dir", "local_files_only", "token", "revision", "subfolder")
 
-loaded: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # to checkpoint dtypes
-_declared: dict[str, Any] = {}  # each config's dtype, before the job's own options replace it
-_stored: list[Any] = []
+# Each model that `from_pretrained` has returned, and the dtype of its checkpoint.
+loaded: weakref.WeakKeyDictionary[torch.nn.Module, torch.dtype | None] = weakref.WeakKeyDictionary()
+# The dtype in each model's config.json, before the job's own options replace it.
+_declared: dict[str, torch.dtype | str | None] = {}
+# The dtype of the checkpoint that is being loaded, if one is.
+_stored: list[torch.dtype] = []
 
 
 def install() -> None:
@@ -35,11 +47,17 @@ def install() -> None:
     patching.when_imported("transformers.quantizers.auto")(quantized.patch)
 
 
-def _patch_configs(module: Any) -> None:
+def _patch_configs(module: ModuleType) -> None:
+    """Note each config's dtype, and use our bundled config when the Hub's cannot be fetched."""
     base = getattr(module, "PreTrainedConfig", None) or module.PretrainedConfig
 
     @patching.wrap(base, "_get_config_dict")
-    def _(original: Any, cls: Any, name: Any, **kwargs: Any) -> Any:
+    def _(
+        original: Callable[..., tuple[dict[str, Any], object]],
+        cls: type,
+        name: str | os.PathLike[str],
+        **kwargs: object,
+    ) -> tuple[dict[str, Any], object]:
         try:
             found, unused = original(cls, name, **dict(kwargs))
         except OSError:  # gated, or no network
@@ -55,12 +73,15 @@ def _patch_configs(module: Any) -> None:
         return found, unused
 
 
-def _patch_loading(module: Any) -> None:
-    resolves = hasattr(module, "_get_resolved_checkpoint_files")  # from 4.50
+def _patch_loading(module: ModuleType) -> None:
+    resolves = hasattr(module, "_get_resolved_checkpoint_files")  # from transformers 4.50
 
     @patching.wrap(module, "_get_resolved_checkpoint_files", optional=True)
-    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
-        """The config as the job amended it is known only to the caller."""
+    def _(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        """Answer with a stand-in checkpoint when transformers looks for a model's files.
+
+        It needs the config as the job amended it, which is only in the locals of `from_pretrained`.
+        """
         frame = inspect.currentframe()
         while frame and frame.f_code.co_name != "from_pretrained":
             frame = frame.f_back
@@ -72,18 +93,28 @@ def _patch_loading(module: Any) -> None:
         return [_stand_in(caller["cls"], caller["config"], str(name), *extra)], None
 
     @patching.wrap(module.PreTrainedModel, "from_pretrained")
-    def _(original: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
+    def _(
+        original: Callable[..., Any], cls: type[PreTrainedModel], *args: object, **kwargs: object
+    ) -> object:
         name, *rest = args or [kwargs.pop("pretrained_model_name_or_path")]
         if resolves or name is None:
             result = original(cls, name, *rest, **kwargs)
         else:
             result = _load_from_stand_in(original, cls, str(name), rest, kwargs)
-        loaded[result[0] if isinstance(result, tuple) else result] = _stored and _stored.pop()
+        model = result[0] if isinstance(result, tuple) else result
+        loaded[model] = _stored.pop() if _stored else None
         return result
 
 
-def _load_from_stand_in(original: Any, cls: Any, name: str, args: Any, kwargs: Any) -> Any:
-    config = kwargs.get("config")
+def _load_from_stand_in(
+    original: Callable[..., Any],
+    cls: type[PreTrainedModel],
+    name: str,
+    args: Sequence[object],
+    kwargs: dict[str, Any],
+) -> object:
+    """Load from a folder with a stand-in checkpoint, for transformers before 4.50."""
+    config: PreTrainedConfig = kwargs.get("config")
     if not hasattr(config, "to_dict"):
         hub = {key: kwargs[key] for key in HUB_OPTIONS if key in kwargs}
         config = cls.config_class.from_pretrained(config or name, **hub)
@@ -99,15 +130,21 @@ def _load_from_stand_in(original: Any, cls: Any, name: str, args: Any, kwargs: A
     return result
 
 
-def _stand_in(cls: Any, config: Any, name: str, args: Any, kwargs: Any) -> str:
-    """A checkpoint with a header and nothing else. Returns its path."""
+def _stand_in(
+    cls: type[PreTrainedModel],
+    config: PreTrainedConfig,
+    name: str,
+    args: Sequence[object],
+    kwargs: dict[str, object],
+) -> str:
+    """Write a checkpoint of this model that has a header and no data. Returns its path."""
     dtype = _stored_dtype(config, name)
     _stored[:] = [dtype]
     model = _skeleton(cls, config, args, kwargs)
     quantized.pack(model, getattr(config, "quantization_config", None))
     tensors, seen = {}, set()
     for key, tensor in model.state_dict(keep_vars=True).items():
-        if isinstance(tensor, torch.Tensor) and id(tensor) not in seen:  # tied ones are saved once
+        if isinstance(tensor, torch.Tensor) and id(tensor) not in seen:  # Tied weights appear once.
             seen.add(id(tensor))
             code = safetensors.CODES[dtype if tensor.is_floating_point() else tensor.dtype]
             tensors[key] = code, tensor.shape
@@ -116,8 +153,17 @@ def _stand_in(cls: Any, config: Any, name: str, args: Any, kwargs: Any) -> str:
     return path
 
 
-def _skeleton(cls: Any, config: Any, args: Any, kwargs: Any) -> Any:
-    """The class that was saved, so that a new head is initialised just as it really would be."""
+def _skeleton(
+    cls: type[PreTrainedModel],
+    config: PreTrainedConfig,
+    args: Sequence[object],
+    kwargs: dict[str, object],
+) -> PreTrainedModel:
+    """Build, on the meta device, the class of model that the checkpoint was saved from.
+
+    If the job loads another class, its new head is then missing from the checkpoint, and is
+    initialised just as it really would be.
+    """
     config = copy.deepcopy(config)
     config._attn_implementation = "eager"
     saved = getattr(sys.modules[cls.__module__], (config.architectures or [""])[0], None)
@@ -127,7 +173,8 @@ def _skeleton(cls: Any, config: Any, args: Any, kwargs: Any) -> Any:
         return cls(config, *args, **kwargs)
 
 
-def _stored_dtype(config: Any, name: str) -> Any:
+def _stored_dtype(config: PreTrainedConfig, name: str) -> torch.dtype:
+    """The dtype of the real checkpoint: by its config, else by a local file, else float32."""
     dtype = _declared.get(name, vars(config).get("dtype") or vars(config).get("torch_dtype"))
     dtype = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
     if isinstance(dtype, torch.dtype):

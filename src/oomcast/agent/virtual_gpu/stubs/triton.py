@@ -1,8 +1,12 @@
-"""Triton: a kernel allocates nothing, so its launch is skipped and its wrapper does the rest."""
+"""Triton: every kernel launch is skipped.
+
+A Triton kernel allocates nothing. Its Python wrapper does, and that runs as usual.
+"""
 
 from __future__ import annotations
 
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,27 +19,27 @@ from oomcast.agent.virtual_gpu.thread_state import tls
 
 def install() -> None:
     @patching.when_imported("triton.runtime.jit")
-    def _(module: Any) -> None:
+    def _(module: types.ModuleType) -> None:
         patching.replace(module.JITFunction, "run", _launch)
 
     @patching.when_imported("triton.runtime.autotuner")
-    def _(module: Any) -> None:
+    def _(module: types.ModuleType) -> None:
         patching.replace(module.Autotuner, "run", _launch)
 
     @patching.when_imported("triton.runtime.driver")
-    def _(module: Any) -> None:
+    def _(module: types.ModuleType) -> None:
         if hasattr(module.driver, "set_active"):
             module.driver.set_active(_Driver())
 
 
-def _launch(kernel: Any, *args: Any, **kwargs: Any) -> None:
+def _launch(kernel: object, *args: object, **kwargs: object) -> None:
     if machine.compute:
         raise NotImplementedError("The virtual GPU cannot compute a Triton kernel")
     storage_info.written_natively([*args, *kwargs.values()])
 
 
 class _Driver:
-    """Libraries ask it about the GPU, some while they are being imported."""
+    """Stands in for Triton's driver. Libraries ask it about the GPU, some during their import."""
 
     def __init__(self) -> None:
         self.utils = self
@@ -46,21 +50,21 @@ class _Driver:
     def get_current_stream(self, device: int) -> int:
         return 0
 
-    def get_current_target(self) -> Any:
+    def get_current_target(self) -> types.SimpleNamespace:
         major, minor = machine.gpu_spec.capability
         return types.SimpleNamespace(backend="cuda", arch=10 * major + minor, warp_size=32)
 
-    def get_active_torch_device(self) -> Any:
+    def get_active_torch_device(self) -> torch.device:
         return torch.device("cuda", tls.device)
 
-    def get_device_interface(self) -> Any:
+    def get_device_interface(self) -> types.ModuleType:
         return torch.cuda
 
-    def get_benchmarker(self) -> Any:
+    def get_benchmarker(self) -> Callable[..., float]:
         return lambda *args, **kwargs: 0.0
 
     def get_device_properties(self, device: int) -> dict[str, int]:
-        properties = torch.cuda.get_device_properties(device)
+        properties: Any = torch.cuda.get_device_properties(device)
         return {
             "max_shared_mem": properties.shared_memory_per_block_optin,
             "multiprocessor_count": properties.multi_processor_count,

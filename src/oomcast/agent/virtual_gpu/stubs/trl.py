@@ -1,9 +1,9 @@
-"""TRL: it chooses its loss by whether Triton is installed, which it is wherever there is a GPU."""
+"""TRL: warns if it takes another loss here than on a GPU machine, for lack of Triton."""
 
 from __future__ import annotations
 
 import importlib.util
-from typing import Any
+from types import ModuleType
 
 from oomcast.agent import patching
 from oomcast.agent.virtual_gpu.machine import machine
@@ -11,6 +11,6 @@ from oomcast.agent.virtual_gpu.machine import machine
 
 def install() -> None:
     @patching.when_imported("trl.kernels.chunked_logprob")
-    def _(module: Any) -> None:
+    def _(module: ModuleType) -> None:
         if importlib.util.find_spec("triton") is None:
             machine.note("assumption", "no_triton")

@@ -1,4 +1,4 @@
-"""Host memory that costs nothing until it is touched, however large."""
+"""Hands out host addresses for fake tensors. They cost no RAM until touched, however large."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import ctypes
 import mmap
 import sys
 import threading
-from typing import Any
 
 import torch
 
@@ -16,16 +15,16 @@ from oomcast.agent.virtual_gpu import torch_private
 # MAP_NORESERVE lets a mapping exceed RAM, and lets the process fork afterwards.
 _FLAGS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | (0x4000 if sys.platform == "linux" else 0)
 _REGION = 2**40
-_OWN_MAPPING = 2**16  # bytes from which zeros are better mapped than written
+_MIN_MAPPED_BYTES = 2**16  # From this size, zeros are cheaper to map than to write.
 
 _regions: list[mmap.mmap] = []
-_spare: dict[int, list[int]] = collections.defaultdict(list)  # addresses, by power of two
+_spare: dict[int, list[int]] = collections.defaultdict(list)  # free addresses, by size class
 _lock = threading.Lock()
-_next = _end = 0
+_next = _end = 0  # the unused part of the last region
 
 
 def take(size: int) -> tuple[int, int]:
-    """A range of addresses that no other live tensor has, and its class for `give`."""
+    """Reserve addresses that no other live tensor has. Returns the first, and a size class."""
     power = max(size - 1, 511).bit_length()
     try:
         return _spare[power].pop(), power
@@ -34,10 +33,12 @@ def take(size: int) -> tuple[int, int]:
 
 
 def give(address: int, power: int) -> None:
+    """Return what `take` reserved, for reuse."""
     _spare[power].append(address)
 
 
 def _extend(size: int) -> int:
+    """Cut `size` new bytes from the last region, mapping another region if it is full."""
     global _next, _end
     with _lock:
         if _next + size > _end:
@@ -48,9 +49,9 @@ def _extend(size: int) -> int:
         return _next - size
 
 
-def zeroed(size: int) -> Any:
-    """A storage that may be written to."""
-    if size < _OWN_MAPPING:
+def zeroed(size: int) -> torch.UntypedStorage:
+    """A storage of zeros that may be written to. A large one costs RAM only where it is."""
+    if size < _MIN_MAPPED_BYTES:
         return torch_private.storage_of(torch.zeros(size, dtype=torch.uint8))
     mapping = mmap.mmap(-1, size, flags=_FLAGS)
     return torch_private.storage_of(torch.frombuffer(mapping, dtype=torch.uint8))

@@ -1,23 +1,33 @@
-"""Tensors and storages say "cuda" to Python."""
+"""Patches `torch.Tensor` and its storage, so that Python sees our CPU tensors as CUDA ones."""
 
 from __future__ import annotations
 
 import collections
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.types import Device
 
 from oomcast.agent import patching
 from oomcast.agent.virtual_gpu import torch_private
+from oomcast.agent.virtual_gpu.cuda.streams import Stream
 from oomcast.agent.virtual_gpu.dispatch import contents
 from oomcast.agent.virtual_gpu.dispatch.inputs import CPU, index_of
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.tensor import moves, storage_info
-from oomcast.agent.virtual_gpu.tensor.storage_info import INVENTED, StorageInfo, gpu_of, info_of
+from oomcast.agent.virtual_gpu.tensor.storage_info import (
+    INVENTED,
+    StorageInfo,
+    gpu_of,
+    info_of,
+    set_info,
+)
 from oomcast.agent.virtual_gpu.thread_state import HOST, placing
 
-Tensor = torch.Tensor
+# Tensors by device and dtype: each group's part of every list, and its indices in the lists.
+Groups = dict[tuple[torch.device, torch.dtype], tuple[list[list[torch.Tensor]], list[int]]]
 LEGACY_TYPES = {
     "Float": torch.float32, "Double": torch.float64, "Half": torch.float16,
     "BFloat16": torch.bfloat16, "Long": torch.int64, "Int": torch.int32, "Short": torch.int16,
@@ -41,92 +51,110 @@ def install() -> None:
         "is_pinned": lambda tensor, device=None: hasattr(tensor.untyped_storage(), "pinned"),
     }
     for name, member in members.items():
-        patching.replace(Tensor, name, member)
-    patching.wrap(Tensor, "type")(_type)
-    patching.wrap(Tensor, "_make_wrapper_subclass")(_make_wrapper)
+        patching.replace(torch.Tensor, name, member)
+    patching.wrap(torch.Tensor, "type")(_type)
+    patching.wrap(torch.Tensor, "_make_wrapper_subclass")(_make_wrapper)
     patching.wrap(torch.nn.Parameter, "__new__")(_new_parameter)
     patching.wrap(torch.UntypedStorage, "resize_")(_resize_storage)
     patching.wrap(torch.UntypedStorage, "clone")(_clone_storage)
     for name in ("size", "nbytes"):
         patching.wrap(torch.UntypedStorage, name)(_storage_size)
-    patching.replace(torch_private.C, "_group_tensors_by_device_and_dtype", _group)
+    torch_private.replace_native("_group_tensors_by_device_and_dtype", _group)
     patching.wrap(torch, "set_default_tensor_type")(_set_default_type)
     for name, dtype in LEGACY_TYPES.items():
-        legacy = _Legacy(f"{name}Tensor", (), {"dtype": dtype, "is_cuda": True})
+        legacy = _LegacyTensorType(f"{name}Tensor", (), {"dtype": dtype, "is_cuda": True})
         patching.replace(torch.cuda, f"{name}Tensor", legacy, create=True)
 
 
-def _device(tensor: Any) -> Any:
+def _device(tensor: torch.Tensor) -> torch.device:
     with torch_private.without_function_mode():
         info = storage_info.peek(tensor) or info_of(tensor)
-        return (
-            torch_private.native_device(tensor)
-            if info is None or info.gpu == HOST
-            else _cuda_device(info.gpu)
-        )
+        if info is None or info.gpu == HOST:
+            return torch_private.native_device(tensor)
+        return _cuda_device(info.gpu)
 
 
-def _record_stream(tensor: Any, stream: Any) -> None:
+def _record_stream(tensor: torch.Tensor, stream: Stream) -> None:
     info = info_of(tensor)
     if info is not None and info.allocation is not None:
         machine.record_stream(info.allocation, stream.stream_id)
 
 
-def _pin(tensor: Any, device: Any = None) -> Any:
-    tensor.untyped_storage().pinned = True
+def _pin(tensor: torch.Tensor, device: Device = None) -> torch.Tensor:
+    """Mark a tensor as pinned. Really pinning it would need a CUDA driver."""
+    vars(tensor.untyped_storage())["pinned"] = True
     return tensor
 
 
-class _Legacy(type):
-    """`torch.cuda.FloatTensor` and the like."""
+class _LegacyTensorType(type):
+    """The metaclass of `torch.cuda.FloatTensor` and the like, which a CPU build cannot make."""
 
-    dtype: Any
+    dtype: torch.dtype
 
-    def __call__(cls, *args: Any, device: Any = "cuda") -> Any:
+    def __call__(cls, *args: Any, device: Device = "cuda") -> torch.Tensor:
         if args and not isinstance(args[0], (int, torch.Size)):
             return torch.tensor(args[0], dtype=cls.dtype).to(device)
         return torch.empty(*args or (0,), dtype=cls.dtype, device=device)
 
-    def __instancecheck__(cls, value: Any) -> bool:
-        return isinstance(value, Tensor) and value.is_cuda and value.dtype is cls.dtype
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, torch.Tensor) and value.is_cuda and value.dtype is cls.dtype
 
 
-def _set_default_type(original: Any, kind: Any) -> None:
+def _resolve_type_name(kind: object) -> object:
+    """Turn a name such as "torch.cuda.FloatTensor" into its class. Anything else is unchanged."""
     if isinstance(kind, str) and kind.startswith("torch.cuda."):
-        kind = getattr(torch.cuda, kind.rpartition(".")[2])
-    torch.set_default_device("cuda" if isinstance(kind, _Legacy) else None)
-    if isinstance(kind, _Legacy):
+        return getattr(torch.cuda, kind.rpartition(".")[2])
+    return kind
+
+
+def _set_default_type(original: Callable[..., None], kind: object) -> None:
+    kind = _resolve_type_name(kind)
+    torch.set_default_device("cuda" if isinstance(kind, _LegacyTensorType) else None)
+    if isinstance(kind, _LegacyTensorType):
         torch.set_default_dtype(kind.dtype)
     else:
         original(kind)
 
 
-def _type(original: Any, tensor: Any, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _type(
+    original: Callable[..., object],
+    tensor: torch.Tensor,
+    dtype: object = None,
+    *args: object,
+    **kwargs: object,
+) -> object:
+    """`Tensor.type`, which either names a tensor's legacy type or converts to one."""
     if dtype is None:
-        name = original(tensor)
+        name = str(original(tensor))
         return name if gpu_of(tensor) == HOST else name.replace("torch.", "torch.cuda.")
-    if isinstance(dtype, str) and dtype.startswith("torch.cuda."):
-        dtype = getattr(torch.cuda, dtype.rpartition(".")[2])
-    if isinstance(dtype, _Legacy):
+    dtype = _resolve_type_name(dtype)
+    if isinstance(dtype, _LegacyTensorType):
         return tensor.to(tensor.device if tensor.is_cuda else "cuda", dtype.dtype)
     if isinstance(dtype, torch.dtype):
         return original(tensor, dtype, *args, **kwargs)
     return original(tensor.cpu(), dtype, *args, **kwargs)
 
 
-def _make_wrapper(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """With "cuda" as its true device, a wrapper subclass would abort autograd."""
+def _make_wrapper(
+    original: Callable[..., torch.Tensor], *args: object, **kwargs: Any
+) -> torch.Tensor:
+    """Make a wrapper subclass, such as DTensor, on the CPU and mark it with its GPU.
+
+    With "cuda" as its true device, it would abort autograd.
+    """
     gpu = index_of(moves.as_device(kwargs.get("device") or CPU))
     if gpu < 0:
         return original(*args, **kwargs)
     with torch_private.without_function_mode():
         wrapper = original(*args, **{**kwargs, "device": CPU})
-        torch_private.storage_of(wrapper).info = StorageInfo(gpu)
+        set_info(torch_private.storage_of(wrapper), StorageInfo(gpu))
     return wrapper
 
 
-def _new_parameter(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """Weights are fake from the start, so that initialising them costs nothing."""
+def _new_parameter(
+    original: Callable[..., torch.Tensor], *args: object, **kwargs: object
+) -> torch.Tensor:
+    """Make each new weight fake from the start, so that initialising it costs nothing."""
     parameter = original(*args, **kwargs)
     with torch_private.without_function_mode(), torch_private.without_dispatch_mode():
         plain = not hasattr(parameter, "__tensor_flatten__") and not parameter.is_meta
@@ -135,17 +163,23 @@ def _new_parameter(original: Any, *args: Any, **kwargs: Any) -> Any:
     return parameter
 
 
-def _resize_storage(original: Any, storage: Any, size: int) -> Any:
-    """FSDP frees and regains gathered weights this way. A mapped storage keeps its addresses."""
+def _resize_storage(
+    original: Callable[..., torch.UntypedStorage], storage: torch.UntypedStorage, size: int
+) -> torch.UntypedStorage:
+    """`UntypedStorage.resize_`, by which FSDP frees and regains its gathered weights.
+
+    A storage that lies in the arena keeps its addresses when it shrinks. Only the size that it
+    reports and is charged for changes.
+    """
     info = getattr(storage, "info", None)
     if info is None and storage.resizable():
         return original(storage, size)
     if info is None:
-        info = storage.info = StorageInfo(HOST)
+        info = set_info(storage, StorageInfo(HOST))
     if size != storage.nbytes():
         last = info.allocation
         info.charge(size, "resize_", last.shape if last else ())
-    physical = torch_private.C.StorageBase.nbytes(storage)
+    physical = torch_private.native_size(storage)
     if size > physical and not storage.resizable():
         larger = storage_info.fake_storage(size, info) if info.fake else torch.UntypedStorage(size)
         vars(larger).pop("info", None)
@@ -156,13 +190,15 @@ def _resize_storage(original: Any, storage: Any, size: int) -> Any:
     return storage
 
 
-def _storage_size(original: Any, storage: Any) -> int:
+def _storage_size(original: Callable[..., int], storage: torch.UntypedStorage) -> int:
     info = getattr(storage, "info", None)
     return int(original(storage) if info is None or info.size is None else info.size)
 
 
-def _clone_storage(original: Any, storage: Any) -> Any:
-    """`copy.deepcopy` comes here."""
+def _clone_storage(
+    original: Callable[..., torch.UntypedStorage], storage: torch.UntypedStorage
+) -> torch.UntypedStorage:
+    """`UntypedStorage.clone`, which `copy.deepcopy` uses. The copy stays on the same GPU."""
     source = getattr(storage, "info", None)
     if source is None:
         return original(storage)
@@ -172,13 +208,17 @@ def _clone_storage(original: Any, storage: Any) -> Any:
         return storage_info.fake_storage(storage.nbytes(), info)
     with torch_private.without_dispatch_mode(), placing(HOST):
         copy = original(storage)
-    copy.info = info
+    set_info(copy, info)
     return copy
 
 
-def _group(lists: Any, with_indices: bool = False) -> dict[tuple[Any, Any], Any]:
-    """Optimizers move their scalars to the device that each group is filed under."""
-    groups: dict[tuple[Any, Any], list[int]] = collections.defaultdict(list)
+def _group(lists: Sequence[Sequence[torch.Tensor]], with_indices: bool = False) -> Groups:
+    """Group parallel lists of tensors by virtual device and dtype, for `foreach` optimizers.
+
+    PyTorch's own would file them all under the CPU, and optimizers move their scalars to the device
+    that each group is filed under.
+    """
+    groups: dict[tuple[torch.device, torch.dtype], list[int]] = collections.defaultdict(list)
     for index, tensor in enumerate(lists[0]):
         groups[tensor.device, tensor.dtype].append(index)
     return {

@@ -1,12 +1,13 @@
-"""A GPU tensor is a CPU tensor with a tag on its storage. The tag's death is the free.
+"""What makes a CPU tensor a GPU tensor: a `StorageInfo` on its storage.
 
-A storage with no tag is on the host, and its contents are real.
+A storage with no `StorageInfo` is on the host, and its contents are real.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+import enum
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import torch
 
@@ -16,30 +17,43 @@ from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.tensor import arena
 from oomcast.agent.virtual_gpu.thread_state import HOST, tls
 from oomcast.agent.virtual_gpu.torch_private import storage_of
+from oomcast.common.allocator.blocks import Block
 
-# How far contents can be trusted.
-KNOWN = 0  # as in a real run
-ASSUMED = 1  # by a stated rule, such as even routing or a finite loss
-INVENTED = 2
 
-PLACEHOLDER = 64  # elements up to which an invented tensor has contents, so that tiny ops can run
+class Trust(enum.IntEnum):
+    """How far a tensor's values can be trusted. A result is as bad as the worst of its inputs."""
+
+    KNOWN = 0  # They are what a real run would have.
+    ASSUMED = 1  # They follow a stated rule, such as even routing or a finite loss.
+    INVENTED = 2  # They are placeholders.
+
+
+KNOWN, ASSUMED, INVENTED = Trust.KNOWN, Trust.ASSUMED, Trust.INVENTED
+
+# An invented tensor up to this size has placeholder contents, so that tiny operators can run.
+MAX_PLACEHOLDER_ELEMENTS = 64
 
 
 class Layout(NamedTuple):
+    """All that is needed to make a tensor, other than its values and its device."""
+
     shape: tuple[int, ...]
     stride: tuple[int, ...]
-    dtype: Any
+    dtype: torch.dtype
     size: int  # of the storage, in bytes
     elements: int
 
     @classmethod
-    def of(cls, tensor: Any) -> Layout:
+    def of(cls, tensor: torch.Tensor) -> Layout:
         size = storage_of(tensor).nbytes()
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, size, tensor.numel())
 
     @classmethod
-    def dense(cls, shape: Iterable[int], dtype: Any) -> Layout:
-        shape, strides, elements = tuple(shape), list[int](), 1
+    def dense(cls, shape: Iterable[int], dtype: torch.dtype) -> Layout:
+        """The layout of a contiguous tensor."""
+        shape = tuple(shape)
+        strides: list[int] = []
+        elements = 1
         for extent in reversed(shape):
             strides.insert(0, max(elements, 1))
             elements *= extent
@@ -47,7 +61,11 @@ class Layout(NamedTuple):
 
 
 class StorageInfo:
-    """`hollow` pages are never touched, and count as being `fill` throughout."""
+    """Says which device a storage is on and whether its values are real, and owns its memory.
+
+    Views share their storage, and so share this. When the last of them dies, so does this object,
+    and that is the moment at which the GPU's memory is freed.
+    """
 
     __slots__ = (
         "allocation",
@@ -60,38 +78,51 @@ class StorageInfo:
         "range",
         "size",
         "trust",
-    )  # fmt: skip
+    )
 
-    def __init__(self, gpu: int, trust: int = KNOWN, fake: bool = False) -> None:
-        self.gpu, self.trust, self.fake = gpu, trust, fake
-        self.blank = False  # nothing has been written yet
-        self.fill: Any = 1
-        self.allocation: Allocation | None = None
-        self.block: Any = None
-        self.ram = 0  # what it counts for on the host
-        self.range: tuple[int, int] | None = None
-        self.size: int | None = None  # after a resize that the storage itself could not follow
+    def __init__(self, gpu: int, trust: Trust = KNOWN, fake: bool = False) -> None:
+        self.gpu = gpu  # or HOST
+        self.trust = trust
+        self.fake = fake  # Its pages are never touched, and every element counts as `fill`.
+        self.fill: float = 1
+        self.blank = False  # It came from `torch.empty`, and nothing has been written yet.
+        self.allocation: Allocation | None = None  # its entry in the journal
+        self.block: Block | None = None  # its block in the machine's allocator
+        self.ram = 0  # the bytes that it counts for in host memory
+        self.range: tuple[int, int] | None = None  # its address and size class in the arena
+        self.size: int | None = None  # the size to report, after a resize that kept the memory
 
     def charge(
         self,
         size: int,
         op: str,
         shape: tuple[int, ...] = (),
-        dtype: Any = None,
+        dtype: torch.dtype | None = None,
         formula: Formula | None = None,
     ) -> None:
-        """A new allocation comes before the old one goes, as in a resize."""
+        """Allocate `size` bytes on this storage's device, on behalf of the operator `op`.
+
+        Any memory that it already had is freed afterwards, in the order of a real resize.
+        """
         allocation = block = None
         gpu = self.gpu
         if gpu != HOST and (size or formula):
             journal = machine.journal
             site, module = call_sites.origin(journal.module)
             allocation = Allocation(
-                gpu, size, tls.streams.get(gpu, 0), op, shape, _NAMES[dtype], site, module,
-                journal.phase, formula,
-            )  # fmt: skip
+                gpu,
+                size,
+                tls.streams.get(gpu, 0),
+                op,
+                shape,
+                _NAMES[dtype],
+                site,
+                module,
+                journal.phase,
+                formula,
+            )
             block = machine.allocate(allocation)
-        elif gpu == HOST and (size >= host_memory.SMALLEST or self.ram):
+        elif gpu == HOST and (size >= host_memory.MIN_COUNTED_BYTES or self.ram):
             host_memory.ram.give(self.ram)
             self.ram = host_memory.ram.take(size, op)
         if self.allocation is not None:
@@ -99,13 +130,18 @@ class StorageInfo:
         self.allocation, self.block = allocation, block
 
     def take_over(self, other: StorageInfo) -> None:
+        """Take the memory of `other` without a new allocation, as an in-place operator would."""
         self.allocation, self.block = other.allocation, other.block
         self.ram, other.ram = other.ram, 0
         other.allocation = other.block = None
 
     def __del__(
-        self, free: Any = machine.free, give: Any = arena.give, ram: Any = host_memory.ram
+        self,
+        free: Callable[[Allocation, Block | None], None] = machine.free,
+        give: Callable[[int, int], None] = arena.give,
+        ram: host_memory.HostMemoryCounter = host_memory.ram,
     ) -> None:
+        """Free the memory. The defaults stay reachable while the interpreter shuts down."""
         if self.ram:
             ram.give(self.ram)
         if self.allocation is not None:
@@ -114,8 +150,10 @@ class StorageInfo:
             give(*self.range)
 
 
-class _Names(dict[Any, str]):
-    def __missing__(self, dtype: Any) -> str:
+class _Names(dict[torch.dtype | None, str]):
+    """A cache of each dtype's short name, such as "float32"."""
+
+    def __missing__(self, dtype: torch.dtype | None) -> str:
         self[dtype] = str(dtype or "").removeprefix("torch.")
         return self[dtype]
 
@@ -123,15 +161,22 @@ class _Names(dict[Any, str]):
 _NAMES = _Names()
 
 
-def peek(tensor: Any) -> StorageInfo | None:
-    """`tag_of`, for callers that have switched the function mode off."""
+def set_info(storage: torch.UntypedStorage, info: StorageInfo) -> StorageInfo:
+    """Put `info` on a storage, where it lives exactly as long as the storage does."""
+    storage.info = info  # type: ignore[attr-defined]
+    return info
+
+
+def peek(tensor: torch.Tensor) -> StorageInfo | None:
+    """A faster `info_of`, for plain tensors. The function mode must be off."""
     try:
         return getattr(storage_of(tensor), "info", None)
     except (RuntimeError, NotImplementedError):  # sparse tensors have no storage
         return None
 
 
-def info_of(tensor: Any) -> StorageInfo | None:
+def info_of(tensor: torch.Tensor) -> StorageInfo | None:
+    """A tensor's `StorageInfo`, or None if it is an ordinary tensor on the host."""
     with torch_private.without_function_mode():
         info = peek(tensor)
         if info is None and hasattr(tensor, "__tensor_flatten__"):  # a wrapper, such as DTensor
@@ -139,17 +184,22 @@ def info_of(tensor: Any) -> StorageInfo | None:
         return info
 
 
-def gpu_of(tensor: Any) -> int:
+def gpu_of(tensor: torch.Tensor) -> int:
+    """The index of the GPU that a tensor is on, or `HOST`."""
     info = info_of(tensor)
     return HOST if info is None else info.gpu
 
 
-def is_fake(tensor: Any) -> bool:
+def is_fake(tensor: torch.Tensor) -> bool:
     info = info_of(tensor)
     return info is not None and info.fake
 
 
-def tensors_in(values: Iterable[Any]) -> list[Any]:
+def tensors_in(values: Iterable[object]) -> list[torch.Tensor]:
+    """The tensors among an operator's arguments or results, in order.
+
+    It runs for every operator, so unlike `pytree` it looks only into lists and tuples.
+    """
     found = []
     for value in values:
         if isinstance(value, torch.Tensor):
@@ -159,73 +209,85 @@ def tensors_in(values: Iterable[Any]) -> list[Any]:
     return found
 
 
-def attach(tensor: Any, gpu: int, trust: int, op: str) -> StorageInfo:
-    """Tag and charge a tensor that was really computed."""
+def attach(tensor: torch.Tensor, gpu: int, trust: Trust, op: str) -> StorageInfo:
+    """Put a tensor that was really computed on a GPU, unless its storage is already placed."""
     storage = storage_of(tensor)
     info: StorageInfo | None = getattr(storage, "info", None)
     if info is None:
         info = StorageInfo(gpu, trust)
         info.charge(storage.nbytes(), op, tuple(tensor.shape), tensor.dtype)
-        storage.info = info
+        set_info(storage, info)
     return info
 
 
-def fake_storage(size: int, info: StorageInfo) -> Any:
+def fake_storage(size: int, info: StorageInfo) -> torch.UntypedStorage:
+    """A storage in the arena that carries `info`. The caller charges for it."""
     info.range, info.fake = arena.take(size), True
     storage = torch_private.storage_at(info.range[0], size)
-    storage.info = info
+    set_info(storage, info)
     return storage
 
 
-def make_fake(layout: Layout, info: StorageInfo, fill: Any = None) -> Any:
-    """An uncharged tensor with no real contents. The modes must be off."""
+def make_fake(layout: Layout, info: StorageInfo, fill: float | None = None) -> torch.Tensor:
+    """A tensor with no real values that carries `info`.
+
+    The caller charges for it, and must have switched both modes off.
+    """
     shape, stride, dtype, size, elements = layout
     if fill is not None:
         info.fill = fill
     elif not dtype.is_floating_point:
         info.fill = 0  # valid as an index
-    if elements > PLACEHOLDER:
+    if elements > MAX_PLACEHOLDER_ELEMENTS:
         return torch.empty(0, dtype=dtype).set_(fake_storage(size, info), 0, shape, stride)
     tensor = torch.empty_strided(shape, stride, dtype=dtype).fill_(info.fill)
-    storage_of(tensor).info = info
+    set_info(storage_of(tensor), info)
     return tensor
 
 
-def make(layout: Layout, gpu: int, op: str, formula: Formula | None = None) -> Any:
-    """What a kernel of ours returns, or a weight: charged, and with contents only if computing."""
+def make(layout: Layout, gpu: int, op: str, formula: Formula | None = None) -> torch.Tensor:
+    """Allocate a tensor on a GPU, as a weight or as the result of a kernel that we model.
+
+    It is fake, except in compute mode, where the caller must fill it.
+    """
     with torch_private.without_function_mode(), torch_private.without_dispatch_mode():
         info = StorageInfo(gpu, KNOWN if machine.compute else INVENTED)
         info.charge(layout.size, op, layout.shape, layout.dtype, formula)
         if not machine.compute:
             return make_fake(layout, info)
         tensor = torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype)
-        storage_of(tensor).info = info
+        set_info(storage_of(tensor), info)
         return tensor
 
 
 def scratch(gpu: int, size: int, op: str, formula: Formula | None = None) -> StorageInfo:
-    """Memory with no tensor, held for as long as the result is."""
+    """Allocate memory that has no tensor. It is freed when the returned object is dropped."""
     info = StorageInfo(gpu)
     info.charge(size, op, formula=formula)
     return info
 
 
-def mark_unknown(tensor: Any, trust: int = INVENTED) -> None:
-    """Something that was not computed has been written to it. The modes must be off."""
+def mark_unknown(tensor: torch.Tensor, trust: Trust = INVENTED) -> None:
+    """Record that a skipped operator has written to this tensor. The modes must be off."""
     storage = storage_of(tensor)
     info = getattr(storage, "info", None)
     if info is None:
-        info = storage.info = StorageInfo(HOST)
+        info = set_info(storage, StorageInfo(HOST))
         info.charge(storage.nbytes(), "empty")
-    if not info.fake and storage.nbytes() > PLACEHOLDER * tensor.element_size():
+    if not info.fake and storage.nbytes() > MAX_PLACEHOLDER_ELEMENTS * tensor.element_size():
         info.fake = True
     elif info.blank and not info.fake and tensor.dtype.is_floating_point:
         tensor.detach().fill_(1)
-    info.trust, info.blank, info.fill = trust, False, int(tensor.dtype.is_floating_point)
+    info.trust = trust
+    info.blank = False
+    info.fill = 1 if tensor.dtype.is_floating_point else 0
 
 
-def written_natively(values: Iterable[Any]) -> None:
-    """Native code that was skipped would have filled whichever of these are still empty."""
+def written_natively(values: Iterable[object]) -> None:
+    """Record that a native kernel, which we skipped, would have filled these tensors.
+
+    We cannot tell its inputs from its outputs, so those that are still uninitialised count.
+    """
     with torch_private.without_function_mode(), torch_private.without_dispatch_mode():
         for tensor in tensors_in(values):
             info = peek(tensor)

@@ -1,4 +1,4 @@
-"""Weights that PyTorch itself would read from a file, or initialise."""
+"""Keeps weights fake when PyTorch itself loads them from a file, or initialises them."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import inspect
 import os
 import re
 import zipfile
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import torch
 
@@ -19,9 +19,11 @@ from oomcast.agent.virtual_gpu.dispatch.inputs import index_of
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.tensor import storage_info
 from oomcast.agent.virtual_gpu.tensor.moves import as_device
-from oomcast.agent.virtual_gpu.tensor.storage_info import StorageInfo
+from oomcast.agent.virtual_gpu.tensor.storage_info import StorageInfo, set_info
 
-# The keys of a state dict. Other floats in a file may be a dataset, whose values are kept.
+T = TypeVar("T")
+
+# Matches a state dict's keys. Other floats in a file may be a dataset, so they keep their values.
 WEIGHT_KEY = re.compile(r"weight|bias|embed|lora_|exp_avg|momentum|state|param|partition")
 
 
@@ -30,8 +32,13 @@ def install() -> None:
     patching.wrap(torch.nn.init, "_no_grad_trunc_normal_")(_truncated_normal)
 
 
-def _truncated_normal(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    """It may draw until every value is in range, which fake values never are."""
+def _truncated_normal(
+    original: Callable[..., torch.Tensor], tensor: torch.Tensor, *args: object, **kwargs: object
+) -> torch.Tensor:
+    """Skip `trunc_normal_` on a fake tensor.
+
+    It may draw until every value is in range, which would never happen.
+    """
     if not storage_info.is_fake(tensor):
         return original(tensor, *args, **kwargs)
     if not tensor.is_cuda:
@@ -39,14 +46,18 @@ def _truncated_normal(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> 
     return tensor
 
 
-def _load(original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _load(
+    original: Callable[..., T], f: object, map_location: Any = None, *args: object, **kwargs: object
+) -> T:
+    """`torch.load`, with storages charged to the GPU that they are mapped to, and weights fake."""
     if isinstance(map_location, (str, torch.device)) and str(map_location) == "meta":
         return original(f, map_location, *args, **kwargs)
     if not machine.compute and isinstance(f, (str, os.PathLike)) and zipfile.is_zipfile(f):
         f = os.fspath(f)
         kwargs["mmap"] = "mmap" in inspect.signature(original).parameters  # no page is read
 
-    def place(storage: Any, saved: str) -> Any:
+    def place(storage: torch.UntypedStorage, saved: str) -> torch.UntypedStorage:
+        wanted: torch.device | str | int
         if callable(map_location):
             wanted = "cpu"  # nearly always `lambda storage, _: storage`
         elif isinstance(map_location, Mapping):
@@ -54,8 +65,7 @@ def _load(original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs:
         else:
             wanted = saved if map_location is None else map_location
         if (gpu := index_of(as_device(wanted))) >= 0:
-            storage.info = StorageInfo(gpu)
-            storage.info.charge(storage.nbytes(), "load")
+            set_info(storage, StorageInfo(gpu)).charge(storage.nbytes(), "load")
         return storage
 
     loaded = original(f, place, *args, **kwargs)
