@@ -227,11 +227,8 @@ def generate(folder, window=None, **options):
     model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
 
 
-def load(folder, gpu_specs=1):
-    return [
-        nn.Linear(4096, 4096 * (1 + gpu_spec), device=f"cuda:{gpu_spec}")
-        for gpu_spec in range(gpu_specs)
-    ]
+def load(folder, gpus=1):
+    return [nn.Linear(4096, 4096 * (1 + gpu), device=f"cuda:{gpu}") for gpu in range(gpus)]
 
 
 def nothing(folder):

@@ -58,7 +58,7 @@ def test_replay_equals_executing_every_step(forecast, seed, name):
         assert ours == theirs
 
 
-def test_a_closure_is_never_imitated(forecast):
+def test_a_closure_is_never_skipped(forecast):
     options = {"lengths": uneven(1, 50), "style": "closure"}
     executed, replayed = (forecast("own_loss", {"every_step": e}, **options) for e in (True, False))
 

@@ -128,7 +128,7 @@ def test_a_failure_is_reported_however_the_job_ends(forecast, ending):
 
 
 def test_a_job_that_only_loads_gets_a_usage_for_each_gpu(forecast):
-    capture = forecast("load", {"gpus": 2, "memory_limit": 100 * MIB}, gpu_specs=2)
+    capture = forecast("load", {"gpus": 2, "memory_limit": 100 * MIB}, gpus=2)
 
     assert [usage.needed_allocated // MIB for usage in capture.all(Usage)] == [64, 128]
     assert (capture.last(Failure).gpu, capture.last(Failure).moment.phase) == (1, "setup")

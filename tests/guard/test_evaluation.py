@@ -70,3 +70,13 @@ def test_predictions_that_move_to_the_host_halfway_keep_their_order(tmp_path, mo
     assert "host" in kinds
     for mine, theirs in zip(guarded.predictions, plain.predictions, strict=True):
         numpy.testing.assert_array_equal(mine, theirs)
+
+
+def test_a_fault_in_preparing_is_reported_and_the_evaluation_goes_on(tmp_path, monkeypatch):
+    plain, _ = evaluate(tmp_path, "text", jobs.build("text"), False)
+    monkeypatch.setattr("oomcast.agent.guard.evaluation.GuardContext", None)
+
+    guarded, kinds = evaluate(tmp_path, "text", jobs.build("text"), True)
+
+    assert "fault" in kinds
+    assert guarded.metrics["test_loss"] == plain.metrics["test_loss"]

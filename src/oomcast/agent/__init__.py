@@ -1,4 +1,8 @@
-"""Runs inside the job, and wires the rest together when torch is first imported."""
+"""The code that runs inside the job's process. It uses only what the job already has installed.
+
+Our process puts a `sitecustomize` on the job's path, which calls `start` in every Python that the
+command launches. The agent never talks to the user: it appends records to the capture.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +12,7 @@ from oomcast.common.capture.request import Request
 
 
 def start() -> None:
+    """Do what must come before the job's first line. `startup` does the rest when torch arrives."""
     from oomcast.agent import crashes, language, sandbox, startup
 
     request = Request.from_environment()
@@ -18,5 +23,5 @@ def start() -> None:
     debug.send_to(writer.write)
     if request.mode == "plan":
         sandbox.install(request, writer)
-    crashes.install(writer, hide_frames=request.gpu_spec is not None)
+    crashes.install(writer, virtual=request.gpu_spec is not None)
     startup.install(request, writer)

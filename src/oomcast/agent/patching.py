@@ -1,54 +1,63 @@
-"""The one way in which other people's libraries are patched."""
+"""The one way in which other people's libraries are patched. `OOMCAST_DEBUG=patch` lists each."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.abc
 import importlib.machinery
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import Any
 
-Hook = Callable[[Any], None]
+from oomcast.agent import faults
+from oomcast.common import debug
+
+Hook = Callable[[ModuleType], object]
 _MISSING = object()
-_undo: list[tuple[Any, str, Any]] = []
 
 
 class MissingTargetError(RuntimeError):
     """A library no longer has something that oomcast needs to patch."""
 
-    def __init__(self, owner: Any, name: str) -> None:
+    def __init__(self, owner: object, name: str) -> None:
         module = owner.__name__ if inspect.ismodule(owner) else owner.__module__
         library = module.partition(".")[0]
         version = getattr(sys.modules.get(library), "__version__", "of unknown version")
         where = getattr(owner, "__name__", type(owner).__name__)
+        debug.log("patch", f"missed {_name_of(owner, name)}, which is needed")
         super().__init__(f"{library} {version} has no {where}.{name}, which oomcast relies on")
 
 
-def replace(owner: Any, name: str, value: Any, *, create: bool = False) -> None:
+def replace(owner: object, name: str, value: object, *, create: bool = False) -> None:
     """Set an attribute. `create` allows one that this version or build lacks."""
     if not create and inspect.getattr_static(owner, name, _MISSING) is _MISSING:
         raise MissingTargetError(owner, name)
-    _undo.append((owner, name, vars(owner).get(name, _MISSING)))
     setattr(owner, name, value)
+    debug.log("patch", f"applied {_name_of(owner, name)}")
 
 
-def wrap(owner: Any, name: str, *, optional: bool = False) -> Callable[[Callable[..., Any]], None]:
-    """Decorate `wrapper(original, *args, **kwargs)` to run in place of `owner.name`."""
+def wrap(
+    owner: object, name: str, *, optional: bool = False
+) -> Callable[[Callable[..., object]], None]:
+    """Decorate `wrapper(original, *args, **kwargs)` to run in place of `owner.name`.
 
-    def apply(wrapper: Callable[..., Any]) -> None:
+    With `optional`, a library version that lacks the attribute is left as it is.
+    """
+
+    def apply(wrapper: Callable[..., object]) -> None:
         found = inspect.getattr_static(owner, name, _MISSING)
         if found is _MISSING:
             if optional:
+                debug.log("patch", f"missed {_name_of(owner, name)}, which this version lacks")
                 return
             raise MissingTargetError(owner, name)
         binding = type(found) if isinstance(found, (classmethod, staticmethod)) else None
         original = found.__func__ if binding else getattr(owner, name)
 
         @functools.wraps(original)
-        def patched(*args: Any, **kwargs: Any) -> Any:
+        def patched(*args: object, **kwargs: object) -> object:
             return wrapper(original, *args, **kwargs)
 
         replace(owner, name, binding(patched) if binding else patched)
@@ -56,13 +65,32 @@ def wrap(owner: Any, name: str, *, optional: bool = False) -> Callable[[Callable
     return apply
 
 
-def undo_all() -> None:
-    while _undo:
-        owner, name, value = _undo.pop()
-        if value is _MISSING:
-            delattr(owner, name)
+@contextlib.contextmanager
+def setting(owner: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute of one object for a while. Afterwards it pickles and copies as before."""
+    attributes = vars(owner)
+    before = attributes.get(name, _MISSING)
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        if before is _MISSING:
+            attributes.pop(name, None)
         else:
-            setattr(owner, name, value)
+            attributes[name] = before
+
+
+def _name_of(owner: object, name: str) -> str:
+    if inspect.ismodule(owner):
+        return f"{owner.__name__}.{name}"
+    kind = owner if isinstance(owner, type) else type(owner)
+    return f"{kind.__module__}.{kind.__qualname__}.{name}"
+
+
+def _run_hook(hook: Hook, name: str) -> None:
+    """Run a hook on an imported module. Its failure must not fail a real job's own import."""
+    with faults.tolerated(functools.partial(faults.no_patch, name)):
+        hook(sys.modules[name])  # A lazy module replaces itself there.
 
 
 def when_imported(name: str) -> Callable[[Hook], None]:
@@ -75,7 +103,7 @@ def when_imported(name: str) -> Callable[[Hook], None]:
                 spec.__class__ = _Unfinished
                 vars(spec).setdefault("hooks", []).append(hook)
             else:
-                hook(sys.modules[name])
+                _run_hook(hook, name)
             return
         if _watcher not in sys.meta_path:
             sys.meta_path.insert(0, _watcher)
@@ -85,17 +113,22 @@ def when_imported(name: str) -> Callable[[Hook], None]:
 
 
 class _Unfinished(importlib.machinery.ModuleSpec):
-    """The spec of a module that is half imported, as is whichever one first imports torch."""
+    """Runs hooks when a module that was half imported has finished importing.
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    Whichever module first imports torch is in that state when the agent's parts start.
+    """
+
+    def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         if name == "_initializing" and not value:  # the import system's last act
             for hook in vars(self).pop("hooks", []):
                 if self.name in sys.modules:
-                    hook(sys.modules[self.name])
+                    _run_hook(hook, self.name)
 
 
 class _Watcher(importlib.abc.MetaPathFinder):
+    """Lets the other finders find a module, and gives it a `_Loader` if hooks wait for it."""
+
     def __init__(self) -> None:
         self.hooks: dict[str, list[Hook]] = {}
 
@@ -112,13 +145,15 @@ class _Watcher(importlib.abc.MetaPathFinder):
 
 
 class _Loader(importlib.abc.Loader):
-    def __init__(self, loader: Any, hooks: dict[str, list[Hook]]) -> None:
+    """Executes a module with its real loader, and then runs the hooks that wait for it."""
+
+    def __init__(self, loader: importlib.abc.Loader, hooks: dict[str, list[Hook]]) -> None:
         self._loader, self._hooks = loader, hooks
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
 
-    def create_module(self, spec: importlib.machinery.ModuleSpec) -> Any:
+    def create_module(self, spec: importlib.machinery.ModuleSpec) -> ModuleType | None:
         return self._loader.create_module(spec)
 
     def exec_module(self, module: ModuleType) -> None:
@@ -127,7 +162,7 @@ class _Loader(importlib.abc.Loader):
         module.__spec__.loader = module.__loader__ = self._loader
         self._loader.exec_module(module)
         for hook in self._hooks.pop(name, []):
-            hook(sys.modules[name])  # a lazy module replaces itself there
+            _run_hook(hook, name)
 
 
 _watcher = _Watcher()

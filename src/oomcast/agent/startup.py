@@ -1,58 +1,69 @@
-"""The order in which the parts are switched on, once the job has imported torch."""
+"""Switches the agent's parts on, in order, as soon as the job has imported torch."""
 
 from __future__ import annotations
 
 import collections
-import contextlib
 import os
 import re
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
-from oomcast.agent import patching
+from oomcast.agent import faults, patching
 from oomcast.common.capture.file import Writer
 from oomcast.common.capture.job import Setup
 from oomcast.common.capture.request import Request
 from oomcast.common.catalog.frameworks import OLDEST
 
+if TYPE_CHECKING:
+    from oomcast.agent.observe.setup import VirtualFacts
+
 
 def install(request: Request, writer: Writer) -> None:
-    if request.gpu_spec:
+    if request.gpu_spec is None:
+        faults.report_to(writer.write)
+    else:
         for name in OLDEST:
             patching.when_imported(name)(lambda module: _refuse_if_old(module, writer))
-    patching.when_imported("torch")(lambda torch: _wire(request, writer))
+    patching.when_imported("torch")(lambda torch: _start_parts(request, writer))
 
 
-def _refuse_if_old(module: Any, writer: Writer) -> None:
-    """Our process sees the version, and says what to do."""
+def _refuse_if_old(module: ModuleType, writer: Writer) -> None:
+    """End a forecast on a library that is too old. Our process reads the version and explains."""
     name, version = module.__name__, str(module.__version__)
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST[name]:
         writer.write(Setup({name: version}))
         os._exit(3)
 
 
-def _wire(request: Request, writer: Writer) -> None:
+def _start_parts(request: Request, writer: Writer) -> None:
+    """Each part's patches of PyTorch wrap those of the parts before it.
+
+    A part is imported only here, so that on a real GPU a failed import costs that part alone.
+    """
     virtual = request.gpu_spec is not None
     if virtual:
-        _start_virtual(request, writer)
-    # Whatever goes wrong in watching, a real job goes on.
-    with contextlib.suppress(*(() if virtual else (Exception,))):
+        _start_virtual_gpu(request, writer)
+    with faults.tolerated(faults.no_setup):
         from oomcast.agent import overrides
-        from oomcast.agent.observe.setup import SetupRecorder
 
         overrides.install(request.overrides, writer)
-        SetupRecorder(writer, virtual).install()
-        if request.mode == "plan":
-            from oomcast.agent.forecast import record
-            from oomcast.agent.virtual_gpu.machine import machine
+    with faults.tolerated(faults.no_setup):
+        from oomcast.agent.observe.setup import SetupRecorder
 
-            record.install(request, machine.journal, writer)
-        if request.mode == "run" or request.guard:
+        SetupRecorder(writer, _virtual_facts() if virtual else None).install()
+    if request.mode == "plan":
+        from oomcast.agent.forecast import record
+        from oomcast.agent.virtual_gpu.machine import machine
+
+        record.install(request, machine.journal, writer)
+    if request.mode == "run" or request.guard:
+        with faults.tolerated(faults.no_guard):
             from oomcast.agent import guard
 
             guard.install(request, writer)
 
 
-def _start_virtual(request: Request, writer: Writer) -> None:
+def _start_virtual_gpu(request: Request, writer: Writer) -> None:
     from oomcast.agent import virtual_gpu
 
     virtual_gpu.install(request, writer)
@@ -61,5 +72,11 @@ def _start_virtual(request: Request, writer: Writer) -> None:
     from oomcast.agent.virtual_gpu.machine import machine
 
     owners.models.install(machine.journal)
-    if request.mode != "plan":  # nothing will replay it
+    if request.mode != "plan":  # Nothing will replay the journal, so it keeps no events.
         machine.journal.events = collections.deque(maxlen=0)  # type: ignore[assignment]
+
+
+def _virtual_facts() -> VirtualFacts:
+    from oomcast.agent.forecast.record.findings import VirtualGpuFacts
+
+    return VirtualGpuFacts()

@@ -1,36 +1,37 @@
-"""Makes a real job finish with the same training."""
+"""The guard: makes a real job finish with the same training, by saving memory when it must.
+
+`trainer` and `loop` hand each micro-batch to `step.StepRunner`. It asks `planning` how the batch
+will fit, `splitting` whether its rows may run apart, and `passes` to run it with the chosen
+`techniques`. After an out-of-memory error it redoes the step with stronger ones.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from typing import Any
-
-from oomcast.agent import patching
-from oomcast.agent.guard import allocator, session, trainer
-from oomcast.agent.monitor.watch import Monitor
+from oomcast.agent import faults
 from oomcast.common.capture.file import Writer
-from oomcast.common.capture.guard import GuardEvent
 from oomcast.common.capture.request import Request
-from oomcast.common.messages.text import text
 
 
 def install(request: Request, writer: Writer) -> None:
-    """Watches the job, and guards its Trainer unless only watching was asked for."""
+    """Watch the job, and guard its trainer unless only watching was asked for.
+
+    Each part is imported where its failure is tolerated, so that it costs only that part.
+    """
+    from oomcast.agent.guard import session
+
     found = session.GuardSession.of(request)
     found.write = writer.write
     session.installed = found
-    _safely(writer, Monitor(request, found).install)
-    _safely(writer, allocator.install, request, found)
+    with faults.tolerated(faults.no_monitor):
+        from oomcast.agent.monitor.watch import Monitor
+
+        Monitor(request, found).install()
+    with faults.tolerated(faults.no_expandable_segments):
+        from oomcast.agent.guard import allocator
+
+        allocator.install(request, found)
     if not found.watch_only:
-        patch = functools.partial(_safely, writer, trainer.patch)
-        patching.when_imported("transformers.trainer")(patch)
+        with faults.tolerated(faults.no_guard):
+            from oomcast.agent.guard import trainer
 
-
-def _safely(writer: Writer, action: Any, *args: Any) -> None:
-    try:
-        action(*args)
-    except Exception as error:  # the job may well finish without that part of us
-        why = text("guard.aside_fault", error=f"{type(error).__name__}: {error}")
-        with contextlib.suppress(OSError):
-            writer.write(GuardEvent("fault", text("guard.aside", why=why)))
+            trainer.install()

@@ -10,9 +10,10 @@ from oomcast.agent.guard import trainer
 class GuardCallback(transformers.TrainerCallback):
     """`Trainer(..., callbacks=[GuardCallback()])` guards that trainer's training and evaluation.
 
-    With `skip_rows`, a row that fits by no means is left out and logged, and the job goes on.
+    With `skip_rows`, a row that does not fit even with every memory-saving technique is left out
+    and logged, and the job goes on.
     """
 
     def __init__(self, skip_rows: bool = False) -> None:
         self.oomcast_skip_rows = skip_rows
-        trainer.patch(transformers.trainer)
+        trainer.install()

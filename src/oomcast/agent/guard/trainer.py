@@ -1,241 +1,195 @@
-"""Puts the guard round a transformers Trainer's steps, whatever a subclass does in them."""
+"""Puts the guard around a trainer's steps, whatever a subclass of the trainer does in them."""
 
 from __future__ import annotations
 
 import functools
-import inspect
 import os
 import weakref
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import torch
-from torch.nn import functional
 
-from oomcast.agent import patching
+from oomcast.agent import hooks
 from oomcast.agent.guard import evaluation, nested, session, torch_private
 from oomcast.agent.guard.context import GuardContext
 from oomcast.agent.guard.micro_batch import BatchBackup, MicroBatch
 from oomcast.agent.guard.session import GuardLog, GuardSession
 from oomcast.agent.guard.splitting.rows import BatchRows
-from oomcast.agent.guard.state import UnsuitableError, setting
+from oomcast.agent.guard.state import UnsuitableError
 from oomcast.agent.guard.step import StepRunner
-from oomcast.agent.guard.techniques.logits import LazyLogits
+from oomcast.agent.guard.techniques import label_smoothing, predictions
+from oomcast.agent.hooks.adapter import TrainerAdapter
+from oomcast.agent.hooks.interceptors import Interceptor, Layer, StepCall
+from oomcast.common import debug
 from oomcast.common.messages.text import Text, text
 
-_logs: weakref.WeakKeyDictionary[Any, GuardLog] = weakref.WeakKeyDictionary()
+T = TypeVar("T")
+TrainingStep = Callable[[object], torch.Tensor]  # from a batch to its loss, with its backward pass
 
 
-def patch(module: Any) -> None:
-    """`module` is transformers.trainer. Only a trainer that has a session is affected."""
-    if getattr(module.Trainer, "_oomcast_guarded", False):
-        return
-    patching.replace(module.Trainer, "_oomcast_guarded", True, create=True)
-    patching.wrap(module.Trainer, "__init__")(_create)
-    patching.wrap(module.Trainer, "train")(_train)
-    for name in ("evaluate", "predict"):
-        patching.wrap(module.Trainer, name)(_evaluate)
-    # The smoother takes the log-softmax of all logits, where a cross-entropy would do.
-    patching.wrap(module.LabelSmoother, "__call__")(_smooth)
-    evaluation.patch(module)
+@functools.cache
+def install() -> None:
+    """Intercept every trainer. Only one under `oomcast run` or with a callback is guarded."""
+    hooks.intercept(Layer.GUARD, _Guarding())
+    label_smoothing.install()
+    predictions.install()
 
 
-def _create(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
-    _patch_steps(type(trainer))  # first, so that a forecast's wrappers go round the guard's
-    original(trainer, *args, **kwargs)
+class _Guarding(Interceptor):
+    def __init__(self) -> None:
+        self._logs: weakref.WeakKeyDictionary[TrainerAdapter, GuardLog]
+        self._logs = weakref.WeakKeyDictionary()
+        self._trainings: dict[TrainerAdapter, _Training] = {}
+        self._evaluations: dict[TrainerAdapter, evaluation.GuardedEvaluation] = {}
+
+    def train(self, proceed: Callable[[], T], trainer: TrainerAdapter) -> T:
+        if (found := _session_of(trainer)) is None or trainer in self._trainings:
+            return proceed()
+        log = self._logs.setdefault(trainer, GuardLog(found))
+        self._trainings[trainer] = _Training(trainer, found, log)
+        try:
+            return proceed()
+        finally:
+            del self._trainings[trainer]
+            log.write_totals()
+
+    def evaluate(self, proceed: Callable[[], T], trainer: TrainerAdapter) -> T:
+        if (found := _session_of(trainer)) is None or self._evaluations:
+            return proceed()
+        log = self._logs.setdefault(trainer, GuardLog(found))
+        guarded = self._evaluations[trainer] = evaluation.GuardedEvaluation(trainer, found, log)
+        try:
+            with predictions.kept_on_host_when_large(guarded.gauge, log):
+                return proceed()
+        finally:
+            del self._evaluations[trainer]
+            log.tally()
+
+    def training_step(
+        self, proceed: TrainingStep, trainer: TrainerAdapter, step: StepCall
+    ) -> torch.Tensor:
+        training = self._trainings.get(trainer)
+        return training.step(proceed, step) if training else proceed(step.batch)
+
+    def prediction_step(
+        self, proceed: Callable[[object], T], trainer: TrainerAdapter, step: StepCall
+    ) -> T:
+        guarded = self._evaluations.get(trainer)
+        return guarded.step(proceed, step) if guarded else proceed(step.batch)
 
 
-def _patch_steps(kind: type) -> None:
-    """On the class in use, so that what a subclass adds to a step is inside each pass."""
-
-    def step(name: str, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        guarded = vars(trainer).get(f"_oomcast_{name}") if type(trainer) is kind else None
-        own = functools.partial(original, trainer)
-        return guarded(own, *args, **kwargs) if guarded else own(*args, **kwargs)
-
-    if "_oomcast_steps" not in vars(kind):
-        patching.replace(kind, "_oomcast_steps", True, create=True)
-        for name in ("training_step", "prediction_step"):
-            patching.wrap(kind, name)(functools.partial(step, name))
-
-
-def _session_of(trainer: Any) -> GuardSession | None:
-    asked = [c for c in trainer.callback_handler.callbacks if hasattr(c, "oomcast_skip_rows")]
-    found = session.current(any(callback.oomcast_skip_rows for callback in asked))
-    if found.watch_only or not (asked or session.installed):
-        return None
-    _patch_steps(type(trainer))  # if it was made before its callback
-    return found
-
-
-def _train(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    if (found := _session_of(trainer)) is None:
-        return original(trainer, *args, **kwargs)
-    log = _logs.setdefault(trainer, GuardLog(found))
-    try:
-        with setting(trainer, "_oomcast_training_step", _Training(trainer, found, log).step):
-            return original(trainer, *args, **kwargs)
-    finally:
-        log.write_totals()
-
-
-def _evaluate(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    found = _session_of(trainer)
-    if found is None or evaluation.under_way():
-        return original(trainer, *args, **kwargs)
-    log = _logs.setdefault(trainer, GuardLog(found))
-    try:
-        with evaluation.guarding(trainer, found, log):
-            return original(trainer, *args, **kwargs)
-    finally:
-        log.tally()
+def _session_of(trainer: TrainerAdapter) -> GuardSession | None:
+    """The guard's settings for this trainer, or None if it is not to be guarded."""
+    # `GuardCallback` is told by its attribute, since importing it would import transformers.
+    choices = [getattr(callback, "oomcast_skip_rows", None) for callback in trainer.callbacks]
+    has_callback = any(choice is not None for choice in choices)
+    found = session.current(skip_rows=any(choices))
+    return None if found.watch_only or not (has_callback or session.installed) else found
 
 
 class _Training:
-    def __init__(self, trainer: Any, found: GuardSession, log: GuardLog) -> None:
+    """One guarded training run. It hands each micro-batch to a `StepRunner`."""
+
+    def __init__(self, trainer: TrainerAdapter, found: GuardSession, log: GuardLog) -> None:
         self._trainer, self._session, self._log = trainer, found, log
         self._step = 0
-        self._model: Any = None
-        self._runner: StepRunner | None = None
+        self._model: torch.nn.Module | None = None
+        self._runner: StepRunner | None = None  # None where the job cannot be guarded
 
-    def step(self, original: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def step(self, proceed: TrainingStep, step: StepCall) -> torch.Tensor:
         trainer = self._trainer
-        self._log.step = trainer.state.global_step + 1
-        if model is not self._model:
-            self._model, self._runner = model, self._prepare(model, inputs)
+        self._log.step = trainer.steps_done + 1
+        if step.model is not self._model:
+            self._model, self._runner = step.model, self._prepare(step.model, step.batch)
         if self._runner is None:
-            return original(model, inputs, *args, **kwargs)
-
-        if self._step != self._log.step:  # a callback may have ended the last one early
+            return proceed(step.batch)
+        if self._step != self._log.step:  # A callback may have ended the last step early.
             self._step = self._log.step
             self._runner.reset()
-
-        def call(batch: Any) -> Any:
-            return original(model, batch, *args, **kwargs)
-
-        constant = args[0] if args else kwargs.get("num_items_in_batch")
-        run, forward = functools.partial(self._run, call), functools.partial(self._forward, call)
-        micro_batch = MicroBatch(inputs, run, forward, constant, trainer)
-        loss = self._runner.micro_batch(micro_batch, trainer.accelerator.sync_gradients)
-        return self._nothing(self._runner.context) if loss is None else loss
-
-    def _nothing(self, context: GuardContext) -> Any:
-        """The loss of a batch that was skipped. A loss scaler refuses a step with no gradient."""
-        zero, scaler = (
-            torch.zeros((), device=self._trainer.args.device),
-            self._trainer.accelerator.scaler,
+        micro_batch = MicroBatch(
+            step.batch,
+            functools.partial(self._run, proceed),
+            functools.partial(self._forward, proceed),
+            trainer.label_count(step.args, step.kwargs),
+            trainer.native,
         )
-        if scaler is not None and all(weight.grad is None for weight in context.parameters()):
-            smallest = min(context.parameters(), key=torch.numel)
-            smallest.grad = torch.zeros_like(smallest)
-            scaler.scale(zero)
-        return zero
+        loss: torch.Tensor | None = self._runner.micro_batch(
+            micro_batch, trainer.is_last_micro_batch
+        )
+        if loss is None:
+            return trainer.loss_of_skipped_batch(self._runner.context.parameters())
+        return loss
 
-    def _prepare(self, model: Any, inputs: Any) -> StepRunner | None:
+    def _prepare(self, model: torch.nn.Module, batch: object) -> StepRunner | None:
+        """A runner for this model's steps. If there can be none, the user is told why."""
         try:
             model.train()
-            BatchRows(BatchBackup(inputs).batch())  # some batches cannot be taken apart
+            BatchRows(BatchBackup(batch).batch())  # This raises if it cannot be split into rows.
             context = GuardContext(model, self._session, self._log)
-            if (why := _unguardable(self._trainer, context, inputs)) is None:
-                context.ranks.splits &= _accumulates_freely(self._trainer.accelerator)
+            if (why := _why_unguardable(self._trainer, context, batch)) is None:
+                context.ranks.splits &= self._trainer.accumulates_freely
                 return StepRunner(context, self._save)
-        except Exception as error:  # the job may well fit without us
+        except Exception as error:  # The job may well fit without us.
+            debug.caught("preparing the guard for training", error)
             why = text("guard.aside_fault", error=f"{type(error).__name__}: {error}")
         self._log.once("aside", text("guard.aside", why=why))
         return None
 
-    def _run(self, call: Any, batch: Any, weight: float, final: bool) -> Any:
+    def _run(
+        self, proceed: TrainingStep, batch: object, weight: float, final: bool
+    ) -> torch.Tensor:
+        """Run the trainer's own step on a part of a batch, with its loss times `weight`."""
         assert self._runner is not None
-        accelerator, ranks = self._trainer.accelerator, self._runner.context.ranks
-        original, weighted = accelerator.backward, weight == 1
+        ranks = self._runner.context.ranks
+        weighted = weight == 1
 
-        def backward(loss: Any, **kwargs: Any) -> Any:
+        def backward(loss: torch.Tensor, own: Callable[[torch.Tensor], object]) -> object:
             nonlocal weighted
             weighted = True
             ranks.backward_begins()
-            return original(loss if weight == 1 else loss * weight, **kwargs)
+            return own(loss if weight == 1 else loss * weight)
 
-        # With this flag set, accelerate's backward also steps DeepSpeed's optimizer.
-        state, syncing = accelerator.gradient_state, accelerator.sync_gradients
-        state._set_sync_gradients(syncing and final)
-        try:
-            with setting(accelerator, "backward", backward):
-                loss = call(batch)
-        finally:
-            state._set_sync_gradients(syncing)
-        if not weighted:
+        with self._trainer.hooking_backward(backward, may_update=final):
+            loss = proceed(batch)
+        if not weighted:  # The step called backward in some way of its own.
             raise UnsuitableError("split")
         return loss if weight == 1 else loss * weight
 
-    def _forward(self, call: Any, batch: Any) -> Any:
-        losses: list[Any] = []
-        with setting(self._trainer.accelerator, "backward", lambda loss, **_: losses.append(loss)):
-            call(batch)
+    def _forward(self, proceed: TrainingStep, batch: object) -> torch.Tensor | None:
+        """The loss that the trainer's step would differentiate, if there is exactly one."""
+        losses: list[torch.Tensor] = []
+        with self._trainer.hooking_backward(lambda loss, _: losses.append(loss)):
+            proceed(batch)
         return losses[0] if len(losses) == 1 else None
 
     def _save(self) -> str | None:
-        """The state after the last finished step. No other checkpoint is replaced or removed."""
-        trainer, args = self._trainer, self._trainer.args
-        path = os.path.join(args.output_dir, f"checkpoint-{trainer.state.global_step}")
-        if self._session.fake or not trainer.state.global_step or trainer.hp_search_backend:
+        """Save the state after the last finished step, unless that would replace a checkpoint."""
+        path = self._trainer.checkpoint_path
+        if self._session.fake or path is None:
             return None
-        assert self._runner is not None
+        assert self._runner is not None and self._model is not None
         if self._runner.context.ranks.agree([os.path.exists(path)])[0]:
             self._log.event("saved", text("guard.not_replaced", path=path))
             return None
         try:
-            with setting(args, "save_total_limit", None), setting(args, "push_to_hub", False):
-                trainer._save_checkpoint(self._model, None)
+            self._trainer.save_checkpoint(self._model)
         except Exception as error:
+            debug.caught("saving a checkpoint before the job stops", error)
             self._log.event("fault", text("guard.not_saved", error=str(error)))
             return None
-        return str(path)
+        return path
 
 
-def _accumulates_freely(accelerator: Any) -> bool:
-    """Whether DeepSpeed, if it is in use, takes any number of backward passes in one step."""
-    if (wrapper := getattr(accelerator, "deepspeed_engine_wrapped", None)) is None:
-        return True
-    if "sync_gradients" not in inspect.signature(wrapper.backward).parameters:
-        return False  # older accelerate leaves it to count them
-    # Older ZeRO 2 adds up offloaded gradients only if its config says that it accumulates.
-    optimizer = wrapper.engine.optimizer
-    copying = getattr(type(optimizer), "copy_grads_in_partition", None)
-    asks = copying is not None and "gradient_accumulation_steps" in copying.__code__.co_names
-    return not (asks and optimizer.cpu_offload and optimizer.gradient_accumulation_steps == 1)
-
-
-def _unguardable(trainer: Any, context: GuardContext, inputs: Any) -> Text | None:
+def _why_unguardable(trainer: TrainerAdapter, context: GuardContext, batch: object) -> Text | None:
     """Why this job's passes can be neither divided nor repeated, if that is so."""
-    spread = getattr(trainer.accelerator, "parallelism_config", None)
     hooked = not context.ranks.lockstep and any(
         map(torch_private.updates_in_backward, context.parameters())
     )
     reasons = {
         "data_parallel": isinstance(context.model, torch.nn.DataParallel),
-        "spread": getattr(spread, "non_data_parallel_size", 1) > 1,
-        "updates": hooked or "lomo" in str(trainer.args.optim).lower(),
-        "raw": not isinstance(inputs, (Mapping, tuple, list)) or not nested.tensors(inputs),
+        "spread": trainer.shares_rows_between_ranks,
+        "updates": hooked or trainer.updates_in_backward,
+        "raw": not isinstance(batch, (Mapping, tuple, list)) or not nested.tensors(batch),
     }
     return next((text(f"guard.aside_{name}") for name, holds in reasons.items() if holds), None)
-
-
-def _smooth(original: Any, smoother: Any, outputs: Any, labels: Any, *args: Any, **kw: Any) -> Any:
-    logits = outputs["logits"] if isinstance(outputs, dict) else outputs[0]
-    options = dict(zip(("shift_labels", "num_items_in_batch"), args, strict=False), **kw)
-    shift, count = options.pop("shift_labels", False), options.pop("num_items_in_batch", None)
-    lazy = isinstance(logits, LazyLogits) and not logits.made
-    if not lazy or options or labels.shape != logits.shape[:-1]:
-        return original(smoother, outputs, labels, *args, **kw)
-    if shift:
-        logits, labels = logits[..., :-1, :], labels[..., 1:]
-    loss = functional.cross_entropy(
-        logits.float().reshape(-1, logits.shape[-1]),
-        labels.reshape(-1).to(logits.device),
-        ignore_index=smoother.ignore_index,
-        label_smoothing=smoother.epsilon,
-        reduction="mean" if count is None else "sum",
-    )
-    if count is None:
-        return loss
-    return loss / (count.to(loss.device) if torch.is_tensor(count) else count)

@@ -1,1 +1,1 @@
-"""Follows steps, batches and the owners of memory, on a virtual or a real GPU."""
+"""Follows a job's steps, batches and set-up. It works the same on a virtual and on a real GPU."""

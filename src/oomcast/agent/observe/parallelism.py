@@ -1,4 +1,4 @@
-"""How a job is spread over GPUs, told from the wrappers around its model."""
+"""Works out how a job is spread over GPUs, from the wrappers around its model."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from oomcast.agent.hooks.adapter import TrainerAdapter
 from oomcast.common.capture.job import Setup
 
 WRAPPERS = {
@@ -17,13 +18,15 @@ WRAPPERS = {
 }
 
 
-def describe(setup: Setup, model: Any, trainer: Any) -> None:
+def describe(setup: Setup, model: torch.nn.Module, trainer: TrainerAdapter | None) -> None:
+    """Fill in the set-up's ranks, kind of parallelism and offloading."""
     setup.world_size = int(os.environ.get("WORLD_SIZE", "1"))
     setup.ranks_per_node = int(os.environ.get("LOCAL_WORLD_SIZE", setup.world_size))
     setup.devices = max(torch.cuda.device_count(), 1)
     kinds = {type(module): module for module in reversed(list(model.modules()))}
     by_name = {base.__name__: module for kind, module in kinds.items() for base in kind.__mro__}
-    if engine := by_name.get("DeepSpeedEngine"):
+    engine: Any = by_name.get("DeepSpeedEngine")
+    if engine is not None:
         stage = int(engine.zero_optimization_stage())
         setup.parallelism = f"zero{stage}" if stage else "ddp"
         wanted = {
@@ -38,10 +41,5 @@ def describe(setup: Setup, model: Any, trainer: Any) -> None:
     devices = {parameter.get_device() for parameter in model.parameters()} - {-1}
     if setup.parallelism == "single" and len(devices) > 1:
         setup.parallelism = "device-map"
-    elif setup.parallelism == "single" and trainer is not None and trainer.args.n_gpu > 1:
-        setup.parallelism = "single" if _is_unsplit(model) else "data-parallel"
-
-
-def _is_unsplit(model: Any) -> bool:
-    """Trainer wraps any other in DataParallel, on each call, when it sees several GPUs."""
-    return bool(getattr(model, "is_loaded_in_8bit", False))
+    elif setup.parallelism == "single" and trainer and trainer.uses_data_parallel:
+        setup.parallelism = "data-parallel"

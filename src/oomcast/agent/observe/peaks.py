@@ -1,19 +1,20 @@
-"""Peaks of memory over several overlapping spans, from PyTorch's one pair of counters.
+"""Measures peaks of memory over several overlapping periods, from PyTorch's one pair of counters.
 
-Reading a span resets the counters, so the script's own view of them is kept as one more span.
-Nothing here waits for the GPU.
+Taking a reading resets those counters. So the peaks that the script itself would read are kept too,
+and handed to it when it asks. Nothing here waits for the GPU.
 """
 
 from __future__ import annotations
 
 import functools
 import weakref
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
 from oomcast.agent import patching
 
+Device = torch.device | str | int | None
 _PEAK_KEYS = ("allocated_bytes.all.peak", "reserved_bytes.all.peak")
 
 
@@ -27,6 +28,7 @@ class Span:
         _counters().spans.add(self)
 
     def take(self) -> tuple[int, int]:
+        """The peaks allocated and reserved since the last call. It starts a new period."""
         self.now = _counters().harvest(self.device)
         peaks, self.peaks = self.peaks, (0, 0)
         return peaks
@@ -45,6 +47,8 @@ def limit(device: int, cap: int | None = None) -> int:
 
 
 class _Counters:
+    """Owns PyTorch's peak counters, and shares them between every `Span` and the script."""
+
     def __init__(self) -> None:
         self.spans: weakref.WeakSet[Span] = weakref.WeakSet()
         self._script: dict[int, Span] = {}
@@ -71,27 +75,30 @@ class _Counters:
                 )
         return allocated["current"], reserved["current"]
 
-    def _carried(self, device: Any) -> tuple[int, int]:
+    def _carried(self, device: Device) -> tuple[int, int]:
+        """The peaks that the script would still see, had we not reset the counters."""
         span = self._script.get(_index(device)) if self._script else None
         return span.peaks if span else (0, 0)
 
-    def _peak(self, which: int, original: Any, device: Any = None) -> int:
+    def _peak(self, which: int, original: Callable[..., int], device: Device = None) -> int:
         return int(max(original(device), self._carried(device)[which]))
 
-    def _stats(self, original: Any, device: Any = None) -> Any:
+    def _stats(
+        self, original: Callable[..., dict[str, int]], device: Device = None
+    ) -> dict[str, int]:
         stats = original(device)
         for key, carried in zip(_PEAK_KEYS, self._carried(device), strict=True):
             if key in stats:
                 stats[key] = max(stats[key], carried)
         return stats
 
-    def _script_resets(self, original: Any, device: Any = None) -> None:
+    def _script_resets(self, original: Callable[..., object], device: Device = None) -> None:
         index = _index(device)
         self.harvest(index)
         self._script[index].peaks = (0, 0)
 
 
-def _index(device: Any) -> int:
+def _index(device: Device) -> int:
     index = device if device is None or isinstance(device, int) else torch.device(device).index
     return int(torch.cuda.current_device() if index is None else index)
 

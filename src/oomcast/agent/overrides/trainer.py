@@ -1,38 +1,51 @@
-"""transformers' TrainingArguments and Trainer."""
+"""Applies the requested changes to transformers' TrainingArguments, and to a trainer's model."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING
 
-from oomcast.agent import patching
+import torch
+
+from oomcast.agent import hooks, patching
+from oomcast.agent.hooks.interceptors import Interceptor, Layer
 from oomcast.agent.overrides import deepspeed, models
 from oomcast.agent.overrides.requested import RequestedChanges
 from oomcast.common.catalog.frameworks import SETTINGS, own_keys
 
+if TYPE_CHECKING:
+    from transformers import TrainingArguments
+
 
 def install(requested: RequestedChanges) -> None:
     @patching.when_imported("transformers.training_args")
-    def _(module: Any) -> None:
+    def _(module: ModuleType) -> None:
         # Before __post_init__, which derives the mixed precision and the plugins from the fields.
         @patching.wrap(module.TrainingArguments, "__post_init__")
-        def _(original: Any, arguments: Any) -> Any:
+        def _(original: Callable[..., object], arguments: TrainingArguments) -> object:
             requested.has_trainer = True
             _set_fields(arguments, requested)
             deepspeed.add_to(arguments, requested)
             return original(arguments)
 
-    @patching.when_imported("transformers.trainer")
-    def _(module: Any) -> None:
-        # By now the script has added its own adapter, if it has one.
-        @patching.wrap(module.Trainer, "__init__")
-        def _(original: Any, trainer: Any, model: Any = None, *args: Any, **kwargs: Any) -> Any:
-            if requested.pending("lora") and hasattr(model, "config"):
-                model = models.with_lora(model, requested.take("lora"))
-            requested.model = None
-            return original(trainer, model, *args, **kwargs)
+    hooks.intercept(Layer.OVERRIDES, _AddLora(requested))
 
 
-def _set_fields(arguments: Any, requested: RequestedChanges) -> None:
+class _AddLora(Interceptor):
+    """Adds the LoRA adapter that was asked for. By now the script has added its own, if any."""
+
+    def __init__(self, requested: RequestedChanges) -> None:
+        self._requested = requested
+
+    def model_given(self, model: torch.nn.Module | None) -> torch.nn.Module | None:
+        if model is not None and self._requested.pending("lora") and hasattr(model, "config"):
+            model = models.with_lora(model, self._requested.take("lora"))
+        self._requested.model = None
+        return model
+
+
+def _set_fields(arguments: TrainingArguments, requested: RequestedChanges) -> None:
     for name, value in requested.changes.items():
         fields = own_keys("trainer", name, value) if name in SETTINGS else {name: value}
         if fields and fields.keys() <= arguments.__dataclass_fields__.keys():

@@ -94,6 +94,22 @@ MESSAGES = {
         "它的批次不含张量，训练器在每一步内部才生成张量。",
     ),
     "guard.aside_fault": ("oomcast itself failed ({error}).", "oomcast 自身出错（{error}）。"),
+    "guard.setup_fault": (
+        "oomcast could not describe this job's set-up ({error}), so its report will say less. The job goes on.",
+        "oomcast 未能记录此任务的配置（{error}），报告的内容会少一些。任务继续运行。",
+    ),
+    "guard.patch_fault": (
+        "oomcast could not attach to {library} ({error}), so this job may be neither guarded nor watched. The job goes on.",
+        "oomcast 未能接入 {library}（{error}），此任务可能不受保护，也不被监视。任务继续运行。",
+    ),
+    "guard.allocator_fault": (
+        "oomcast could not configure PyTorch's allocator ({error}), so expandable segments and any memory limit are off. The job goes on.",
+        "oomcast 未能配置 PyTorch 的显存分配器（{error}），可扩展内存段和显存上限均未生效。任务继续运行。",
+    ),
+    "guard.evaluation_fault": (
+        "Evaluation is not guarded, because oomcast itself failed ({error}). The job goes on.",
+        "oomcast 自身出错（{error}），评估不受保护。任务继续运行。",
+    ),
     "guard.watch_fault": (
         "Watching has stopped after a fault of its own ({error}). The job goes on.",
         "监视因自身出错而停止（{error}），任务继续运行。",

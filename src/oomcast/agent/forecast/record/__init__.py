@@ -1,22 +1,24 @@
-"""Steers a dry run: decides which of the job's steps execute, and replays all of them.
+"""Steers a dry run: decides which of the job's steps are executed, and records what they allocate.
 
 The job's own loop always runs, so its epochs, counters and conditions are true. Where a template
-already tells what an expensive call would allocate, that call is skipped instead.
+already tells what an expensive call would allocate, the call is skipped and its result is made up.
+
+- `trainer` and `plain_loop` find the micro-batches. `updates` finds the optimizer's calls, and
+  `no_grad_calls` those of evaluation and generation. Each such call becomes a span.
+- `scheduler` decides what runs in a micro-batch's span, from the batches that `prefetch` has read.
+- `spans` turns each span into a trace for the templates, and into an entry of the schedule.
+- `controller` replays that schedule as it grows, and writes the forecast at the end.
 """
 
 from __future__ import annotations
 
-from oomcast.agent.forecast.record import (
-    controller,
-    no_grad_calls,
-    other_ranks,
-    plain_loop,
-    prefetch,
-    trainer,
-    updates,
-)
+from oomcast.agent.forecast.record import other_ranks, prefetch, updates
+from oomcast.agent.forecast.record.controller import ReplayController
+from oomcast.agent.forecast.record.no_grad_calls import NoGradCalls
+from oomcast.agent.forecast.record.plain_loop import PlainLoop
 from oomcast.agent.forecast.record.scheduler import MicroBatchScheduler
 from oomcast.agent.forecast.record.spans import SpanRecorder
+from oomcast.agent.forecast.record.trainer import TrainerForecast
 from oomcast.agent.observe.steps import tracker
 from oomcast.agent.virtual_gpu.journal import Journal
 from oomcast.common.capture.file import Writer
@@ -25,13 +27,13 @@ from oomcast.common.capture.request import Request
 
 def install(request: Request, journal: Journal, writer: Writer) -> None:
     recorder = SpanRecorder(request, journal, tracker())
-    scheduler, inference = MicroBatchScheduler(recorder), no_grad_calls.NoGradCalls(recorder)
-    end = controller.ReplayController(scheduler, writer)
+    scheduler, no_grad_calls = MicroBatchScheduler(recorder), NoGradCalls(recorder)
+    controller = ReplayController(scheduler, writer)
     tracker().listeners += [recorder, scheduler]
     prefetch.install(recorder)
     other_ranks.install()
     updates.install(scheduler)
-    inference.install()
-    plain_loop.PlainLoop(scheduler, inference, end).install()
-    trainer.Trainers(scheduler, inference, end).install()
-    end.install()
+    no_grad_calls.install()
+    PlainLoop(scheduler, no_grad_calls, controller).install()
+    TrainerForecast(scheduler, no_grad_calls, controller).install()
+    controller.install()

@@ -1,8 +1,6 @@
-"""Whether the real run will meet its batches in the order that the dry run did."""
+"""Decides whether the real run will meet its batches in the order that the dry run did."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import torch
 
@@ -15,21 +13,27 @@ SHUFFLERS = ("RandomSampler", "GroupedSampler")
 
 
 class BatchOrder:
+    """The order is known unless a sampler shuffles with a generator that the real run will not
+    match.
+
+    That happens when the script sets no seed, or when a skipped call would have drawn from it.
+    """
+
     def __init__(self, scheduler: MicroBatchScheduler) -> None:
         self.known = True
-        self.shuffles = False  # by the host's own generator
+        self.shuffles = False  # A sampler draws from torch's global CPU generator.
         self._recorder = scheduler.recorder
-        self._chance_seed = torch.initial_seed()
-        scheduler.on_prefetcher = self._epoch_began
+        self._unseeded = torch.initial_seed()  # what the seed is until the script sets one
+        scheduler.on_new_epoch.append(self._epoch_began)
 
     def _epoch_began(self, prefetcher: Prefetcher) -> None:
         if any(map(_draws_from_torch, prefetcher.samplers)):
             self.shuffles = True
-            seeded = torch.initial_seed() != self._chance_seed
+            seeded = torch.initial_seed() != self._unseeded
             self.known &= seeded and not self._recorder.skipped_randomness
 
 
-def _draws_from_torch(sampler: Any) -> bool:
+def _draws_from_torch(sampler: object) -> bool:
     names = [kind.__name__ for kind in type(sampler).__mro__]
     if any(name in SELF_CONTAINED for name in names) or getattr(sampler, "generator", None):
         return False

@@ -1,4 +1,4 @@
-"""Keeps replay in step with the job, and writes the forecast when the job ends or time is up."""
+"""Replays the run as it is recorded, and writes the forecast when the job ends or time is up."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ import multiprocessing.util
 import os
 import sys
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from oomcast.agent import patching
 from oomcast.agent.forecast.record import owners
@@ -29,12 +28,19 @@ PHASES = ("training", "evaluation", "generation", "saving")
 MIN_STEPS = 3  # that are forecast whatever the time budget
 OVERTIME = 120.0  # seconds, beyond twice the budget, for what cannot be left half done
 MAX_CHECKS = 8  # of a failure, by executing its batch
-LONGEST_LAG = 256  # steps by which replay may wait for templates
-IDLE_SECONDS = 20.0  # between calls of a model, outside training
+MAX_LAG = 256  # steps by which replay may wait for templates
+IDLE_SECONDS = 20.0  # A longer gap before training is not counted against the time budget.
 PROGRESS_SECONDS = 0.5
 
 
 class ReplayController:
+    """Owns the replay and the time budget.
+
+    Replay runs alongside the job, so that a batch which is predicted to fail can still be executed
+    to check the prediction. If later samples correct a template, replay starts again. At the end it
+    replays the other ranks too, and writes the capture's records.
+    """
+
     def __init__(self, scheduler: MicroBatchScheduler, writer: Writer) -> None:
         self._scheduler, self._recorder, self._writer = scheduler, scheduler.recorder, writer
         self._budget = scheduler.recorder.request.time_budget
@@ -43,9 +49,9 @@ class ReplayController:
         self._basis = (0, 0)  # the corrections and samples that the replay started from
         self._checked: set[Source] = set()
         self._first_step = 1
-        self._told, self._checked_at = 0.0, time.monotonic()
+        self._reported_at, self._checked_at = 0.0, time.monotonic()
         self._cut_short = self._finished = False
-        self._inherited = -1  # in a forked process, the spans that its parent had learned
+        self._inherited = -1  # in a forked process, its parent's progress at the fork
 
     def install(self) -> None:
         self._recorder.after_step.append(self._after_step)
@@ -53,30 +59,30 @@ class ReplayController:
         os.register_at_fork(after_in_child=self._forked)
 
         @patching.wrap(os, "_exit")
-        def _(original: Any, code: int) -> None:  # which is also how a forked process ends
+        def _(original: Callable[[int], None], code: int) -> None:  # A fork ends this way too.
             self.finish()
             original(code)
 
         multiprocessing.util.Finalize(None, self.finish, exitpriority=0)
 
     def _forked(self) -> None:
-        self._inherited = self._scheduler.passes + self._recorder.steps
+        self._inherited = self._scheduler.micro_batches + self._recorder.steps
 
     def out_of_time(self) -> bool:
         return self._recorder.elapsed > self._budget and self._scheduler.step >= MIN_STEPS
 
     def check(self) -> None:
-        """Evaluation or generation that goes on and on must not hold the answer back for ever."""
+        """End the job if it is far over its time budget, as in an endless evaluation."""
         earlier, self._checked_at = self._checked_at, time.monotonic()
-        if not self._scheduler.passes and self._checked_at - earlier > IDLE_SECONDS:
-            self._recorder.began += self._checked_at - earlier  # such as tokenizing, or a download
+        if not self._scheduler.micro_batches and self._checked_at - earlier > IDLE_SECONDS:
+            self._recorder.began += self._checked_at - earlier  # It was busy with its data.
         if self._recorder.elapsed > 2 * self._budget + OVERTIME:
             if not self._cut_short or self._recorder.activity != "training":
                 self._writer.write(Note("guess", text("forecast.overtime", budget=self._budget)))
             self._stop()
 
     def cut_training_short(self) -> None:
-        """The heaviest batch that was read ahead still gets its step."""
+        """End the forecast early, with one more step for the heaviest batch that was read ahead."""
         self._cut_short, scheduler = True, self._scheduler
         coming = scheduler.coming()
         if coming and scheduler.current:
@@ -90,11 +96,11 @@ class ReplayController:
         recorder, scheduler = self._recorder, self._scheduler
         if recorder.steps == 1:
             self._first_step = recorder.tracker.steps_done
-        if not scheduler.warming and (not scheduler.selector or recorder.steps % LONGEST_LAG == 0):
+        if not scheduler.warming and (not scheduler.selector or recorder.steps % MAX_LAG == 0):
             self._check_failure(self._catch_up(afresh=False))
             scheduler.recent.clear()
-        if time.monotonic() - self._told > PROGRESS_SECONDS:
-            self._told = time.monotonic()
+        if time.monotonic() - self._reported_at > PROGRESS_SECONDS:
+            self._reported_at = time.monotonic()
             self._writer.write(self._coverage())
         if not recorder.tracker.in_trainer and self.out_of_time():
             self.cut_training_short()
@@ -109,6 +115,7 @@ class ReplayController:
         os._exit(0)
 
     def _catch_up(self, afresh: bool) -> Replay:
+        """Replay what has been recorded. With `afresh`, start again if templates have changed."""
         recorder, replay = self._recorder, self._replay
         if replay is not None and (
             afresh or (replay.first_oom and len(self._checked) < MAX_CHECKS)
@@ -124,7 +131,8 @@ class ReplayController:
         return replay
 
     def _hurry_at(self) -> float:
-        if self._scheduler.leaks.earlier:  # each step adds to it
+        """The time after which replay leaves out steps that are no heavier than earlier ones."""
+        if self._scheduler.leaks.earlier:  # Each step adds to a leak, so none may be left out.
             return math.inf
         return 0 if self._recorder.screening else self._recorder.began + 1.5 * self._budget
 
@@ -142,7 +150,7 @@ class ReplayController:
         return Replay(recorder.schedule, recorder.store, recorder.builder, limits, rank)
 
     def _check_failure(self, replay: Replay) -> None:
-        """The batch that fails is executed in the next step, in case its template is wrong."""
+        """Have the batch that fails executed in the next step, in case its template is wrong."""
         if (
             replay.first_oom is None
             or replay.first_oom.replayed_step is None
@@ -159,15 +167,16 @@ class ReplayController:
             self._scheduler.selector.demand(span.source[0], self._scheduler.recent[span.batch])
 
     def finish(self) -> None:
+        """Write the forecast. It runs once, however the process ends."""
         recorder = self._recorder
-        if self._finished or self._inherited == self._scheduler.passes + recorder.steps:
+        if self._finished or self._inherited == self._scheduler.micro_batches + recorder.steps:
             return
         self._finished = True
         recorder.after_step.clear()
         skipping = recorder.span is not None and recorder.span.ran is None
         recorder.abandon()
         recorder.close_stage()
-        if not recorder.builder.allocated:  # a launcher, or a helper that only imported torch
+        if not recorder.builder.allocated:  # It only imported torch, as a launcher does.
             return
         replays = [
             self._catch_up(afresh=True),
@@ -176,9 +185,9 @@ class ReplayController:
         for replay in replays[1:]:
             replay.advance(self._hurry_at())
         records = [record for replay in replays for record in self._records(replay)]
-        self._add_range([record for record in records if isinstance(record, Usage)], replays[0])
+        self._add_range([record for record in records if isinstance(record, Usage)])
         if self._cut_short and not recorder.tracker.total_steps and not replays[0].first_oom:
-            records += [_endless(record) for record in records if isinstance(record, Leak)]
+            records += [_note_on_leak(record) for record in records if isinstance(record, Leak)]
         if skipping and hasattr(sys, "last_value"):
             records.append(Note("guess", text("forecast.imitation_failed")))
         self._writer.write(*records, *self._notes(replays), self._coverage())
@@ -189,8 +198,8 @@ class ReplayController:
         for device in range(len(replay.device_stats)):
             yield from Summary(replay, device, owners.kind_of).records(suspects, total)
 
-    def _add_range(self, usages: list[Usage], prompt: Replay) -> None:
-        """The least is with streams that keep up; the most, with streams that always lag."""
+    def _add_range(self, usages: list[Usage]) -> None:
+        """Give the range of reserved memory, from streams that keep up to streams that lag."""
         if self._recorder.builder.uses_streams:
             lagging = self._new_replay(0, unlimited=True)
             lagging.streams_keep_up = False
@@ -209,7 +218,7 @@ class ReplayController:
             yield Note("assumption", text("forecast.bounded", count=bounded))
         if not recorder.screening and any(replay.skipped for replay in replays):
             yield Note("assumption", text("forecast.hurried"))
-        if recorder.hurried_decoding:
+        if recorder.shortened_decoding:
             yield Note("assumption", text("forecast.decoding"))
         if self._scheduler.irregular:
             yield Note("assumption", text("forecast.irregular"))
@@ -217,8 +226,9 @@ class ReplayController:
             ranks = min(recorder.schedule.ranks, MAX_RANKS)
             yield Note("assumption", text("forecast.ranks", ranks=ranks, world=recorder.world))
         if count := sum(len(replay.unbounded) for replay in replays):
-            kind = "guess" if any(replay.could_overflow() for replay in replays) else "assumption"
-            yield Note(kind, text("forecast.unbounded", count=count))
+            could_fail = any(replay.could_overflow() for replay in replays)
+            words = text("forecast.unbounded", count=count)
+            yield Note("guess" if could_fail else "assumption", words)
 
     def _coverage(self) -> Coverage:
         recorder = self._recorder
@@ -238,6 +248,7 @@ class ReplayController:
         )
 
 
-def _endless(leak: Leak) -> Note:
+def _note_on_leak(leak: Leak) -> Note:
+    """A leak in a loop of unknown length makes the verdict unknown."""
     words = text("forecast.endless_leak", growth=leak.bytes_per_step, step=leak.fatal_step)
     return Note("guess", words, leak.tensor.site if leak.tensor else None)

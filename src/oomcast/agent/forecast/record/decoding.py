@@ -1,41 +1,59 @@
-"""Hurries through a long generation: its first and last tokens are executed, and the rest not.
+"""Shortens a long generation: its first and last tokens are executed, and the rest are skipped.
 
-Decoding needs most at its last token, so the cache is grown to its true size just before that.
+Decoding needs the most memory at its last token, so the KV cache is grown to its true size just
+before that.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
 from oomcast.agent.virtual_gpu.tensor import storage_info
 
-EXECUTED = 3  # tokens at either end
-WORTHWHILE = 32  # tokens
-Sizes = dict[tuple[int, Any], tuple[int, ...]]
+EXECUTED = 3  # tokens that are executed at either end
+MIN_SKIPPED = 32  # A generation with fewer tokens left is executed whole.
+Sizes = dict[tuple[int, object], tuple[int, ...]]
+
+
+class _Outline(NamedTuple):
+    """A model's output for one token, without its logits."""
+
+    kind: type
+    logits: storage_info.Layout
+    gpu: int
+    cache: object
+    rest: dict[str, object]
 
 
 class DecodingShortcut:
-    """One call of `generate`."""
+    """Decides which tokens of one call of `generate` are executed."""
 
     def __init__(self) -> None:
         self.left = 0  # tokens until the length limit
-        self.hurried = False
+        self.was_used = False
         self._sizes: list[Sizes] = []  # of the cache, after each executed token
         self._skipped = 0
-        self._last: Any = None  # the kind of output, its logits' layout and GPU, and the rest
+        self._last: _Outline | None = None
 
-    def forward(self, original: Any, model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def forward(
+        self,
+        original: Callable[..., object],
+        model: torch.nn.Module,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> object:
         cache = kwargs.get("past_key_values")
         if not _is_cache(cache):
             return original(model, *args, **kwargs)
-        ready = len(self._sizes) >= EXECUTED and self._last and self._last[3] is cache
-        if ready and self.left > (EXECUTED if self._skipped else WORTHWHILE):
-            self._skipped, self.hurried = self._skipped + 1, True
-            kind, layout, gpu, _, rest = self._last
-            return kind(logits=storage_info.make(layout, gpu, "imitation"), **rest)
+        last = self._last if len(self._sizes) >= EXECUTED else None
+        far_from_end = self.left > (EXECUTED if self._skipped else MIN_SKIPPED)
+        if last and last.cache is cache and far_from_end:
+            self._skipped, self.was_used = self._skipped + 1, True
+            logits = storage_info.make(last.logits, last.gpu, "imitation")
+            return last.kind(logits=logits, **last.rest)
         if self._skipped:
             _grow(cache, self._sizes[-2], self._sizes[-1], self._skipped)
             self._skipped = 0
@@ -45,24 +63,25 @@ class DecodingShortcut:
         return output
 
 
-def _outline(output: Any, cache: Any) -> Any:
+def _outline(output: object, cache: object) -> _Outline | None:
+    """How to make a result like this one, or None if it holds states that the caller keeps."""
     if not isinstance(output, dict) or "logits" not in output:
         return None
     rest = {name: value for name, value in output.items() if name != "logits"}
-    if any(isinstance(value, tuple) for value in rest.values()):  # states that the caller keeps
+    if any(isinstance(value, tuple) for value in rest.values()):
         return None
     logits = output["logits"]
     layout = storage_info.Layout.dense(logits.shape, logits.dtype)
-    return type(output), layout, storage_info.gpu_of(logits), cache, rest
+    return _Outline(type(output), layout, storage_info.gpu_of(logits), cache, rest)
 
 
-def _is_cache(value: Any) -> bool:
+def _is_cache(value: object) -> bool:
     return any(kind.__module__ == "transformers.cache_utils" for kind in type(value).__mro__)
 
 
-def _places(value: Any) -> Iterator[tuple[Any, Any]]:
-    """The container and key of each tensor and each counter."""
-    container = value if isinstance(value, list) else vars(value)
+def _places(value: object) -> Iterator[tuple[Any, Any]]:
+    """The container and key of each tensor and each counter in a KV cache."""
+    container: Any = value if isinstance(value, list) else vars(value)
     for key in range(len(container)) if isinstance(container, list) else list(container):
         if isinstance(container[key], list) or _is_cache(container[key]):
             yield from _places(container[key])
@@ -70,14 +89,15 @@ def _places(value: Any) -> Iterator[tuple[Any, Any]]:
             yield container, key
 
 
-def _measure(cache: Any) -> Sizes:
+def _measure(cache: object) -> Sizes:
     return {
         (id(container), key): tuple(getattr(container[key], "shape", [container[key]]))
         for container, key in _places(cache)
     }
 
 
-def _grow(cache: Any, before: Sizes, after: Sizes, tokens: int) -> None:
+def _grow(cache: object, before: Sizes, after: Sizes, tokens: int) -> None:
+    """Grow a KV cache by `tokens` tokens, at the rate at which it grew from `before` to `after`."""
     for container, key in _places(cache):
         earlier, now = before.get((id(container), key)), after.get((id(container), key))
         if earlier is None or now is None or earlier == now:

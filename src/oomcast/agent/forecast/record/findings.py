@@ -1,28 +1,54 @@
-"""What really ran, where that differs from what was asked for or is likely to surprise."""
+"""Reports what really ran, where that differs from what was asked for or is likely to surprise."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
+from oomcast.agent.forecast.record.owners import models
+from oomcast.agent.hooks.adapter import TrainerAdapter
+from oomcast.agent.virtual_gpu.machine import machine
+from oomcast.agent.virtual_gpu.stubs.transformers import loaded
 from oomcast.common.capture.job import Note, Setup
 from oomcast.common.messages.text import Text, text
 
 VISION = re.compile(r"(?:^|\.)(?:vision_\w+|visual|vpm|(?:image|video)_(?:tower|encoder))\.")
-WORTH_SAYING = 2**28  # bytes
+WORTH_SAYING = 2**28  # bytes of fp32 weights, below which they are not worth a finding
 
 
-def find(setup: Setup, model: Any, trainer: Any) -> list[Note]:
-    rules = _dtype(setup, model), _checkpointing(setup, model, trainer), _attention(setup)
-    return [Note("finding", found) for rule in (*rules, _vision(model)) for found in rule]
+class VirtualGpuFacts:
+    """The virtual GPU's answers to `observe.setup.VirtualFacts`."""
+
+    def models(self) -> list[torch.nn.Module]:
+        return models.known()
+
+    def describe(self, setup: Setup, trained: bool) -> None:
+        setup.allocator = machine.allocator_settings or setup.allocator
+        setup.attention_kernels = sorted(machine.attention_kernels)
+        if trained:
+            setup.checkpointing = models.recomputed
+            setup.autocast = _name(models.autocast) if models.autocast else None
+
+    def findings(
+        self, setup: Setup, model: torch.nn.Module, trainer: TrainerAdapter | None
+    ) -> list[Note]:
+        found = [
+            *_dtype(setup, model),
+            *_checkpointing(setup, model, trainer),
+            *_attention(setup),
+            *_vision(model),
+        ]
+        return [Note("finding", finding) for finding in found]
 
 
-def _dtype(setup: Setup, model: Any) -> Iterator[Text]:
-    from oomcast.agent.virtual_gpu.stubs.transformers import loaded
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
+
+def _dtype(setup: Setup, model: torch.nn.Module) -> Iterator[Text]:
+    """Weights that are in fp32 where the user probably did not mean them to be."""
     stored = next((loaded[module] for module in model.modules() if module in loaded), None)
     wide = [p for p in model.parameters() if p.dtype is torch.float32]
     size = sum(4 * getattr(p, "ds_numel", p.numel()) for p in wide)
@@ -30,7 +56,7 @@ def _dtype(setup: Setup, model: Any) -> Iterator[Text]:
     if setup.quantization and frozen > WORTH_SAYING:
         yield text("findings.upcast", size=frozen)
     elif setup.dtype == "float32" and stored in (torch.float16, torch.bfloat16):
-        yield text("findings.widened", size=size, stored=str(stored).removeprefix("torch."))
+        yield text("findings.widened", size=size, stored=_name(stored))
     elif setup.dtype == "float32" and setup.autocast and frozen > WORTH_SAYING:
         yield text("findings.autocast_only", size=frozen, dtype=setup.autocast)
     mixed = setup.autocast or setup.parallelism.startswith("fsdp")  # which casts as it gathers
@@ -38,8 +64,11 @@ def _dtype(setup: Setup, model: Any) -> Iterator[Text]:
         yield text("findings.float32")
 
 
-def _checkpointing(setup: Setup, model: Any, trainer: Any) -> Iterator[Text]:
-    asked = trainer is not None and trainer.args.gradient_checkpointing
+def _checkpointing(
+    setup: Setup, model: torch.nn.Module, trainer: TrainerAdapter | None
+) -> Iterator[Text]:
+    """Activation checkpointing that was switched on, and yet recomputed nothing."""
+    asked = trainer is not None and trainer.asks_for_checkpointing
     flagged = [m for m in model.modules() if vars(m).get("gradient_checkpointing") is True]
     if (asked or flagged) and not setup.checkpointing:
         evaluating = flagged and not any(module.training for module in flagged)
@@ -47,13 +76,17 @@ def _checkpointing(setup: Setup, model: Any, trainer: Any) -> Iterator[Text]:
 
 
 def _attention(setup: Setup) -> Iterator[Text]:
+    """Attention that builds the whole matrix of scores."""
     if setup.attention == "eager":
         yield text("findings.eager")
     if "math" in setup.attention_kernels:
         yield text("findings.math")
 
 
-def _vision(model: Any) -> Iterator[Text]:
+def _vision(model: torch.nn.Module) -> Iterator[Text]:
+    """LoRA adapters that landed in a vision encoder, because its layers share the language model's
+    names.
+    """
     trained = (name for name, parameter in model.named_parameters() if parameter.requires_grad)
     adapters = [name for name in trained if "lora_A" in name and VISION.search(name)]
     if adapters:

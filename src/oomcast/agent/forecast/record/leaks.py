@@ -16,15 +16,22 @@ from oomcast.agent.virtual_gpu.tensor import storage_info
 
 
 class LeakDetector:
+    """Finds allocations of which each executed step leaves one more behind.
+
+    The trace builder keeps a queue of live allocations for each place in the code. A queue that
+    keeps growing is a suspect.
+    """
+
     def __init__(self, recorder: SpanRecorder) -> None:
         self.suspects: list[Suspect] = []  # growing now
-        self.earlier: list[Suspect] = []  # the last that were, though they may have been cleared
+        self.earlier: list[Suspect] = []  # the latest suspects, even if they have been freed since
         self._builder = recorder.builder
-        self._piles: list[int] = []
+        self._watched: list[int] = []
         self._found: dict[int, Suspect] = {}
         self._version = -1
 
     def look(self) -> None:
+        """Update the suspects from the steps that have been executed since the last look."""
         builder = self._builder
         if self._version == builder.version:
             return
@@ -36,18 +43,25 @@ class LeakDetector:
         growing = [key for key in growing if key not in builder.bounded]
         self.suspects = [self._found[key] for key in reversed(growing) if key in self._found]
         self.earlier = self.suspects or self.earlier
-        self._piles = self._piles or growing[-1:]
+        self._watched = self._watched or growing[-1:]
 
     def starved(self) -> bool:
-        """A pile that is cleared now and then needs a real member, or the clearing is unseen."""
-        return any(not self._builder.queues[key] for key in self._piles)
+        """Whether a step must be executed to put a real tensor into a growing list again.
+
+        A job may clear such a list now and then. If it holds only replayed tensors, we would not
+        see that.
+        """
+        return any(not self._builder.queues[key] for key in self._watched)
 
     def _material(self, keys: list[int]) -> list[int]:
-        """From small to large, if together they amount to something."""
+        """The queues from the smallest to the largest, or none if together they are too small to
+        matter.
+        """
         sizes = {key: self._builder.queues[key][-1].size for key in keys}
         return sorted(keys, key=sizes.__getitem__) if sum(sizes.values()) >= SLIGHT_LEAK else []
 
     def _examine(self, key: int) -> Suspect:
+        """Find what holds the tensors of a queue. A deque with a `maxlen` bounds its growth."""
         queue = self._builder.queues[key]
         holder = holders.holder_of(_tensors_on(queue[1]))
         if holder and holder.capacity:

@@ -1,4 +1,4 @@
-"""Calls that need no gradient, as in evaluation and generation.
+"""Executes or skips calls that need no gradient, as in evaluation and generation.
 
 What the job does with their results is always executed, since that is where predictions pile up.
 """
@@ -6,8 +6,13 @@ What the job does with their results is always executed, since that is where pre
 from __future__ import annotations
 
 import collections
+import functools
 import time
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeVar, cast
+
+import torch
 
 from oomcast.agent import patching, pytree
 from oomcast.agent.forecast.model.template_store import Role
@@ -16,19 +21,35 @@ from oomcast.agent.forecast.record.gpu_batches import describe_on_gpu
 from oomcast.agent.forecast.record.outputs import OutputStubs
 from oomcast.agent.forecast.record.spans import Span, SpanRecorder
 from oomcast.agent.observe.batches import BatchInfo
+from oomcast.common import debug
 
+if TYPE_CHECKING:
+    from transformers import MaxLengthCriteria
+
+T = TypeVar("T")
 SLOW_SHARE = 0.03  # of the time budget: a call this slow is executed only for heavier batches
 LIMITS = ("max_length", "max_new_tokens", "num_beams", "num_return_sequences")
 STATEFUL = ("past_key_values", "cache_params")  # a model changes these in place
 
 
-def _limits(model: Any, kwargs: dict[str, Any]) -> str:
-    """A job may change these between calls, and the arguments would not show it."""
+def _limits(model: torch.nn.Module, kwargs: dict[str, object]) -> str:
+    """The limits of a generation. A job may change them between calls, and the arguments would not
+    show it.
+    """
     config = kwargs.get("generation_config") or getattr(model, "generation_config", None)
     return repr([getattr(config, name, None) for name in LIMITS])
 
 
+def by_position_or_name(
+    args: tuple[object, ...], kwargs: dict[str, object]
+) -> dict[int | str, object]:
+    """All of a call's arguments in one dictionary."""
+    return dict([*enumerate(args), *kwargs.items()])
+
+
 class NoGradCalls:
+    """Records each such call as a span, and skips it once a template covers its shapes."""
+
     def __init__(self, recorder: SpanRecorder) -> None:
         self._recorder = recorder
         self._outputs: dict[Role, OutputStubs] = collections.defaultdict(OutputStubs)
@@ -37,56 +58,76 @@ class NoGradCalls:
 
     def install(self) -> None:
         @patching.when_imported("transformers.generation.utils")
-        def _(module: Any) -> None:
+        def _(module: ModuleType) -> None:
             patching.wrap(module.GenerationMixin, "generate")(self._generate)
 
         @patching.when_imported("transformers.generation.stopping_criteria")
-        def _(module: Any) -> None:
+        def _(module: ModuleType) -> None:
             patching.wrap(module.MaxLengthCriteria, "__call__")(self._check_length)
 
-    def _check_length(self, original: Any, limit: Any, ids: Any, *args: Any, **kwargs: Any) -> Any:
+    def _check_length(
+        self,
+        original: Callable[..., object],
+        limit: MaxLengthCriteria,
+        ids: torch.Tensor,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
         if self.decoding and self._recorder.may_skip:
             self.decoding.left = limit.max_length - ids.shape[-1]
         return original(limit, ids, *args, **kwargs)
 
-    def _generate(self, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    def _generate(
+        self,
+        original: Callable[..., object],
+        model: torch.nn.Module,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
         self._recorder.covered.add("generation")
         outer, self.decoding = self.decoding, DecodingShortcut()
         try:
-            return self.call(
-                ("generate", id(model), _limits(model, kwargs)), original, model, args, kwargs
-            )
+            name = ("generate", id(model), _limits(model, kwargs))
+            return self.call(name, functools.partial(original, model), args, kwargs)
         finally:
-            self._recorder.hurried_decoding |= self.decoding.hurried
+            self._recorder.shortened_decoding |= self.decoding.was_used
             self.decoding = outer
 
     def call(
-        self, name: Role, original: Any, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+        self,
+        name: Role,
+        function: Callable[..., T],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> T:
+        """Call `function`, or make up its result. Calls of one `name` and the same options are
+        alike.
+        """
         recorder = self._recorder
         if recorder.span or any(kwargs.get(key) is not None for key in STATEFUL):
-            return original(owner, *args, **kwargs)
-        inputs: dict[Any, Any] = dict(enumerate(args)) | kwargs
+            return function(*args, **kwargs)
+        inputs = by_position_or_name(args, kwargs)
         role = (name, *(item for item in inputs.items() if isinstance(item[1], pytree.PLAIN)))
         arguments, own = pytree.tensors(inputs), self._describe(inputs)
         index = recorder.schedule.batches.add(own.signature, own.counts, own.longest_first())
         stub = self._outputs[role].make_stub(arguments) if self._knows(role, own) else None
         if stub:
             with recorder.within(span := Span(role, None, index)):
-                result = stub(span)
+                result = cast(T, stub(span))
         else:
-            # Alone, a first call that left a workspace behind would pass for the usual thing.
-            span = Span(role, own, index, kept=True, sample=role in self._seconds)
+            # The first call is no sample: it may allocate workspaces that later calls reuse.
+            debug.log("schedule", f"executing a call without gradients, of {own.summary()}")
+            span = Span(role, own, index, replays_as_run=True, is_sample=role in self._seconds)
             with recorder.within(span):
                 began = time.monotonic()
-                result = original(owner, *args, **kwargs)
+                result = function(*args, **kwargs)
                 self._seconds[role] = time.monotonic() - began
                 self._outputs[role].add_sample(arguments, result, span)
         if recorder.activity != "training":
             recorder.close_stage()
         return result
 
-    def _describe(self, inputs: dict[Any, Any]) -> BatchInfo:
+    def _describe(self, inputs: dict[int | str, object]) -> BatchInfo:
         with self._recorder.aside():
             batch = next((value for value in inputs.values() if hasattr(value, "keys")), None)
             alone = batch is not None and len(pytree.tensors(batch)) == len(pytree.tensors(inputs))
@@ -97,6 +138,7 @@ class NoGradCalls:
         return own
 
     def _knows(self, role: Role, own: BatchInfo) -> bool:
+        """Whether the templates tell enough of this call for it to be skipped."""
         recorder = self._recorder
         if not recorder.may_skip or recorder.disagreements[role] > 1:
             return False

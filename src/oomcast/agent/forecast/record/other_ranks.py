@@ -1,36 +1,46 @@
-"""The rows that the other ranks get, from the same samplers that choose rank 0's."""
+"""Finds the rows that the other ranks would get, from the samplers that choose rank 0's.
+
+Only rank 0 runs in a forecast, but another rank may get the longest batch.
+"""
 
 from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sized
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
 from oomcast.agent import patching
 
-MAX_RANKS = 16
+if TYPE_CHECKING:
+    from accelerate.data_loader import BatchSamplerShard
+
+T = TypeVar("T")
+MAX_RANKS = 16  # whose batches are forecast
 
 
-class RankRows(list[Any]):
-    peers: list[list[Any]]
+class RankRows(list[int]):
+    """The rows of rank 0's batch. `peers` has those of ranks 1 and up at the same step."""
+
+    peers: list[list[int]]
 
 
 class _Branch:
     """One rank's view of a sampler that must be drawn from only once."""
 
-    def __init__(self, sampler: Any, batches: Iterator[Any]) -> None:
+    def __init__(self, sampler: Sized, batches: Iterator[list[int]]) -> None:
         self._sampler, self._batches = sampler, batches
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[list[int]]:
         return self._batches
 
     def __len__(self) -> int:
         return len(self._sampler)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._sampler, name)
 
 
@@ -38,11 +48,13 @@ def install() -> None:
     patching.wrap(torch.utils.data.BatchSampler, "__iter__")(_by_rank)
 
     @patching.when_imported("accelerate.data_loader")
-    def _(module: Any) -> None:
+    def _(module: ModuleType) -> None:
         patching.wrap(module.BatchSamplerShard, "__iter__")(_by_process)
 
 
-def _by_rank(original: Any, batcher: Any) -> Any:
+def _by_rank(
+    original: Callable[..., Iterator[list[int]]], batcher: torch.utils.data.BatchSampler
+) -> Iterator[list[int]]:
     sampler = batcher.sampler
     if not isinstance(sampler, torch.utils.data.DistributedSampler) or sampler.rank:
         return original(batcher)
@@ -51,7 +63,9 @@ def _by_rank(original: Any, batcher: Any) -> Any:
     return _together(original(batcher), others)
 
 
-def _by_process(original: Any, shard: Any) -> Any:
+def _by_process(
+    original: Callable[..., Iterator[list[int]]], shard: BatchSamplerShard
+) -> Iterator[list[int]]:
     if shard.num_processes == 1 or shard.process_index:
         return original(shard)
     branches = itertools.tee(shard.batch_sampler, min(shard.num_processes, MAX_RANKS))
@@ -62,13 +76,14 @@ def _by_process(original: Any, shard: Any) -> Any:
     return _together(own, others)
 
 
-def _with(value: Any, **changes: Any) -> Any:
+def _with(value: T, **changes: object) -> T:
+    """A shallow copy, with some attributes changed."""
     changed = copy.copy(value)
     vars(changed).update(changes)
     return changed
 
 
-def _together(own: Iterable[Any], others: list[Iterator[Any]]) -> Iterator[RankRows]:
+def _together(own: Iterable[list[int]], others: list[Iterator[list[int]]]) -> Iterator[RankRows]:
     for batch in own:
         rows = RankRows(batch)
         rows.peers = [next(other, batch) for other in others]

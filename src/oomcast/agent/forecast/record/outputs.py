@@ -1,10 +1,10 @@
-"""What a call returned, well enough to return the like without making the call."""
+"""Makes up the result of a call that is skipped, from what the same call returned before."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import torch
 
@@ -13,6 +13,7 @@ from oomcast.agent.forecast.model.fitting import Fitter, Vector
 from oomcast.agent.forecast.model.template import MIN_SAMPLES
 from oomcast.agent.forecast.model.trace import AllocationTrace
 from oomcast.agent.forecast.record.spans import Span
+from oomcast.agent.virtual_gpu.journal import Allocation
 from oomcast.agent.virtual_gpu.tensor import storage_info
 from oomcast.agent.virtual_gpu.thread_state import HOST
 
@@ -20,36 +21,47 @@ MAX_SAMPLES = 64
 
 
 @dataclass
-class _Blank:
-    """Where a tensor was."""
+class _Placeholder:
+    """Stands for one tensor in the outline of a result."""
 
-    dtype: Any
-    dimensions: slice  # into those of all the outputs
+    dtype: torch.dtype
+    dimensions: slice  # where its sizes are, in the list of all the outputs' sizes
     gpu: int
     trust: storage_info.Trust
     requires_grad: bool
-    argument: int | None  # it is this argument, handed back
-    key: int | None = None  # as a survivor of its span
+    argument: int | None  # the position of the argument that it is, if the call returned one
+    key: int | None = None  # its key among the allocations that outlive the span
 
 
 class OutputStubs:
+    """Learns what one call returns, so that it can be skipped and the job still gets a result.
+
+    It keeps the last result's containers with a placeholder for each tensor, and fits the tensors'
+    sizes as functions of the arguments' sizes.
+    """
+
     def __init__(self) -> None:
-        self._outline: Any = None
-        self._form: Any = None
+        self._outline: object = None
+        # The number of dimensions of each argument, and where each output's sizes are.
+        self._form: tuple[list[int], list[slice]] = ([], [])
         self._samples: dict[Vector, Vector] = {}
         self._fitter: Fitter | None = None
 
-    def add_sample(self, arguments: list[Any], result: Any, span: Span) -> None:
+    def add_sample(self, arguments: list[torch.Tensor], result: object, span: Span) -> None:
+        """Learn from a call that was executed in this span. `arguments` are its tensors."""
         dimensions: list[int] = []
-        blanks: list[tuple[_Blank, Any]] = []
+        placeholders: list[tuple[_Placeholder, Allocation | None]] = []
         try:
             outline = pytree.map_tensors(
-                result, lambda t: _blank(t, arguments, dimensions, blanks), strict=True
+                result, lambda t: _placeholder(t, arguments, dimensions, placeholders), strict=True
             )
         except pytree.OpaqueError:
             self._samples.clear()
             return
-        form = ([len(a.shape) for a in arguments], [blank.dimensions for blank, _ in blanks])
+        form = (
+            [len(a.shape) for a in arguments],
+            [placeholder.dimensions for placeholder, _ in placeholders],
+        )
         if form != self._form:
             self._samples.clear()
         self._outline, self._form = outline, form
@@ -58,21 +70,25 @@ class OutputStubs:
 
         def note_keys(trace: AllocationTrace) -> None:
             keys = {trace.allocations[slot]: key for slot, key in trace.survivors}
-            for blank, allocation in blanks:
-                blank.key = keys.pop(allocation, None)
+            for placeholder, allocation in placeholders:
+                placeholder.key = keys.pop(allocation, None) if allocation else None
 
         span.on_recorded.append(note_keys)
 
-    def make_stub(self, arguments: list[Any]) -> Callable[[Span], Any] | None:
-        """None unless the shapes that these arguments would give are known."""
+    def make_stub(self, arguments: list[torch.Tensor]) -> Callable[[Span], object] | None:
+        """A function that makes the result for these arguments, or None if its shapes are not
+        known.
+        """
         dimensions = self._predict(arguments)
         if dimensions is None:
             return None
         return lambda span: pytree.map_tensors(
-            self._outline, lambda blank: _fill(blank, arguments, dimensions, span), _Blank
+            self._outline,
+            lambda placeholder: _fill(placeholder, arguments, dimensions, span),
+            _Placeholder,
         )
 
-    def _predict(self, arguments: list[Any]) -> Vector | None:
+    def _predict(self, arguments: list[torch.Tensor]) -> Vector | None:
         if not self._samples or [len(a.shape) for a in arguments] != self._form[0]:
             return None
         values, results = _dimensions(arguments), self._samples.values()
@@ -85,13 +101,16 @@ class OutputStubs:
         return tuple(fit.at((*values, 1)) for fit in fits if fit) if all(fits) else None
 
 
-def _dimensions(tensors: list[Any]) -> Vector:
+def _dimensions(tensors: list[torch.Tensor]) -> Vector:
     return tuple(size for tensor in tensors for size in tensor.shape)
 
 
-def _blank(
-    tensor: Any, arguments: list[Any], dimensions: list[int], blanks: list[tuple[_Blank, Any]]
-) -> _Blank:
+def _placeholder(
+    tensor: torch.Tensor,
+    arguments: list[torch.Tensor],
+    dimensions: list[int],
+    placeholders: list[tuple[_Placeholder, Allocation | None]],
+) -> _Placeholder:
     if type(tensor) is not torch.Tensor:
         raise pytree.OpaqueError(type(tensor).__name__)
     info, start = storage_info.info_of(tensor), len(dimensions)
@@ -101,7 +120,7 @@ def _blank(
         if storage_info.info_of(a) is info and a.shape == tensor.shape
     )
     dimensions += tensor.shape
-    blank = _Blank(
+    placeholder = _Placeholder(
         tensor.dtype,
         slice(start, len(dimensions)),
         info.gpu if info else HOST,
@@ -109,31 +128,36 @@ def _blank(
         tensor.requires_grad,
         next(same, None) if info else None,
     )
-    blanks.append((blank, info.allocation if info else None))
-    return blank
+    placeholders.append((placeholder, info.allocation if info else None))
+    return placeholder
 
 
-def _fill(blank: _Blank, arguments: list[Any], dimensions: Vector, span: Span) -> Any:
-    if blank.argument is not None:
-        return arguments[blank.argument]
-    layout = storage_info.Layout.dense(dimensions[blank.dimensions], blank.dtype)
-    tensor = storage_info.make(layout, blank.gpu, "imitation")
+def _fill(
+    placeholder: _Placeholder, arguments: list[torch.Tensor], dimensions: Vector, span: Span
+) -> torch.Tensor:
+    """Make the fake tensor that a placeholder stands for."""
+    if placeholder.argument is not None:
+        return arguments[placeholder.argument]
+    layout = storage_info.Layout.dense(dimensions[placeholder.dimensions], placeholder.dtype)
+    tensor = storage_info.make(layout, placeholder.gpu, "imitation")
     if info := storage_info.info_of(tensor):
-        info.trust = blank.trust
-        if info.allocation and blank.key is not None:
-            span.adopted[info.allocation] = blank.key
-    return _Derived.apply(_ROOT, [tensor]) if blank.requires_grad else tensor
+        info.trust = placeholder.trust
+        if info.allocation and placeholder.key is not None:
+            span.adopted[info.allocation] = placeholder.key
+    if placeholder.requires_grad:
+        tensor = _Derived.apply(_ROOT, [tensor])
+    return cast(torch.Tensor, tensor)
 
 
 class _Derived(torch.autograd.Function):
-    """Gives a tensor a history, since a leaf that needs a gradient cannot be changed in place."""
+    """Gives a tensor a `grad_fn`, since a leaf that needs a gradient cannot be changed in place."""
 
     @staticmethod
-    def forward(context: Any, root: Any, holder: list[Any]) -> Any:
+    def forward(context: object, root: torch.Tensor, holder: list[torch.Tensor]) -> torch.Tensor:
         return holder.pop()
 
     @staticmethod
-    def backward(context: Any, gradient: Any) -> tuple[None, None]:
+    def backward(context: object, gradient: torch.Tensor) -> tuple[None, None]:
         return None, None
 
 

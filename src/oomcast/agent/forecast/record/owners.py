@@ -1,10 +1,9 @@
-"""Whose each allocation on the virtual GPU is: which module made it, and what kind it is."""
+"""Says whose each allocation on the virtual GPU is: which module made it, and what kind it is."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 
@@ -14,9 +13,11 @@ from oomcast.agent.virtual_gpu.journal import Allocation, Journal
 from oomcast.agent.virtual_gpu.stubs.transformers import loaded
 from oomcast.agent.virtual_gpu.tensor import storage_info
 from oomcast.agent.virtual_gpu.thread_state import tls
+from oomcast.common.terms import Kind
 
-# What sharding libraries hold for themselves: part of the file's path, phase, kind.
-BY_SITE = (
+# What sharding libraries allocate for themselves. Each row has a part of the path of the file that
+# allocates, the phase ("" for any), and the kind of memory that it then is.
+BY_SITE: tuple[tuple[str, str, Kind], ...] = (
     ("/zero/partition", "", "weights"),
     ("/zero/utils.py", "setup", "weights"),
     ("/torch/distributed/utils.py", "", "weights"),
@@ -26,32 +27,37 @@ BY_SITE = (
     ("/runtime/zero/", "backward", "gradients"),
     ("/runtime/zero/", "setup", "optimizer"),
 )
-BY_PHASE = {"setup": "weights", "optimizer": "optimizer", "checkpoint": "buffers"}
-SHORTEST_SCORES = 16
+BY_PHASE: dict[str, Kind] = {"setup": "weights", "optimizer": "optimizer", "checkpoint": "buffers"}
+MIN_SCORES_LENGTH = 16  # A smaller square is not taken for attention scores.
 
 
 class ModelRegistry(Listener):
-    """Every module that the job has called from outside any other."""
+    """The job's models and optimizers, from which weights, gradients and state are labelled.
+
+    A root is a module that the job has called from outside any other. The registry also notes each
+    model's vocabulary and width, by which logits and attention scores are recognised.
+    """
 
     def __init__(self) -> None:
-        self.roots: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.roots: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self.recomputed = False  # a module has run during backward
-        self.autocast: Any = None
+        self.autocast: torch.dtype | None = None  # the type that autocast was first seen to use
         self.vocabularies: set[int] = set()
         self.widths: set[int] = set()
         self._names: dict[int, str] = {}
-        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
     def install(self, journal: Journal) -> None:
+        """Keep `journal.module` at the name of the module that is running."""
         tracker().listeners.insert(0, self)  # so that labels come before anything reads them
         call, names = torch.nn.Module._call_impl, self._names
 
-        def call_named(module: Any, *args: Any, **kwargs: Any) -> Any:
+        def call_named(module: torch.nn.Module, *args: object, **kwargs: object) -> object:
             outer = journal.module
             if tls.backward:
                 self.recomputed = True
             elif not outer and module not in self.roots:
-                self._meet(module)
+                self._register(module)
             elif self.autocast is None and torch.is_autocast_enabled():
                 from oomcast.agent.virtual_gpu.kernels.autocast import dtype
 
@@ -64,7 +70,7 @@ class ModelRegistry(Listener):
 
         patching.replace(torch.nn.Module, "_call_impl", call_named)
 
-    def _meet(self, root: Any) -> None:
+    def _register(self, root: torch.nn.Module) -> None:
         self.roots.add(root)
         for name, module in root.named_modules():
             if name:
@@ -78,37 +84,40 @@ class ModelRegistry(Listener):
         self.vocabularies -= self.widths
         self.label()
 
-    def known(self) -> list[Any]:
+    def known(self) -> list[torch.nn.Module]:
+        """Every model that the job has called or loaded."""
         return [*self.roots, *loaded]
 
     def label(self) -> None:
         """Name the owner of every weight, gradient and optimizer state that is alive now."""
         for optimizer in self._optimizers:
-            prefetched = [
-                parameter for group in optimizer.param_groups for parameter in group["params"]
-            ]
-            _mark([*prefetched, *optimizer.state.values()], "optimizer")  # master copies stay so
-            _mark((parameter.grad for parameter in prefetched), "gradients")
+            held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            _mark(
+                [*held, *optimizer.state.values()], "optimizer"
+            )  # fp32 master copies keep this label
+            _mark((parameter.grad for parameter in held), "gradients")
         for model in self.known():
             for module in model.modules():
                 packed = hasattr(module, "qweight")
                 _mark(module._buffers.values(), "weights" if packed else "buffers")
                 for parameter in (p for p in module._parameters.values() if p is not None):
                     state = getattr(parameter, "quant_state", None)
-                    if parameter.is_leaf:  # first: in a skipped step, it is the weight itself
+                    if (
+                        parameter.is_leaf
+                    ):  # The gradient goes first: in a skipped step it aliases the weight.
                         _mark([parameter.grad], "gradients")
                     _mark([parameter, getattr(state, "absmax", None)], "weights")
 
-    def optimizer_began(self, optimizer: Any) -> None:
+    def optimizer_began(self, optimizer: torch.optim.Optimizer) -> None:
         if optimizer not in self._optimizers:  # its first update may be the one that fails
             self._optimizers.add(optimizer)
             self.label()
 
-    def optimizer_ended(self, optimizer: Any) -> None:
+    def optimizer_ended(self, optimizer: torch.optim.Optimizer) -> None:
         self.label()
 
 
-def _mark(values: Iterable[Any], kind: str) -> None:
+def _mark(values: Iterable[object], kind: Kind) -> None:
     for value in values:
         if isinstance(value, Mapping):
             _mark(value.values(), kind)
@@ -122,6 +131,7 @@ models = ModelRegistry()
 
 
 def kind_of(allocation: Allocation) -> str:
+    """What an allocation is for: by its label, or else by its origin and its shape."""
     if allocation.kind:
         return allocation.kind
     phase, shape = allocation.phase, allocation.shape
@@ -139,11 +149,14 @@ def kind_of(allocation: Allocation) -> str:
 
 
 def _is_quadratic(allocation: Allocation) -> bool:
-    """Scores and masks. A length can equal the model's width, so a square alone is not enough."""
+    """Whether this is a matrix of attention scores, or a mask for one.
+
+    A length can equal the model's width, so a square shape alone is not enough.
+    """
     shape = allocation.shape
     if allocation.op == "attention_mask":
         return True
-    if len(shape) < 3 or shape[-1] < SHORTEST_SCORES or allocation.op.endswith("_attention"):
+    if len(shape) < 3 or shape[-1] < MIN_SCORES_LENGTH or allocation.op.endswith("_attention"):
         return False
     if len(shape) > 3 and "softmax" in allocation.op:
         return True

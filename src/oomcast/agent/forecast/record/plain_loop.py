@@ -1,43 +1,48 @@
-"""Loops written by hand. A pass runs from a batch's arrival to the end of its `backward`.
+"""Finds the micro-batches of a training loop that is written by hand.
 
-Where no loader hands over one batch for each pass, it starts at the model's call instead.
+A micro-batch runs from a batch's arrival to the end of its `backward`. Where no loader hands over
+one batch for each backward pass, it starts at the model's call instead.
 """
 
 from __future__ import annotations
 
 import collections
+import functools
 import threading
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import torch
 
 from oomcast.agent import patching, pytree
 from oomcast.agent.forecast.record.controller import ReplayController
 from oomcast.agent.forecast.record.gpu_batches import describe_on_gpu
-from oomcast.agent.forecast.record.no_grad_calls import NoGradCalls
+from oomcast.agent.forecast.record.no_grad_calls import NoGradCalls, by_position_or_name
 from oomcast.agent.forecast.record.outputs import OutputStubs
 from oomcast.agent.forecast.record.prefetch import PrefetchedBatch
 from oomcast.agent.forecast.record.scheduler import MicroBatchScheduler
 from oomcast.agent.forecast.record.spans import Span
 from oomcast.agent.observe.batches import BatchInfo
 from oomcast.agent.observe.steps import Listener
+from oomcast.common.terms import Phase
 
 
 class PlainLoop(Listener):
+    """Makes a span of each micro-batch, and skips the model and `backward` when it may."""
+
     def __init__(
         self, scheduler: MicroBatchScheduler, calls: NoGradCalls, controller: ReplayController
     ) -> None:
         self._scheduler, self._calls, self._controller = scheduler, calls, controller
         self._recorder = scheduler.recorder
         self._thread = threading.get_ident()
-        self._inside = False  # a model's call, or a backward pass
+        self._inside = False  # a model's call or a backward pass is under way
         self._span: Span | None = None
-        self._in_pass = 0  # calls of models so far
+        self._model_calls = 0  # in the open span
         self._skipped = False
-        self._outputs: dict[Any, OutputStubs] = collections.defaultdict(OutputStubs)
-        self._arrivals: list[BatchInfo] = []  # since the last pass, while training
-        self._paired = False  # the last pass had exactly one batch
-        self._replaced: Any = None
+        self._outputs: dict[tuple[int, int], OutputStubs] = collections.defaultdict(OutputStubs)
+        self._arrivals: list[BatchInfo] = []  # batches fetched since the last micro-batch
+        self._paired = False  # The last micro-batch came from exactly one fetched batch.
+        self._replaced: object = None  # the job's own batch, while another runs in its place
 
     def install(self) -> None:
         tracker = self._recorder.tracker
@@ -46,23 +51,24 @@ class PlainLoop(Listener):
         patching.wrap(torch.nn.Module, "__call__")(self._call)
         patching.wrap(torch.autograd, "backward")(self._backward)
 
-    def phase_changed(self, phase: str) -> None:
+    def phase_changed(self, phase: Phase) -> None:
         if phase in ("evaluation", "checkpoint"):
             self._arrivals.clear()
             if not self._inside:
                 self._give_up()
 
     def _give_up(self) -> None:
-        """No backward pass came."""
+        """Close a span that has turned out to be no micro-batch, since no backward pass came."""
         span, self._span = self._span, None
         if span is not None and span is self._recorder.span:
-            self._scheduler.slot = max(self._scheduler.slot - 1, 0)
+            self._scheduler.cancel_micro_batch()
             if self._skipped:
                 self._recorder.end()
             else:
                 self._recorder.abandon()
 
-    def _arrived(self, batch: Any, fetched: BatchInfo) -> Any:
+    def _arrived(self, batch: object, info: BatchInfo) -> object:
+        """A loader hands the job a batch. Returns the batch that the job gets."""
         recorder = self._recorder
         if recorder.tracker.in_trainer or self._inside:
             return batch
@@ -74,21 +80,28 @@ class PlainLoop(Listener):
             return batch
         if recorder.activity in ("setup", "evaluation"):
             self._arrivals.clear()
-        self._arrivals[:] = [*self._arrivals[-1:], fetched]
-        if not (self._paired and len(self._arrivals) == 1 and _has_tensors(fetched)):
+        self._arrivals[:] = [*self._arrivals[-1:], info]
+        if not (self._paired and len(self._arrivals) == 1 and _has_tensors(info)):
             return batch
-        span, self._replaced = self._open(fetched, None), None
-        chosen = self._scheduler.substitute(span, fetched, batch)
-        self._replaced = None if chosen is batch else batch  # lives as long as it would have
+        span, self._replaced = self._open(info, None), None
+        chosen = self._scheduler.substitute(span, info, batch)
+        self._replaced = (
+            None if chosen is batch else batch
+        )  # It must live as long as it would have.
         return chosen
 
-    def _open(self, own: BatchInfo, variant: Any) -> Span:
-        self._scheduler.sharded = self._recorder.world > 1
-        self._span, self._in_pass = self._scheduler.begin(own, variant=variant), 0
+    def _open(self, own: BatchInfo, variant: Hashable) -> Span:
+        self._span, self._model_calls = self._scheduler.begin(own, variant=variant), 0
         self._skipped = False
         return self._span
 
-    def _call(self, original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    def _call(
+        self,
+        original: Callable[..., object],
+        module: torch.nn.Module,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
         if self._inside or threading.get_ident() != self._thread:
             return original(module, *args, **kwargs)
         self._controller.check()
@@ -98,28 +111,33 @@ class PlainLoop(Listener):
         finally:
             self._inside = False
 
-    def _outermost(self, original: Any, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _outermost(
+        self,
+        original: Callable[..., object],
+        module: torch.nn.Module,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+    ) -> object:
+        """Handle the call of a module from outside any other."""
         recorder = self._recorder
         if self._calls.decoding:
             return self._calls.decoding.forward(original, module, args, kwargs)
         foreign = recorder.span is not None and recorder.span is not self._span
         if foreign or next(module.parameters(), None) is None:
             return original(module, *args, **kwargs)
-        if type(module).__module__.startswith("deepspeed"):  # its engine counts on every pass
-            self._scheduler.can_skip = False
-        if self._span and not (self._in_pass or torch.is_grad_enabled()):
-            self._doubt_pass(module)
+        if type(module).__module__.startswith("deepspeed"):
+            self._scheduler.forbid_skipping("DeepSpeed's engine counts every pass")
+        if self._span and not (self._model_calls or torch.is_grad_enabled()):
+            self._give_up_if_evaluating(module)
         if self._span is None and not torch.is_grad_enabled():
             name = ("forward", id(module), module.training)
-            return self._calls.call(name, original, module, args, kwargs)
+            return self._calls.call(name, functools.partial(original, module), args, kwargs)
         if recorder.tracker.in_trainer:
             return original(module, *args, **kwargs)
-        span = self._span or self._open_at_call(module, {**dict(enumerate(args)), **kwargs})
-        self._in_pass += 1
-        outputs, arguments = (
-            self._outputs[id(module), self._in_pass],
-            pytree.tensors((args, kwargs)),
-        )
+        span = self._span or self._open_at_call(module, by_position_or_name(args, kwargs))
+        self._model_calls += 1
+        outputs = self._outputs[id(module), self._model_calls]
+        arguments = pytree.tensors((args, kwargs))
         if span.ran is None and (stub := outputs.make_stub(arguments)):
             self._skipped = True
             return stub(span)
@@ -127,14 +145,14 @@ class PlainLoop(Listener):
         outputs.add_sample(arguments, result, span)
         return result
 
-    def _doubt_pass(self, module: Any) -> None:
-        """With no gradient and in eval mode, it is either a frozen teacher or an evaluation."""
+    def _give_up_if_evaluating(self, module: torch.nn.Module) -> None:
+        """A call without gradients in eval mode is a frozen teacher, or else an evaluation."""
         if not module.training and any(weight.requires_grad for weight in module.parameters()):
             self._paired = False
             self._give_up()
 
-    def _open_at_call(self, module: Any, inputs: dict[Any, Any]) -> Span:
-        first = self._scheduler.passes == 0 and len(self._arrivals) == 1
+    def _open_at_call(self, module: torch.nn.Module, inputs: dict[int | str, object]) -> Span:
+        first = self._scheduler.micro_batches == 0 and len(self._arrivals) == 1
         if first and _has_tensors(self._arrivals[0]):
             return self._open(self._arrivals[0], None)
         with self._recorder.aside():
@@ -143,12 +161,12 @@ class PlainLoop(Listener):
             own.rows = self._arrivals[0].rows
         return self._open(own, (id(module), module.training))
 
-    def _backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _backward(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
         span = self._span
         if self._inside or self._recorder.tracker.in_trainer:
             return original(*args, **kwargs)
         if span is None or kwargs.get("retain_graph") or (len(args) > 2 and args[2]):
-            self._scheduler.can_skip = False  # one graph serves several passes
+            self._scheduler.forbid_skipping("one autograd graph serves several backward passes")
         self._inside = True
         try:
             if span is not None and span.ran is None:
@@ -165,9 +183,8 @@ class PlainLoop(Listener):
         return None
 
 
-def _has_tensors(fetched: BatchInfo) -> bool:
-    fields = fetched.signature.fields
+def _has_tensors(info: BatchInfo) -> bool:
+    """Whether this batch is ready for the model, so that another can be run in its place."""
+    fields = info.signature.fields
     collated = any(len(field.shape) > 1 for field in fields)
-    return (
-        isinstance(fetched, PrefetchedBatch) and collated and all(f.dtype != "text" for f in fields)
-    )
+    return isinstance(info, PrefetchedBatch) and collated and all(f.dtype != "text" for f in fields)

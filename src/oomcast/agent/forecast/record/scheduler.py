@@ -1,11 +1,13 @@
-"""Decides, for each forward and backward pass, what runs in it: its own batch, another or none."""
+"""Decides what runs in each micro-batch of a dry run: its own batch, another one, or nothing."""
 
 from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import torch
 
 from oomcast.agent import pytree
 from oomcast.agent.forecast.model.batch_selection import BatchSelector
@@ -16,78 +18,118 @@ from oomcast.agent.forecast.record.spans import Span, SpanRecorder
 from oomcast.agent.observe.batches import BatchInfo
 from oomcast.agent.observe.steps import Listener
 from oomcast.agent.virtual_gpu import torch_private
+from oomcast.common import debug
 
-WARM_STEPS = 3  # the optimizer's state appears in the first, and DDP's buckets move in the second
-WARM_SLOTS = 3  # micro-batches in each of those steps
-SHORT_RUN = 12  # passes: up to here, executing them all is as quick as learning
-LEAKY_STEPS = 16  # in which something that grows has its chance to stop growing
-FIRST_READ = 16  # batches; each read is longer, since a loop may stop at any step
+WARM_STEPS = 3  # The optimizer's state appears in the first, and DDP's buckets move in the second.
+WARM_SLOTS = 3  # micro-batches that are executed in each of those steps
+SHORT_RUN = 12  # micro-batches. Up to here, executing them all is as quick as fitting templates.
+LEAKY_STEPS = 16  # that are executed while something grows, to give it a chance to stop growing
+FIRST_READ = 16  # batches read ahead. Each read is longer, since a loop may stop at any step.
 
 
-class PassRole(NamedTuple):
-    """A role. Passes of one role differ only by their batches."""
+class MicroBatchRole(NamedTuple):
+    """Micro-batches of one role differ only by their batches, so they share templates."""
 
-    run: int
-    first: bool  # of its step, so it makes the gradients
-    last: bool  # of its step, where that brings work of its own
-    variant: Any
+    run: int  # which of the job's training runs it is in
+    first: bool  # It is the first of its step, so it allocates the gradients.
+    last: bool  # It is the last of its step, and that brings work of its own.
+    variant: Hashable
+
+
+class _Decision(NamedTuple):
+    batch: BatchInfo | None  # the batch to execute, or None to skip the micro-batch
+    reason: str = ""
 
 
 class MicroBatchScheduler(Listener):
+    """Chooses which micro-batches to execute, so that a few executions predict all the others.
+
+    The first steps always run their own batches, since they do one-time work. After that, a
+    micro-batch is skipped if a template covers it. When a batch further ahead would teach the
+    templates more, or is the heaviest, it is executed here in place of the job's own.
+
+    A slot is a micro-batch's position within its optimizer step.
+    """
+
     def __init__(self, recorder: SpanRecorder) -> None:
         self.recorder, self.leaks = recorder, LeakDetector(recorder)
         self.selector: BatchSelector[PrefetchedBatch] = BatchSelector(recorder.store)
-        self.can_skip = True
-        self.accumulation = 0  # not known yet
-        self.total_passes: int | None = None
-        self.sharded = False  # a step's first and last pass differ, and must not run alone
-        self.run = self.step = self.slot = self.passes = 0
+        self.accumulation = 0  # micro-batches in a step, or 0 until that is known
+        self.run = 0  # training runs that have begun
+        self.step = self.slot = self.micro_batches = 0  # so far in this run
         self.ran_in_step = False
-        self.recent: dict[
-            int, PrefetchedBatch
-        ] = {}  # by index in the script, until they have been replayed
+        # Batches by their index in the schedule, kept until they have been replayed.
+        self.recent: dict[int, PrefetchedBatch] = {}
         self.current: PrefetchedBatch | None = None
-        self.on_prefetcher: Callable[[Prefetcher], None] = lambda prefetcher: None
-        self._trained: list[weakref.ref[Any]] = []
+        self.on_new_epoch: list[Callable[[Prefetcher], None]] = []
+        self._total_micro_batches: int | None = None
+        self._uses_deepspeed = False
+        self._why_not_skip: str | None = None
+        self._trained: list[weakref.ref[torch.Tensor]] = []
         self._reviewed: tuple[int, bool] = (0, True)
-        self._unsettled = 0
+        self._disagreements = 0  # the most times that one batch allocated in different ways
         self._last: Span | None = None
         recorder.after_step.append(self._next_step)
 
+    def start_training(
+        self, accumulation: int = 0, steps: int | None = None, uses_deepspeed: bool = False
+    ) -> None:
+        """Another training run begins, perhaps of another model. A trainer says how long it is."""
+        self.run += 1
+        self.step = self.slot = self.micro_batches = 0
+        self.accumulation, self._uses_deepspeed = accumulation, uses_deepspeed
+        self._total_micro_batches = None if steps is None else steps * accumulation
+        self.selector.reset()
+
+    def forbid_skipping(self, reason: str) -> None:
+        """Execute every micro-batch from now on, because the job would notice a skipped one."""
+        self._why_not_skip = reason
+
+    def allow_skipping(self) -> None:
+        self._why_not_skip = None
+
+    def cancel_micro_batch(self) -> None:
+        """The span that `begin` opened has turned out to be no micro-batch."""
+        self.slot = max(self.slot - 1, 0)
+
     @property
     def irregular(self) -> bool:
-        """The same batch has taken other memory each time, so nothing can be replayed."""
-        return self._unsettled > 1 and not self.recorder.screening
+        """Whether the same batch takes different memory each time, so that no template holds."""
+        return self._disagreements > 1 and not self.recorder.screening
 
     @property
     def warming(self) -> bool:
-        """Whether this step's update is executed."""
-        steps = LEAKY_STEPS if self.leaks.suspects else WARM_STEPS + 2 * self._unsettled
-        return self.step < steps or self._executes_all
+        """Whether this is one of the first steps, whose optimizer update is executed too."""
+        steps = LEAKY_STEPS if self.leaks.suspects else WARM_STEPS + 2 * self._disagreements
+        return self.step < steps or self._why_execute_all is not None
 
     @property
-    def _executes_all(self) -> bool:
-        short = (self.total_passes or self.passes) <= SHORT_RUN
-        # The guard answers a leak by what is really free, which skipped steps would not change.
-        leaking = self.recorder.request.guard and bool(self.leaks.suspects)
-        return short or leaking or self.irregular or not self.recorder.may_skip
+    def _distributed(self) -> bool:
+        """Whether a step's first and last micro-batch do work that the other one depends on."""
+        return self._uses_deepspeed or self.recorder.world > 1
 
-    def restart(self) -> None:
-        """Another training begins, perhaps of another model."""
-        self.run += 1
-        self.step = self.slot = self.passes = 0
-        self.selector.reset()
+    @property
+    def _why_execute_all(self) -> str | None:
+        if not self.recorder.may_skip:
+            return "every step was asked for"
+        if (self._total_micro_batches or self.micro_batches) <= SHORT_RUN:
+            return "the run is short, or has only begun"
+        if self.irregular:
+            return "the same batch takes different memory each time"
+        if self.recorder.request.guard and self.leaks.suspects:
+            return "the guard reacts to a leak by the free memory, which a skip would not change"
+        return None
 
-    def optimizer_began(self, optimizer: Any) -> None:
+    def optimizer_began(self, optimizer: torch.optim.Optimizer) -> None:
         if self.step == 0 or self.slot == 0:
             parameters = [p for group in optimizer.param_groups for p in group["params"]]
             known = {id(reference()) for reference in self._trained}
             fresh = (p for p in parameters if p.grad is not None and id(p) not in known)
             self._trained += map(weakref.ref, fresh)
 
-    def begin(self, own: BatchInfo, last: bool | None = None, variant: Any = None) -> Span:
-        """Open the pass that would train on `own`."""
-        if self._last is None:  # what came before training does not use up its time
+    def begin(self, own: BatchInfo, last: bool | None = None, variant: Hashable = None) -> Span:
+        """Open the span of the micro-batch that would train on `own`. It says what to execute."""
+        if self._last is None:  # What came before training does not count against the time budget.
             self.recorder.began = time.monotonic()
         role = self._role(self.slot, last, variant)
         table, peers = self.recorder.schedule.batches, getattr(own, "peers", [])
@@ -95,20 +137,23 @@ class MicroBatchScheduler(Listener):
         if isinstance(own, PrefetchedBatch) and self.recorder.may_skip and not self.irregular:
             self.recent.update(zip(indices, (own, *peers), strict=True))
             self._look_ahead(own, role)
-        self.passes += 1
-        warm = self._executes_all or (self.warming and self.slot < WARM_SLOTS)
-        warm |= self.warming and self.sharded and role.last
-        ran = own if warm else self._choose(role, own)
-        if ran is not None and self.slot and not self.ran_in_step:
-            self.lend_gradients()
-        span = Span(role, ran, indices[0], len(indices), kept=warm, sample=self._settled(role))
-        self.ran_in_step |= ran is not None
+        self.micro_batches += 1
+        why_as_it_is = self._why_run_as_it_is(role)
+        ran, reason = _Decision(own, why_as_it_is) if why_as_it_is else self._decide(role, own)
+        if ran is not None:
+            where = f"step {self.recorder.tracker.steps_done + 1}, micro-batch {self.slot + 1}"
+            debug.log("schedule", f"{where}: executing {ran.summary()}, because {reason}")
+            if self.slot and not self.ran_in_step:
+                self.lend_gradients()
+            self.ran_in_step = True
+        span = Span(role, ran, indices[0], len(indices))
+        span.replays_as_run, span.is_sample = bool(why_as_it_is), self._is_past_one_time_work(role)
         self.slot, self._last = self.slot + 1, span
         self.recorder.begin(span)
         return span
 
-    def substitute(self, span: Span, own: BatchInfo, batch: Any) -> Any:
-        """The batch that the span executes, where the job's own one lies."""
+    def substitute(self, span: Span, own: BatchInfo, batch: object) -> object:
+        """The batch that the span executes, moved to the device that the job's `batch` is on."""
         if span.ran is own or not isinstance(span.ran, PrefetchedBatch):
             return batch
         device = next((t.device for t in pytree.tensors(batch) if t.is_cuda), "cpu")
@@ -116,71 +161,97 @@ class MicroBatchScheduler(Listener):
             return pytree.map_tensors(span.ran.batch, lambda tensor: tensor.to(device))
 
     def lend_gradients(self) -> None:
-        """For code that expects to find them. A weight has the right shape, and costs nothing."""
+        """Give each trained weight a gradient, for code that expects one after a skipped backward.
+
+        The weight itself serves: it has the right shape, and takes no more memory.
+        """
         with torch_private.without_function_mode(), torch_private.without_dispatch_mode():
             for reference in self._trained:
                 if (weight := reference()) is not None and weight.grad is None:
                     weight.grad = weight.data
 
-    def _role(self, slot: int, last: bool | None = None, variant: Any = None) -> PassRole:
+    def coming(self) -> list[PrefetchedBatch]:
+        """The batches that have been read ahead, and that the run will reach."""
+        if self.current is None or self.current.prefetcher is None:
+            return []
+        total = self._total_micro_batches
+        left = None if total is None else max(total - self.micro_batches - 1, 0)
+        return self.current.prefetcher.after(self.current.number)[:left]
+
+    def _role(
+        self, slot: int, last: bool | None = None, variant: Hashable = None
+    ) -> MicroBatchRole:
         last = slot + 1 == self.accumulation if last is None else last
         # A loop written by hand may do anything in its last pass, such as clear the gradients.
-        differs = self.sharded or (slot > 0 and not self.recorder.tracker.in_trainer)
-        return PassRole(self.run, slot == 0, last and differs, variant)
+        differs = self._distributed or (slot > 0 and not self.recorder.tracker.in_trainer)
+        return MicroBatchRole(self.run, slot == 0, last and differs, variant)
 
-    def _settled(self, role: PassRole) -> bool:
+    def _is_past_one_time_work(self, role: MicroBatchRole) -> bool:
+        """One-time work fills the first step, and the second too in a distributed job."""
+        warm_up = 2 if self._distributed else 1
         if role.first or role.last:
-            return self.step > self.sharded
-        return self.passes > 1 + self.sharded
+            return self.step >= warm_up
+        return self.micro_batches > warm_up
 
-    def _choose(self, role: PassRole, own: BatchInfo) -> BatchInfo | None:
+    def _why_run_as_it_is(self, role: MicroBatchRole) -> str | None:
+        """Why this micro-batch must run its own batch, and be replayed just as it ran."""
+        if reason := self._why_execute_all:
+            return reason
+        if self.warming and (self.slot < WARM_SLOTS or (self._distributed and role.last)):
+            return "something may be leaking" if self.leaks.suspects else "the run is warming up"
+        return None
+
+    def _decide(self, role: MicroBatchRole, own: BatchInfo) -> _Decision:
         known = self.recorder.store.knows(role)
-        if self.sharded and self.slot and not self.ran_in_step and known:
-            return None
-        probe = self.selector.choose(role) if isinstance(own, PrefetchedBatch) else None
-        if probe is not None:
-            return probe
-        needed = not known or not self.selector.knows(role, own) or not self.can_skip
-        if self.sharded:
-            needed |= (role.last and self.ran_in_step) or (role.first and bool(self.selector))
-        return own if needed or (role.first and self.leaks.starved()) else None
+        if self._distributed and self.slot and not self.ran_in_step and known:
+            return _Decision(None)  # It cannot run without its step's first micro-batch.
+        chosen = self.selector.choose(role) if isinstance(own, PrefetchedBatch) else None
+        if chosen is not None:
+            return _Decision(chosen, "the templates have the most to learn from that batch")
+        if not known or not self.selector.knows(role, own):
+            return _Decision(own, "no template covers it")
+        if self._why_not_skip:
+            return _Decision(own, self._why_not_skip)
+        if self._distributed and role.last and self.ran_in_step:
+            return _Decision(own, "a distributed step that has begun must be finished")
+        if self._distributed and role.first and self.selector:
+            return _Decision(own, "a later micro-batch of this distributed step may be needed")
+        if role.first and self.leaks.starved():
+            return _Decision(own, "a list that grows has been cleared")
+        return _Decision(None)
 
     def _look_ahead(self, own: PrefetchedBatch, role: Role) -> None:
+        """Read further batches, and show the selector those that it has not yet judged."""
         assert own.prefetcher is not None
         if self.current is None or self.current.prefetcher is not own.prefetcher:
-            self.on_prefetcher(own.prefetcher)
+            for callback in self.on_new_epoch:
+                callback(own.prefetcher)
         self.current, self.selector.thorough = own, self.recorder.thorough
         state = (self.recorder.samples_recorded, self.selector.thorough)
-        left = FIRST_READ + 4 * self.passes
-        if self.total_passes is not None:
-            left = self.total_passes - self.passes - 1
-        news = not self._executes_all and own.prefetcher.read(left)
+        left = FIRST_READ + 4 * self.micro_batches
+        if self._total_micro_batches is not None:
+            left = self._total_micro_batches - self.micro_batches - 1
+        selective = self._why_execute_all is None
+        has_read = selective and own.prefetcher.read(left)
         if state != self._reviewed:
             self.selector.review()
-        if not self._executes_all and (news or state != self._reviewed):
-            for prefetched in self.coming():
-                slot = self.slot + prefetched.number - own.number
-                self._consider(self._role(slot % (self.accumulation or slot + 1)), prefetched)
+        if selective and (has_read or state != self._reviewed):
+            for batch in self.coming():
+                slot = self.slot + batch.number - own.number
+                self._consider(self._role(slot % (self.accumulation or slot + 1)), batch)
         self._reviewed = state
         self._consider(role, own)
 
-    def coming(self) -> list[PrefetchedBatch]:
-        if self.current is None or self.current.prefetcher is None:
-            return []
-        left = None if self.total_passes is None else max(self.total_passes - self.passes - 1, 0)
-        return self.current.prefetcher.after(self.current.number)[:left]
-
-    def _consider(self, role: Role, prefetched: PrefetchedBatch) -> None:
-        for batch in (prefetched, *prefetched.peers):
-            self.selector.consider(role, batch)
+    def _consider(self, role: Role, batch: PrefetchedBatch) -> None:
+        for of_one_rank in (batch, *batch.peers):
+            self.selector.consider(role, of_one_rank)
 
     def _next_step(self) -> None:
         if self.ran_in_step or self.leaks.suspects:
             self.leaks.look()
-        if not self.accumulation and self._last and self._last.ran and self._last.sample:
-            self.recorder.store.discard_samples(
-                self._last.role
-            )  # only now is it known to be the last
+        if not self.accumulation and self._last and self._last.ran and self._last.is_sample:
+            # Only now is it known that this micro-batch was its step's last, which is another role.
+            self.recorder.store.discard_samples(self._last.role)
         self.accumulation = max(self.accumulation, self.slot)
-        self._unsettled = max(self.recorder.disagreements.values(), default=0)
+        self._disagreements = max(self.recorder.disagreements.values(), default=0)
         self.step, self.slot, self.ran_in_step = self.step + 1, 0, False

@@ -1,4 +1,4 @@
-"""Cuts the journal into spans and stages, and learns from the spans that were executed."""
+"""Cuts the virtual GPU's journal into spans and stages, and builds the run's schedule from them."""
 
 from __future__ import annotations
 
@@ -16,46 +16,61 @@ from oomcast.agent.forecast.model.signature import Signature
 from oomcast.agent.forecast.model.template_store import Role, TemplateStore
 from oomcast.agent.forecast.model.trace import AllocationTrace, TraceBuilder
 from oomcast.agent.forecast.replay.schedule import ACTIVITIES, NO_INDEX, Entry, Schedule
+from oomcast.agent.hooks.adapter import TrainerAdapter
 from oomcast.agent.observe.batches import BatchInfo
 from oomcast.agent.observe.steps import Listener, Tracker
 from oomcast.agent.virtual_gpu.journal import FREE, Allocation, Journal
 from oomcast.common.capture.request import Request
+from oomcast.common.terms import Phase
 
-NOTHING = BatchInfo(Signature(), [], [], ())
-LEARNING_SHARE = 0.5  # of the time budget, after which only the heaviest batches are executed
+NO_BATCH = BatchInfo(Signature(), [], [], ())  # for a span that takes none, such as an update
+THOROUGH_SHARE = 0.5  # of the time budget, after which only the heaviest batches are executed
 
 
 @dataclass(eq=False)
 class Span:
-    """A stretch of the job that a template could stand in for."""
+    """A stretch of the job that can be skipped, because a template can stand in for it.
+
+    It is one micro-batch, one optimizer update, or one call without gradients. Spans of one role
+    differ only by their batches.
+    """
 
     role: Role
-    ran: BatchInfo | None  # what is executed in it, if anything
-    batch: int = NO_INDEX  # what the real run would have here
-    ranks: int = 1
-    kept: bool = False  # the script gets this very execution, and not the template
-    sample: bool = True  # it has no one-time work, so templates may learn from it
+    ran: BatchInfo | None  # the batch that is executed in it, or None if it is skipped
+    batch: int = NO_INDEX  # the index in the schedule of the batch that the real run has here
+    ranks: int = 1  # whose batches follow that index, one for each
+    replays_as_run: bool = False  # Replay uses this very execution, and not the template.
+    is_sample: bool = True  # It did no one-time work, so templates may be fitted to it.
+    # The tensors of a made-up result, each with the key of the real one that it stands for.
     adopted: dict[Allocation, int] = field(default_factory=dict)
     on_recorded: list[Callable[[AllocationTrace], None]] = field(default_factory=list)
 
 
 class SpanRecorder(Listener):
+    """Records a dry run as a schedule that can be replayed.
+
+    An executed span becomes a trace, which is a sample for the templates of its role. What the job
+    allocates between spans always runs, and is replayed as it ran. The schedule is divided into
+    stages: one for each optimizer step, and one for each stretch of set-up, evaluation or saving.
+    """
+
     def __init__(self, request: Request, journal: Journal, tracker: Tracker) -> None:
         self.request, self.journal, self.tracker = request, journal, tracker
         self.builder, self.store, self.schedule = TraceBuilder(), TemplateStore(), Schedule()
         self.span: Span | None = None
         self.activity = "setup"
         self.steps = self.executed_steps = 0
-        self.samples_recorded = 0  # spans learned from
+        self.samples_recorded = 0
         self.corrections = 0  # samples that overturned what had been taken as known
-        self.disagreements = collections.Counter[Role]()  # the same batch, and another span
-        self.skipped_randomness = False  # a skipped call would have drawn from the host's
-        self.hurried_decoding = False
-        self.covered: set[str] = set()
+        self.disagreements = collections.Counter[Role]()  # times that a batch gave another trace
+        self.skipped_randomness = False  # A skipped call would have used the CPU's generator.
+        self.shortened_decoding = False
+        self.covered: set[str] = set()  # the activities that the job has reached
         self.after_step: list[Callable[[], None]] = []
-        self.began = math.inf
-        self._random: set[Role] = set()
-        self._learning = 0.0
+        self.began = math.inf  # when the time budget started
+        self._random: set[Role] = set()  # the roles that use the CPU's generator
+        self._executing_seconds = 0.0
+        # The time, the count of value-dependent shapes and the generator, at the span's start.
         self._before = (0.0, 0, torch.empty(0))
         self._steps_done = 0
         self._step_due = self._executed = False
@@ -66,12 +81,19 @@ class SpanRecorder(Listener):
 
     @property
     def screening(self) -> bool:
-        """The guard adapts to each batch, so no template holds under it."""
+        """Whether only the heaviest batches are judged, with no exact replay of the others.
+
+        That is always so under the guard, which adapts to each batch, so that no template holds.
+        """
         return self.request.screen or self.request.guard
 
     @property
     def thorough(self) -> bool:
-        return not self.screening and self._learning < LEARNING_SHARE * self.request.time_budget
+        """Whether there is still time to execute batches that would make the templates exact."""
+        return (
+            not self.screening
+            and self._executing_seconds < THOROUGH_SHARE * self.request.time_budget
+        )
 
     @property
     def elapsed(self) -> float:
@@ -79,16 +101,17 @@ class SpanRecorder(Listener):
 
     @property
     def world(self) -> int:
+        """The number of ranks."""
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return int(torch.distributed.get_world_size())
         return int(os.environ.get("WORLD_SIZE") or 1)
 
-    def phase_changed(self, phase: str) -> None:
+    def phase_changed(self, phase: Phase) -> None:
         self.journal.phase = phase
         if self.span is None:
             self.settle()
 
-    def training_began(self, trainer: object) -> None:
+    def training_began(self, trainer: TrainerAdapter) -> None:
         self.close_stage()
         self._steps_done = self.tracker.steps_done
 
@@ -98,7 +121,7 @@ class SpanRecorder(Listener):
             self.settle()
 
     def begin(self, span: Span) -> None:
-        self.cut()
+        self.flush()
         self.span = span
         self.began = min(self.began, time.monotonic())
         if span.ran is not None:
@@ -115,17 +138,18 @@ class SpanRecorder(Listener):
             self.skipped_randomness |= span.role in self._random
         else:
             trace = self.builder.interned(trace)
-            self._executed |= span.ran is not NOTHING
+            self._executed |= span.ran is not NO_BATCH
             self._add_sample(span, span.ran, trace)
-        if not self._step_due:  # a call's own first module may be what shows a new activity
+        if not self._step_due:  # The span's first module may have shown a new activity.
             self._follow_activity()
-        self.schedule.add(Entry(trace if span.kept else None, span.role, span.ranks), span.batch)
+        entry = Entry(trace if span.replays_as_run else None, span.role, span.ranks)
+        self.schedule.add(entry, span.batch)
         self.settle()
 
     def abandon(self) -> None:
-        """The span has turned out to be something else, so it stays just as it ran."""
+        """Close a span that has turned out to be something else. It is replayed just as it ran."""
         self.span = None
-        self.cut()
+        self.flush()
         self.settle()
 
     @contextlib.contextmanager
@@ -140,7 +164,7 @@ class SpanRecorder(Listener):
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
-        """What is allocated here is ours, and no part of the job."""
+        """Leave what is allocated in this block out of the journal, because it is ours."""
         start = len(self.journal.events)
         try:
             yield
@@ -148,24 +172,25 @@ class SpanRecorder(Listener):
             events = self.journal.events
             events[start:] = [event for event in events[start:] if event[0] == FREE]
 
-    def cut(self) -> None:
+    def flush(self) -> None:
+        """Add what the job has allocated outside any span to the schedule."""
         if events := self.journal.drain():
             self.schedule.add(Entry(self.builder.interned(self.builder.record(events))))
 
     def close_stage(self, ends_step: bool = False) -> None:
-        self.cut()
+        self.flush()
         activity = "training" if ends_step else self.activity
         self.schedule.close(activity, self._steps_done, ends_step, self._executed)
 
     def settle(self) -> None:
-        """Act on what happened while a span was open."""
+        """Close the stages that ended while a span was open."""
         if self._step_due:
             self._step_due = False
             self.close_stage(ends_step=True)
             self._steps_done = self.tracker.steps_done
             self.began = min(self.began, time.monotonic())
             self.steps += 1
-            self.executed_steps += self._executed
+            self.executed_steps += int(self._executed)
             self._executed = False
             for callback in self.after_step:
                 callback()
@@ -179,9 +204,10 @@ class SpanRecorder(Listener):
             self.covered.add("saving" if activity == "checkpoint" else activity)
 
     def _add_sample(self, span: Span, ran: BatchInfo, trace: AllocationTrace) -> None:
+        """Give an executed span to the templates, and count it if they had predicted otherwise."""
         store, (began, counter, state) = self.store, self._before
-        self._learning += time.monotonic() - began
-        if not span.sample:
+        self._executing_seconds += time.monotonic() - began
+        if not span.is_sample:
             return
         if not torch.equal(state, torch.get_rng_state()):
             self._random.add(span.role)
@@ -192,5 +218,7 @@ class SpanRecorder(Listener):
         again = store.executed(span.role, point) is not None
         store.add_sample(span.role, ran.signature, ran.counts, trace)
         self.samples_recorded += 1
-        self.corrections += surprise or by_values != store.by_values
-        self.disagreements[span.role] += surprise and again and by_values == store.by_values
+        if surprise or by_values != store.by_values:
+            self.corrections += 1
+        if surprise and again and by_values == store.by_values:
+            self.disagreements[span.role] += 1

@@ -1,107 +1,86 @@
-"""Transformers' Trainer, and all that derive from it. A pass is one `training_step`."""
+"""Forecasts a job that has a trainer. One micro-batch is one call of its training step."""
 
 from __future__ import annotations
 
 import copy
-import functools
 import time
-from collections.abc import Mapping, Sized
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any, NamedTuple, TypeVar, cast
 
-from oomcast.agent import patching
+import torch
+
+from oomcast.agent import hooks, patching
 from oomcast.agent.forecast.record.controller import ReplayController
 from oomcast.agent.forecast.record.gpu_batches import describe_on_gpu
 from oomcast.agent.forecast.record.no_grad_calls import NoGradCalls
 from oomcast.agent.forecast.record.outputs import OutputStubs
 from oomcast.agent.forecast.record.prefetch import PrefetchedBatch
 from oomcast.agent.forecast.record.scheduler import MicroBatchScheduler
+from oomcast.agent.hooks.adapter import TrainerAdapter
+from oomcast.agent.hooks.interceptors import Interceptor, Layer, Routine, StepCall
 from oomcast.agent.observe.batches import BatchInfo
-from oomcast.agent.observe.steps import Listener
+from oomcast.common import debug
 
-SAVE = "_save_checkpoint"
-SAVING_SHARE = 0.15  # of the time budget
-EXECUTED_ROUTINES = 2  # the first may have one-time work, so the second is the one that repeats
+T = TypeVar("T")
+SAVING_SHARE = 0.15  # of the time budget, that checkpoints which something reads may take
+EXECUTED_ROUTINES = 2  # The first may do one-time work, so the second is the one that is repeated.
 
 
-class _Routine(NamedTuple):
-    times: int
-    stages: range
+class _RecordedRoutine(NamedTuple):
+    times: int  # that it has been executed
+    stages: range  # of the schedule, in its last execution
     result: Any
 
 
-class Trainers(Listener):
+class TrainerForecast(Interceptor):
+    """Executes or skips each of a trainer's micro-batches, evaluations and checkpoints."""
+
     def __init__(
         self, scheduler: MicroBatchScheduler, calls: NoGradCalls, controller: ReplayController
     ) -> None:
         self._scheduler, self._calls, self._controller = scheduler, calls, controller
         self._recorder = scheduler.recorder
-        self._patched: set[type] = set()
         self._loss = OutputStubs()
-        self._routines: dict[Any, _Routine] = {}
+        self._routines: dict[Routine, _RecordedRoutine] = {}
         self._in_routine = False
-        self._saving = 0.0  # seconds
-        self._skipped = False
+        self._saving_seconds = 0.0
+        self._skipped = False  # the last micro-batch was not executed
 
     def install(self) -> None:
-        self._recorder.tracker.listeners.append(self)
+        hooks.intercept(Layer.FORECAST, self)
 
-        @patching.when_imported("transformers.trainer")
-        def _(module: Any) -> None:
-            patching.wrap(module.Trainer, "__init__")(self._created)
-            patching.wrap(module.CallbackHandler, "on_step_end")(self._step_ends)
-
+        # An invented loss never improves, and a real one may. So nothing stops early on it.
         @patching.when_imported("transformers.trainer_callback")
-        def _(module: Any) -> None:  # an invented loss never improves, and a real one may
+        def _(module: ModuleType) -> None:
             patching.wrap(module.EarlyStoppingCallback, "on_evaluate")(lambda *_, **__: None)
 
-    def training_began(self, trainer: Any) -> None:
-        scheduler, state = self._scheduler, trainer.state
-        scheduler.restart()
-        scheduler.accumulation = trainer.args.gradient_accumulation_steps
-        scheduler.total_passes = (
-            max(state.max_steps - state.global_step, 1) * scheduler.accumulation
-        )
-        scheduler.sharded = self._recorder.world > 1 or trainer.is_deepspeed_enabled
+    def training_began(self, trainer: TrainerAdapter) -> None:
+        steps = max(trainer.total_steps - trainer.steps_done, 1)
+        self._scheduler.start_training(trainer.accumulation, steps, trainer.uses_deepspeed)
         self._routines.clear()
-        self._patch(type(trainer))
 
-    def training_ended(self, trainer: Any) -> None:
-        self._scheduler.restart()
-        self._scheduler.accumulation, self._scheduler.total_passes = 0, None
+    def training_ended(self, trainer: TrainerAdapter) -> None:
+        self._scheduler.start_training()  # Any further training is a loop written by hand.
 
-    def _created(self, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        original(trainer, *args, **kwargs)
-        self._patch(type(trainer))
-
-    def _patch(self, kind: type) -> None:
-        """On the class in use, so that what a subclass adds is inside each span."""
-        if kind not in self._patched:
-            self._patched.add(kind)
-            patching.wrap(kind, "training_step")(self._training_step)
-            patching.wrap(kind, "prediction_step")(self._prediction_step)
-            patching.wrap(kind, "floating_point_ops")(self._count_operations)
-            for name in ("evaluation_loop", SAVE):
-                patching.wrap(kind, name)(functools.partial(self._routine, name))
-
-    def _training_step(
-        self, original: Any, trainer: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any
-    ) -> Any:
+    def training_step(
+        self, proceed: Callable[[object], torch.Tensor], trainer: TrainerAdapter, step: StepCall
+    ) -> torch.Tensor:
         scheduler, recorder = self._scheduler, self._recorder
         if recorder.span or not recorder.tracker.in_trainer:
-            return original(trainer, model, inputs, *args, **kwargs)
-        own, every = self._own(inputs), getattr(trainer.args, "torch_empty_cache_steps", None)
-        empties = (every and trainer.state.global_step % every == 0) or None
-        stub = self._loss.make_stub([])
-        scheduler.can_skip = stub is not None
-        span = scheduler.begin(own, trainer.accelerator.sync_gradients, empties)
+            return proceed(step.batch)
+        own, stub = self._describe(step.batch), self._loss.make_stub([])
+        if stub is None:
+            scheduler.forbid_skipping("the training step's result cannot be made up")
+        else:
+            scheduler.allow_skipping()
+        span = scheduler.begin(own, trainer.is_last_micro_batch, trainer.step_variant)
         self._skipped = span.ran is None
         try:
             if stub and self._skipped:
-                loss = stub(span)
+                loss = cast(torch.Tensor, stub(span))
             else:
-                loss = original(
-                    trainer, model, scheduler.substitute(span, own, inputs), *args, **kwargs
-                )
+                loss = proceed(scheduler.substitute(span, own, step.batch))
                 self._loss.add_sample([], loss, span)
         except BaseException:
             recorder.abandon()
@@ -109,85 +88,69 @@ class Trainers(Listener):
         recorder.end()
         return loss
 
-    def _own(self, inputs: Any) -> BatchInfo:
-        """The batch as it left the loader, unless something has changed it since."""
-        delivered = self._recorder.tracker.batches[self._scheduler.slot : self._scheduler.slot + 1]
-        if delivered and isinstance(delivered[0], PrefetchedBatch) and isinstance(inputs, Mapping):
-            fields = delivered[0].signature.fields
-            known = [field for field in fields if hasattr(inputs.get(field.name), "shape")]
-            if known and all(inputs[field.name].shape == field.shape for field in known):
-                return delivered[0]
+    def _describe(self, batch: object) -> BatchInfo:
+        """The batch as it left the loader, unless something has changed its shapes since."""
+        slot = self._scheduler.slot
+        delivered = next(iter(self._recorder.tracker.batches[slot : slot + 1]), None)
+        if isinstance(delivered, PrefetchedBatch) and isinstance(batch, Mapping):
+            fields = delivered.signature.fields
+            known = [field for field in fields if hasattr(batch.get(field.name), "shape")]
+            if known and all(batch[field.name].shape == field.shape for field in known):
+                return delivered
         with self._recorder.aside():
-            return describe_on_gpu(inputs)
+            return describe_on_gpu(batch)
 
-    def _prediction_step(self, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._calls.call(("predict", id(trainer)), original, trainer, args, kwargs)
+    def prediction_step(
+        self, proceed: Callable[[object], T], trainer: TrainerAdapter, step: StepCall
+    ) -> T:
+        arguments = (step.model, step.batch, *step.args)
+        name = ("predict", id(trainer))
+        return self._calls.call(name, lambda *_, **__: proceed(step.batch), arguments, step.kwargs)
 
-    def _count_operations(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        """It walks over every parameter, which takes longer than all else in a skipped step."""
-        return 0 if self._skipped else original(*args, **kwargs)
+    def count_flops(self, proceed: Callable[[], int], trainer: TrainerAdapter) -> int:
+        """The count walks every parameter, which takes longer than all else in a skipped step."""
+        return 0 if self._skipped else proceed()
 
-    def _routine(self, name: str, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    def routine(self, proceed: Callable[[], T], trainer: TrainerAdapter, routine: Routine) -> T:
         """Evaluation and saving are alike each time, so later ones repeat an earlier one."""
         recorder = self._recorder
-        if (
-            self._in_routine
-            or recorder.span
-            or not (recorder.tracker.in_trainer and recorder.may_skip)
-        ):
-            return original(trainer, *args, **kwargs)
-        size = (
-            len(args[0].dataset)
-            if args and isinstance(getattr(args[0], "dataset", 0), Sized)
-            else 0
-        )
-        key = (name, kwargs.get("metric_key_prefix"), kwargs.get("prediction_loss_only"), size)
-        known = self._routines.get(key, _Routine(0, range(0), None))
+        repeatable = recorder.tracker.in_trainer and recorder.may_skip
+        if self._in_routine or recorder.span or not repeatable:
+            return proceed()
+        known = self._routines.get(routine, _RecordedRoutine(0, range(0), None))
         recorder.close_stage()
-        # Callbacks may read what has been saved, so saving goes on for real while it is cheap.
-        cheap = self._saving < SAVING_SHARE * recorder.request.time_budget
-        if known.times >= EXECUTED_ROUTINES and not (name == SAVE and cheap and _reads(trainer)):
+        if known.times >= EXECUTED_ROUTINES and not self._must_really_save(trainer, routine):
             recorder.schedule.repeat(known.stages, recorder.tracker.steps_done)
-            return _fresh(known.result)
-        start, self._in_routine = len(recorder.schedule), True
-        began = time.monotonic()
+            return cast(T, _with_fresh_metrics(known.result))
+        debug.log("schedule", f"after step {trainer.steps_done}: executing the {routine.kind}")
+        start, began = len(recorder.schedule), time.monotonic()
+        self._in_routine = True
         try:
-            result = original(trainer, *args, **kwargs)
+            result = proceed()
         finally:
             self._in_routine = False
-        self._saving += (time.monotonic() - began) * (name == SAVE)
+        if routine.kind == "checkpoint":
+            self._saving_seconds += time.monotonic() - began
         recorder.close_stage()
         stages = range(start, len(recorder.schedule))
-        self._routines[key] = _Routine(known.times + 1, stages, _fresh(result))
+        kept = _with_fresh_metrics(result)
+        self._routines[routine] = _RecordedRoutine(known.times + 1, stages, kept)
         return result
 
-    def _step_ends(self, original: Any, handler: Any, args: Any, *rest: Any, **kwargs: Any) -> Any:
-        """Out of time, training ends as if at its last step, so that what follows is covered."""
-        control = original(handler, args, *rest, **kwargs)
-        if self._controller.out_of_time() and not control.should_training_stop:
+    def _must_really_save(self, trainer: TrainerAdapter, routine: Routine) -> bool:
+        """Callbacks may read what has been saved, so saving goes on for real while it is cheap."""
+        cheap = self._saving_seconds < SAVING_SHARE * self._recorder.request.time_budget
+        return routine.kind == "checkpoint" and cheap and trainer.checkpoint_is_read
+
+    def step_end(self, proceed: Callable[[], None], trainer: TrainerAdapter) -> None:
+        """When time is up, training ends as at its last step, so that what follows is covered."""
+        proceed()
+        if self._controller.out_of_time() and not trainer.is_stopping:
             self._controller.cut_training_short()
-            strategy = getattr(args, "eval_strategy", None) or getattr(
-                args, "evaluation_strategy", "no"
-            )
-            control.should_evaluate = (
-                strategy != "no" and "evaluation" not in self._recorder.covered
-            )
-            control.should_save = args.save_strategy != "no"
-            control.should_training_stop = True
-        return control
+            trainer.stop_early(evaluate="evaluation" not in self._recorder.covered)
 
 
-def _reads(trainer: Any) -> bool:
-    """Whether anything but transformers' own bookkeeping may look at this checkpoint."""
-    listeners = [type(callback).on_save for callback in trainer.callback_handler.callbacks]
-    own = all(
-        f.__module__.startswith("transformers.") for f in (*listeners, type(trainer).save_model)
-    )
-    last = trainer.state.global_step >= trainer.state.max_steps
-    return bool(last or trainer.args.load_best_model_at_end or not own)
-
-
-def _fresh(result: Any) -> Any:
-    """The caller adds to the metrics that it is given."""
+def _with_fresh_metrics(result: Any) -> object:
+    """A copy of an evaluation's result, because the caller adds to the metrics that it is given."""
     metrics = getattr(result, "metrics", None)
     return result._replace(metrics=copy.copy(metrics)) if metrics is not None else result

@@ -1,36 +1,46 @@
-"""The calls that end a step. They are always the same, so they are executed only at first."""
+"""Executes or skips the calls that end a step: clipping, the optimizer step and `zero_grad`.
+
+They allocate the same in every step, so they are executed only in the first few.
+"""
 
 from __future__ import annotations
 
 import collections
 import functools
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
 
 import torch
 
 from oomcast.agent import patching
+from oomcast.agent.forecast.model.template_store import Role
 from oomcast.agent.forecast.record.outputs import OutputStubs
 from oomcast.agent.forecast.record.scheduler import MicroBatchScheduler
-from oomcast.agent.forecast.record.spans import NOTHING, Span
+from oomcast.agent.forecast.record.spans import NO_BATCH, Span
 
 
 class _Updates:
     def __init__(self, scheduler: MicroBatchScheduler) -> None:
         self._scheduler, self._recorder = scheduler, scheduler.recorder
         self._calls = collections.Counter[str]()  # in this step
-        self._outputs: dict[Any, OutputStubs] = collections.defaultdict(OutputStubs)
+        self._outputs: dict[Role, OutputStubs] = collections.defaultdict(OutputStubs)
         self._patched: set[type] = set()
         self._recorder.after_step.append(self._calls.clear)
 
-    def call(self, name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(
+        self, name: str, original: Callable[..., object], *args: object, **kwargs: object
+    ) -> object:
+        """Run one of those calls as a span of its own, or make up its result."""
         scheduler, recorder = self._scheduler, self._recorder
-        if recorder.span or recorder.activity != "training" or not scheduler.passes:
+        if recorder.span or recorder.activity != "training" or not scheduler.micro_batches:
             return original(*args, **kwargs)
         self._calls[name] += 1
         role = (name, scheduler.run, self._calls[name])
         stub = self._outputs[role].make_stub([]) if recorder.store.knows(role) else None
         if stub is None or scheduler.warming:
-            with recorder.within(span := Span(role, NOTHING, kept=True, sample=scheduler.step > 0)):
+            with recorder.within(
+                span := Span(role, NO_BATCH, replays_as_run=True, is_sample=scheduler.step > 0)
+            ):
                 result = original(*args, **kwargs)
                 self._outputs[role].add_sample([], result, span)
                 return result
@@ -41,19 +51,35 @@ class _Updates:
                 recorder.tracker.updated()
             return stub(span)
 
-    def call_in_trainer(self, name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
-        """Elsewhere these wrappers decide for themselves whether it is time to update."""
+    def call_in_trainer(
+        self, name: str, original: Callable[..., object], *args: object, **kwargs: object
+    ) -> object:
+        """Like `call`, for accelerate's wrappers. Outside a trainer they decide for themselves
+        whether it is time to update, so there they always run.
+        """
         if self._recorder.tracker.in_trainer:
             return self.call(name, original, *args, **kwargs)
         return original(*args, **kwargs)
 
-    def step(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(map(callable, (*args, *kwargs.values()))):  # a closure runs the passes in here
-            self._scheduler.can_skip = False
+    def step(
+        self,
+        original: Callable[..., object],
+        optimizer: torch.optim.Optimizer,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        if any(map(callable, (*args, *kwargs.values()))):  # The passes run inside a closure.
+            self._scheduler.forbid_skipping("the optimizer is given a closure")
             return original(optimizer, *args, **kwargs)
         return self.call("step", original, optimizer, *args, **kwargs)
 
-    def created(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    def created(
+        self,
+        original: Callable[..., object],
+        optimizer: torch.optim.Optimizer,
+        *args: object,
+        **kwargs: object,
+    ) -> None:
         original(optimizer, *args, **kwargs)
         if type(optimizer) not in self._patched:  # each class has a `step` of its own
             self._patched.add(type(optimizer))
@@ -68,7 +94,7 @@ def install(scheduler: MicroBatchScheduler) -> None:
         patching.wrap(owner, "zero_grad")(functools.partial(updates.call, "zero_grad"))
 
     @patching.when_imported("accelerate.accelerator")
-    def _(module: Any) -> None:
+    def _(module: ModuleType) -> None:
         for owner, method, name in (
             (module.Accelerator, "clip_grad_norm_", "clip"),
             (module.AcceleratedOptimizer, "step", "step"),
