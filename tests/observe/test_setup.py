@@ -67,7 +67,7 @@ def test_findings_say_what_really_ran_and_the_peak_is_split_by_kind(oomcast, tmp
     code, answer = plan(oomcast, tmp_path, SCRIPT)
 
     said = json.dumps(answer["findings"])
-    assert code == 0, answer["crash"]
+    assert code == 0, answer["crash"] or answer["summary"]
     for words in ("checkpoint is bfloat16", "eval mode", "eager", "vision_tower", "neither bf16"):
         assert words in said
     parts = answer["gpus"][0]["breakdown"]
@@ -85,7 +85,7 @@ def test_a_model_with_remote_code_is_forecast(oomcast, tmp_path):
 
     code, answer = plan(oomcast, tmp_path, REMOTE_SCRIPT)
 
-    assert code == 0, answer["crash"]
+    assert code == 0, answer["crash"] or answer["summary"]
     assert answer["gpus"][0]["peak_allocated"] == pytest.approx(2 * 2**30, rel=0.001)
 
 
