@@ -65,7 +65,7 @@ def test_a_cut_off_capture_says_so(oomcast, tmp_path, mode, words):
 
     assert (done.returncode, words in done.stdout) == (0, True)
     assert 'data-name="steps"' in (tmp_path / "page").read_text("utf-8")
-    assert "no step's timeline" in oomcast("report", path, "--snapshot", tmp_path / "s").stderr
+    assert "no timeline of a step" in oomcast("report", path, "--snapshot", tmp_path / "s").stderr
 
 
 def test_a_record_with_values_of_the_wrong_type_counts_as_damage(oomcast, tmp_path):

@@ -58,7 +58,7 @@ def test_a_signal_reaches_the_job_and_its_death_is_ours(handler, code):
         ([], "Give the command"),
         (["--watch-only", "--skip-rows", "--", "true"], "--skip-rows needs the guard"),
         (["--memory-limit", "lots", "--", "true"], "lots"),
-        (["--virtual-gpu", "2x4090", "--", "true"], "one card"),
+        (["--virtual-gpu", "2x4090", "--", "true"], "one GPU"),
         (["--", "no-such-program"], "no-such-program"),
     ],
 )
@@ -73,7 +73,8 @@ def test_a_leak_is_told_once_with_its_line_and_the_record_survives_a_kill(train)
 
     line = JOB.read_text().splitlines().index("        history.append(logits.detach())") + 1
     assert done.returncode == -signal.SIGKILL
-    assert done.stderr.count("A leak") == 1 and f"plain_job.py:{line} is kept" in done.stderr
+    assert done.stderr.count("Memory is leaking") == 1
+    assert f"plain_job.py:{line}, is never freed" in done.stderr
     assert answer["leak"]["bytes_per_step"] == pytest.approx(4 * 60 * 4000 * 4, rel=0.01)
     assert answer["leak"]["holder"] == "history (list)" and not answer["events"]
     steps = Capture.load(answer["capture"]).all(Step)
@@ -101,4 +102,4 @@ def test_a_fault_in_watching_does_not_kill_the_job(train):
     done, _ = train("sabotage")
 
     assert (done.returncode, done.stdout) == (0, "done\n")
-    assert "Watching has stopped" in done.stderr
+    assert "stopped monitoring" in done.stderr

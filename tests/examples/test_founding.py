@@ -44,7 +44,7 @@ def test_glm4_runs_in_float32_and_without_checkpointing(failure):
     answer = failure("glm4")
 
     assert answer["oom"]["steps_done"] == 0
-    assert any("held in float32" in finding for finding in answer["findings"])
+    assert any("loaded in float32" in finding for finding in answer["findings"])
     assert any("no layer was recomputed" in finding for finding in answer["findings"])
 
 

@@ -61,7 +61,7 @@ def test_one_large_step_is_a_long_batch():
     found = answer(snapshot([50, 48, 52, 50, 400], hole=20))
 
     assert found["causes"][0]["id"] == "long-batch"
-    assert any("No leak" in note for note in found["notes"])
+    assert any("There is no leak" in note for note in found["notes"])
 
 
 def test_an_ordinary_step_among_holes_is_fragmentation():

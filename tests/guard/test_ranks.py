@@ -43,7 +43,7 @@ def test_a_loss_with_collectives_of_its_own_sees_each_batch_once(ranks):
 def test_when_one_rank_must_stop_both_save_a_checkpoint(ranks):
     first, second = (results["hopeless"] for results in ranks[1])
 
-    assert "another rank" in first["error"] and "No means is enough" in second["error"]
+    assert "another rank" in first["error"] and "This row does not fit" in second["error"]
     assert {"model.safetensors", "rng_state_0.pth", "rng_state_1.pth"} <= set(first["saved"])
 
 
@@ -58,4 +58,4 @@ def test_a_failure_under_fsdp_ends_even_a_rank_that_is_stuck(ranks):
 
     assert codes == [1, 1]
     assert seconds < 500  # it would sleep for 600; benchmarks/guard_recovery.py has the figure
-    assert "cannot be redone" in logs[1] and "another rank" in logs[0]
+    assert "cannot be retried" in logs[1] and "another rank" in logs[0]

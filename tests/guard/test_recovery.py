@@ -35,7 +35,7 @@ def test_when_nothing_is_enough_it_saves_the_last_step_and_names_the_row(tmp_pat
     (tmp_path / "checkpoint-0").mkdir()
     one_step = jobs.train("text", jobs.build("text"), guard=False, **settings)
 
-    with pytest.raises(torch.cuda.OutOfMemoryError, match=r"Step 2 .* 2 of .* batch 2 .* 90 tok"):
+    with pytest.raises(torch.cuda.OutOfMemoryError, match=r"Step 2 .* 2 of .*batch 2 .* 90 tok"):
         jobs.train("text", model, folder=tmp_path, save_total_limit=1, **settings)
 
     assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-0", "checkpoint-1"]
@@ -62,7 +62,7 @@ def test_skipping_leaves_out_that_row_alone_and_says_so():
     outcome = jobs.train("text", model, skip_rows=True, **settings)
 
     skips = [str(e.text) for e in outcome.events if getattr(e, "kind", "") == "skipped"]
-    assert len(skips) == 1 and "SKIPPED row(s) 2 of the step's batch 2" in skips[0]
+    assert len(skips) == 1 and "SKIPPED row(s) 2 of the step's micro-batch 2" in skips[0]
     assert len(outcome.losses) == 3
 
 
@@ -98,7 +98,7 @@ def test_a_step_that_updates_by_itself_is_not_redone(monkeypatch):
 
     monkeypatch.setitem(jobs.TRAINERS, "text", Eager)
 
-    with pytest.raises(torch.cuda.OutOfMemoryError, match="had begun its update"):
+    with pytest.raises(torch.cuda.OutOfMemoryError, match="begun its update"):
         jobs.train("text", jobs.build("text"), gradient_accumulation_steps=1)
 
 

@@ -68,7 +68,7 @@ def test_findings_say_what_really_ran_and_the_peak_is_split_by_kind(oomcast, tmp
 
     said = json.dumps(answer["findings"])
     assert code == 0, answer["crash"] or answer["summary"]
-    for words in ("checkpoint is bfloat16", "eval mode", "eager", "vision_tower", "neither bf16"):
+    for words in ("is stored in bfloat16", "eval mode", "eager", "vision_tower", "neither bf16"):
         assert words in said
     parts = answer["gpus"][0]["breakdown"]
     assert parts["attention"] >= 2 * (2 * 8 * 1024 * 1024 * 4)  # the scores of both layers

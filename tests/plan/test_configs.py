@@ -57,7 +57,7 @@ def test_a_file_from_windows_is_read(tmp_path, encoding):
         (FILES["axolotl"], "pip install axolotl"),
         ("a: [1", "not valid YAML"),
         ("- 1", "not a training config"),
-        ("distributed_type: FSDP", "configures accelerate"),
+        ("distributed_type: FSDP", "config for accelerate"),
         ("#" * 2**21, "too large"),
         (None, "train.yaml"),
     ],

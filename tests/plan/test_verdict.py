@@ -127,7 +127,7 @@ def test_only_one_rank_holds_the_gathered_model(ask):
     [
         ("data-parallel", "runs in nn.DataParallel, not DDP"),
         ("device-map", "a device map spreads the layers"),
-        ("single", "only one of the 4 cards"),
+        ("single", "only one of the 4 GPUs"),
     ],
 )
 def test_what_plain_python_does_with_four_gpus_is_said(ask, parallelism, words):
@@ -154,7 +154,7 @@ def test_a_remark_made_at_many_lines_is_shown_three_times(ask):
 
 
 def test_amd_figures_are_marked(ask):
-    assert "MI250 are not measured" in ask(Toy(), gpu="mi250").screen
+    assert "MI250 were not measured" in ask(Toy(), gpu="mi250").screen
     assert "not measured" not in ask(Toy()).screen
 
 
@@ -200,13 +200,13 @@ def test_a_kept_capture_gives_the_same_answer(ask, tmp_path):
     [
         ((), "4009", "Did you mean RTX 4090"),
         ((), "H1OO", "H100"),
-        ((), "0x4090", "No card is called"),
+        ((), "0x4090", "No GPU is called"),
         (("--memory-limit", "40GiB"), "4090", "has only 23.5 GiB"),
         (("--set", "batch_size"), "4090", "KEY=VALUE"),
         (("--set", "batch_size=0"), "4090", "whole number"),
         (("--set", "attention=fast"), "4090", "Choose from eager"),
         (("--max", "speed"), "4090", "Choose from batch"),
-        (("--lora", "8"), "4090", "goes with --model"),
+        (("--lora", "8"), "4090", "only with --model"),
         (("--model", "Qwen3-8B"), "4090", "not both"),
         (("--time-budget", "0"), "4090", "--time-budget"),
     ],

@@ -70,7 +70,7 @@ def test_a_misspelled_column_is_refused_and_not_left_out(scan):
 def test_what_the_template_would_drop_is_still_counted(scan, row):
     result = scan([row])
     assert result.lengths.max > 500
-    assert "has no place for" in str(result.assumptions[0])
+    assert "does not support" in str(result.assumptions[0])
 
 
 def test_a_row_that_the_template_refuses_spoils_no_other(scan, tmp_path):

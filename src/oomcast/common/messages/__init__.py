@@ -1,4 +1,8 @@
-"""Every sentence that a person reads, by its id, in English and in Chinese.
+"""This package holds every sentence that oomcast shows to a person, in English and in Chinese.
+
+Each file maps ids to (English, Chinese) pairs. Code picks a message with `text(id, **values)`, from
+text.py, and it is put into a language only when it is shown. A message should make sense to a
+reader who sees nothing else.
 
 A capture stores a sentence as its id and its values. So an id that can reach a capture is never
 renamed or removed, and never gains a value. Its wording is free to change.

@@ -1,6 +1,11 @@
+"""Messages about the command line itself: bad options, and files that cannot be read or written.
+
+The short commands are here too: `oomcast env`, `oomcast gpus` and `oomcast report`.
+"""
+
 MESSAGES = {
     "cli.bug": (
-        "this is a fault in oomcast, not in your job. Please report it with the traceback above and the output of `oomcast env`.",
+        "this is a bug in oomcast, not in your job. Please report it with the traceback above and the output of `oomcast env`.",
         "这是 oomcast 自身的错误，与你的任务无关。请附上以上调用栈和 `oomcast env` 的输出向我们反馈。",
     ),
     "cli.language": (
@@ -26,11 +31,11 @@ MESSAGES = {
     "cli.output_twice": ("Two outputs would both go to {path}.", "有两个输出都要写到 {path}。"),
     "capture.unreadable": ("Cannot read {path}: {reason}.", "无法读取 {path}：{reason}。"),
     "capture.foreign": (
-        "{path} is not an oomcast capture. `oomcast plan --capture FILE` and `oomcast run` write one.",
+        "{path} is not an oomcast capture file. To record one, use `oomcast plan --capture FILE` or `oomcast run`.",
         "{path} 不是 oomcast 的记录文件。可用 `oomcast plan --capture FILE` 或 `oomcast run` 生成。",
     ),
     "capture.newer": (
-        "{path} has format version {version}, and this oomcast reads up to {known}. Upgrade oomcast.",
+        "{path} has format version {version}, but this oomcast reads only up to version {known}. Upgrade oomcast.",
         "{path} 的格式版本是 {version}，当前的 oomcast 最高只能读取版本 {known}。请升级 oomcast。",
     ),
     "env.oomcast": ("oomcast: {value}", "oomcast：{value}"),
@@ -41,8 +46,8 @@ MESSAGES = {
     "env.gpus": ("GPUs: {value}", "显卡：{value}"),
     "env.packages": ("Packages: {value}", "软件包：{value}"),
     "env.compiled_allocator": ("Compiled allocator: {value}", "分配器已编译：{value}"),
-    "env.kernel_barrier": ("Write barrier in the kernel: {value}", "内核级写入屏障：{value}"),
-    "env.variables": ("Variables: {value}", "环境变量：{value}"),
+    "env.kernel_barrier": ("Write barrier in the kernel: {value}", "内核级写保护：{value}"),
+    "env.variables": ("Environment variables: {value}", "环境变量：{value}"),
     "env.yes": ("yes", "是"),
     "env.no": ("no", "否"),
     "env.none": ("none", "无"),
@@ -50,17 +55,17 @@ MESSAGES = {
     "gpus.capacity": ("PyTorch sees", "PyTorch 可见"),
     "gpus.overhead": ("Overhead", "额外开销"),
     "gpus.rank_overhead": ("With NCCL", "含 NCCL"),
-    "gpus.capability": ("Capability", "算力"),
+    "gpus.capability": ("Capability", "计算能力"),
     "gpus.figures": ("Capacity is", "容量来源"),
     "gpus.seen": ("from real logs", "真实日志"),
     "gpus.not_measured": ("not measured", "未实测"),
     "gpus.footer": (
-        "Overhead is an estimate of what a process holds outside PyTorch's allocator. A count goes in front (4x4090). A size works too (24GB, 4090-48GB).",
-        "额外开销是进程在 PyTorch 分配器之外占用显存的估计值。卡数写在前面（4x4090），也可以直接写容量（24GB、4090-48GB）。",
+        "Overhead is an estimate of the memory that a process uses outside PyTorch's allocator. For several GPUs, put the count in front (4x4090). --gpu also takes a memory size (24GB, 4090-48GB).",
+        "额外开销是进程在 PyTorch 分配器之外占用显存的估计值。多卡时把卡数写在前面（4x4090）。--gpu 也可以直接写显存容量（24GB、4090-48GB）。",
     ),
     "report.no_timeline": (
-        "This capture has no step's timeline, so there is nothing to export. A forecast that reaches its end records one: `oomcast plan --capture FILE`.",
-        "这个记录文件中没有任何一步的时间线，无法导出。完整结束的预测会记录它：`oomcast plan --capture FILE`。",
+        "This capture holds no timeline of a step, so there is nothing to export. To record one, let `oomcast plan --capture FILE` run to its end.",
+        "这个记录文件中没有任何一步的时间线，无法导出。让 `oomcast plan --capture FILE` 完整运行一次即可记录。",
     ),
     "report.damaged": (
         "{count:,} line(s) of the capture could not be read, so this report may be partial.",

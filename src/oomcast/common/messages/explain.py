@@ -1,3 +1,9 @@
+"""Messages of `oomcast explain`: its errors, headlines and section headings.
+
+`notes.` are its remarks on the job's settings, and `shapes.` describe the tensor that a failed
+request was probably for. The evidence is in clues.py.
+"""
+
 MESSAGES = {
     # Input that cannot be explained
     "explain.empty": (
@@ -13,7 +19,7 @@ MESSAGES = {
         "{name} 是二进制文件，既不是日志，也不是 PyTorch 显存快照。",
     ),
     "explain.no_failure": (
-        "No failure was found: no out-of-memory message, kill or exception. Include the end of the job's standard error (`2>&1`). To check a job before it runs, use `oomcast plan`.",
+        "No failure was found: the input has no out-of-memory message, killed process or exception. Include the end of the job's standard error (`2>&1`). To check a job before it runs, use `oomcast plan`.",
         "没有找到任何失败：既没有显存不足的报错，也没有进程被杀或异常。请附上任务标准错误输出的末尾部分（`2>&1`）。想在运行前检查任务，请使用 `oomcast plan`。",
     ),
     "explain.capture": (
@@ -21,11 +27,11 @@ MESSAGES = {
         "{name} 是 oomcast 的记录文件，请用 `oomcast report` 查看。",
     ),
     "explain.pickle_code": (
-        "{name} names the class or function {what}, so it is no memory snapshot. It was refused, and nothing in it was run.",
+        "{name} refers to the class or function {what}, so it is not a memory snapshot. It was refused, and nothing in it was run.",
         "{name} 引用了类或函数 {what}，不是显存快照。已拒绝读取，其中的内容没有被执行。",
     ),
     "explain.pickle_large": (
-        "{name} is larger than {limit:size}, the most that is read. Record fewer events: `_record_memory_history(max_entries=100_000)`.",
+        "{name} is larger than the limit of {limit:size}. Record fewer events: `_record_memory_history(max_entries=100_000)`.",
         "{name} 超过了 {limit:size} 的读取上限。请少记录一些事件：`_record_memory_history(max_entries=100_000)`。",
     ),
     "explain.not_snapshot": (
@@ -37,15 +43,15 @@ MESSAGES = {
         "无法从 {name} 读取模型的 config.json：{reason}。",
     ),
     "explain.unknown_model": (
-        "The dimensions of {name!r} are not bundled. Give its folder or config.json, or a name such as {nearest}.",
-        "没有内置 {name!r} 的尺寸信息。请提供模型目录或 config.json，或者使用 {nearest} 这样的名称。",
+        "oomcast has no bundled dimensions for the model {name!r}. Give its folder or config.json, or a name such as {nearest}.",
+        "oomcast 没有内置模型 {name!r} 的结构参数。请提供模型目录或 config.json，或者使用 {nearest} 这样的名称。",
     ),
     "explain.overflowed": (
-        "{name} has failures in very many places. The first ones and the end were read.",
+        "{name} reports failures in too many places to read them all. Only the first ones and the end of the file were read.",
         "{name} 中出错的位置非常多，只读取了最前面的几处和文件末尾。",
     ),
     "explain.more_failures": (
-        "{count} further failure(s) are left out.",
+        "{count} further failure(s) are not shown.",
         "另有 {count} 个失败未列出。",
     ),
     # Places
@@ -65,11 +71,11 @@ MESSAGES = {
     "explain.in_optimizer": ("in the optimizer's update", "优化器更新时"),
     "explain.in_evaluation": ("while evaluating", "评估时"),
     "explain.in_checkpoint": ("while saving or resuming", "保存或恢复时"),
-    "explain.headline_not-oom": ("NOT a lack of GPU memory", "这不是显存不足"),
+    "explain.headline_not-oom": ("NOT out of GPU memory", "这不是显存不足"),
     "explain.headline_host-memory": ("OUT OF RAM, not of GPU memory", "主机内存不足，不是显存不足"),
     "explain.headline_unclear": (
-        "A failure that may be a lack of GPU memory",
-        "这个失败可能是显存不足引起的",
+        "The job failed, and may have run out of GPU memory",
+        "任务失败了，可能是显存不足引起的",
     ),
     "explain.headline_snapshot": (
         "OUT OF MEMORY on GPU {device}, from a snapshot",
@@ -90,19 +96,19 @@ MESSAGES = {
     ),
     # Sections
     "explain.heading_why": ("Why", "原因"),
-    "explain.heading_request": ("The request", "失败的那次申请"),
-    "explain.heading_memory": ("Where the card's memory was", "显存去向"),
+    "explain.heading_request": ("The failed request", "失败的那次申请"),
+    "explain.heading_memory": ("Where the GPU's memory went", "显存去向"),
     "explain.heading_alive": (
-        "What was alive, by the line that made it",
+        "Live tensors, by the line that created them",
         "存活的张量（按创建位置）",
     ),
     "explain.heading_notes": ("Worth knowing", "值得注意"),
     "explain.heading_fixes": ("What to try", "可以尝试"),
     "explain.heading_futile": ("What will not help", "没有用的办法"),
     "explain.heading_next": ("Next", "下一步"),
-    "explain.cause_high": ("{title} (high confidence)", "{title}［把握大］"),
-    "explain.cause_medium": ("{title} (medium confidence)", "{title}［把握中等］"),
-    "explain.cause_low": ("{title} (low confidence)", "{title}［把握小］"),
+    "explain.cause_high": ("{title} (high confidence)", "{title}［置信度高］"),
+    "explain.cause_medium": ("{title} (medium confidence)", "{title}［置信度中］"),
+    "explain.cause_low": ("{title} (low confidence)", "{title}［置信度低］"),
     "explain.changes": ("{fix} This changes the training.", "{fix}这会改变训练。"),
     "explain.request": ("{size:size}.", "{size:size}。"),
     "explain.request_one": ("{size:size}, probably {shape}.", "{size:size}，很可能是 {shape}。"),
@@ -124,11 +130,11 @@ MESSAGES = {
         "{size:size}，{count:,} 个张量：{site}",
     ),
     "explain.no_frames": (
-        "no Python frames (backward, or made before recording began)",
+        "no Python frames (created in backward, or before recording began)",
         "没有 Python 调用栈（反向传播，或开始记录之前创建的）",
     ),
     "explain.next_look": (
-        "See what holds the card, while the job starts:",
+        "See which processes are using the GPU while the job starts:",
         "在任务启动时查看是谁占用了显卡：",
     ),
     "explain.next_plan": (
@@ -136,33 +142,33 @@ MESSAGES = {
         "重新训练之前，先对整个训练过程验证修改是否有效（不需要 GPU）：",
     ),
     "explain.next_undecided": (
-        "This log cannot decide. This command can: it runs your job on a virtual GPU, and names the step, the tensors and a fix that fits:",
-        "仅凭这份日志无法确定原因。下面的命令可以：它在虚拟 GPU 上运行你的任务，指出失败的步数、张量和放得下的改法：",
+        "This log is not enough to tell the cause. The command below runs your job on a virtual GPU, and names the failing step, its tensors and a fix that fits:",
+        "仅凭这份日志无法确定原因。下面的命令会在虚拟 GPU 上运行你的任务，指出在哪一步失败、涉及哪些张量，以及怎样修改才放得下：",
     ),
     "explain.credit": (
-        "Read from the log by `oomcast explain`. Nothing was run.",
+        "`oomcast explain` inferred this from the log. Nothing was run.",
         "由 `oomcast explain` 根据日志推断，没有运行任何代码。",
     ),
     "explain.leak_unproven": ("A leak cannot be ruled out", "不能完全排除显存泄漏"),
-    "explain.long_unproven": ("A batch that is longer than usual", "遇到了比平时更长的批次"),
+    "explain.long_unproven": ("This batch may be longer than usual", "可能遇到了比平时更长的批次"),
     "notes.model_guessed": (
-        "The shapes assume {model}, which the log only mentions. `--model` names another.",
-        "上述形状按 {model} 推算，日志中只是提到了它。可用 `--model` 指定模型。",
+        "The shapes assume that the model is {model}, which the log only mentions in passing. If it is not, name the model with `--model`.",
+        "上述形状假定模型是 {model}，但日志中只是提到了它。如果不是，请用 `--model` 指定模型。",
     ),
     "notes.cut_short": (
-        "The message stops before its figures. torch 2.3.0 cuts it there, and later versions print it whole.",
+        "The error message stops before its memory figures. torch 2.3.0 cuts it off there, and later versions print all of it.",
         "报错信息在给出具体数字之前就中断了。torch 2.3.0 会在此处截断，更新的版本会完整输出。",
     ),
     "notes.standard_segment": (
-        "{size:size} is the allocator's standard segment, and not a tensor's size: the card was simply full.",
-        "{size:size} 是分配器的标准段大小，而不是某个张量的大小：显存就是已经满了。",
+        "{size:size} is the standard size in which PyTorch reserves memory, not the size of a tensor: the GPU was simply full.",
+        "{size:size} 是 PyTorch 每次预留显存的标准大小，而不是某个张量的大小：显存就是已经满了。",
     ),
     "notes.capped": (
-        "The job limits itself to {allowed:size} of the card's {capacity:size}, with `set_per_process_memory_fraction`.",
+        "The job limits itself to {allowed:size} of the GPU's {capacity:size}, with `set_per_process_memory_fraction`.",
         "任务通过 `set_per_process_memory_fraction` 把自己限制在 {allowed:size}，而这张卡有 {capacity:size}。",
     ),
     "notes.spilled": (
-        "More is allocated than the card has: on Windows the driver spills into RAM, which is very slow.",
+        "More memory is allocated than the GPU has: on Windows the driver spills into RAM, which is very slow.",
         "已分配的量超过了显卡容量：Windows 驱动会借用主机内存，速度会非常慢。",
     ),
     "notes.no_precision": (
@@ -178,19 +184,19 @@ MESSAGES = {
         "没有设置梯度检查点。除非代码里开启了它，否则每一层的激活值都要保留到反向传播。",
     ),
     "notes.device_map": (
-        '{count} cards are visible ({source}) and no launcher is used, so ms-swift implicitly sets `device_map="auto"`: one process, with the layers spread over the cards. Their memory does not add up: each large tensor must fit on one card.',
+        '{count} GPUs are visible ({source}) and no launcher is used, so ms-swift implicitly sets `device_map="auto"`: one process, with the layers spread over the GPUs. Their memory is not pooled: each large tensor must fit on one GPU.',
         '有 {count} 张卡可见（{source}）但没有使用启动器，所以 ms-swift 会隐式使用 `device_map="auto"`：单进程，各层分散在多张卡上。各卡的显存不能相加，每个大张量都必须放进一张卡。',
     ),
     "notes.data_parallel": (
-        "The job runs under nn.DataParallel. Trainer wraps the model in it when plain `python` sees several cards.",
+        "The job runs under nn.DataParallel. Trainer wraps the model in it when it is started with plain `python` and sees several GPUs.",
         "任务运行在 nn.DataParallel 之下。直接用 `python` 启动且有多张卡可见时，Trainer 会自动这样包装模型。",
     ),
     "notes.over_length": (
-        "That is longer than the configured {allowed:,} tokens. Images and templates are often expanded after a row's length is checked.",
-        "这比配置的 {allowed:,} 个 token 还长。图像和模板往往是在检查长度之后才展开的。",
+        "This batch is longer than the configured maximum of {allowed:,} tokens. Images and templates are often expanded after a row's length is checked.",
+        "这个批次比配置的上限 {allowed:,} 个 token 还长。图像和模板往往是在检查长度之后才展开的。",
     ),
     "notes.longer_to_come": (
-        "This batch has about {length:,} tokens a row, and rows may reach {allowed:,}: a fix must leave room for those.",
+        "This batch has about {length:,} tokens a row, but rows may reach {allowed:,}, so a fix must leave room for those.",
         "这个批次每条约 {length:,} 个 token，而最长可达 {allowed:,}：修改时要为更长的批次留出余量。",
     ),
     "notes.high_water": (
@@ -198,7 +204,7 @@ MESSAGES = {
         "`nvidia-smi` 里显存不断上涨并不代表泄漏。每个批次都会填充到其中最长的样本，而 PyTorch 不会归还已预留的显存，所以 `nvidia-smi` 显示的是历史最高值，只升不降。是否泄漏要看每步之间的 `torch.cuda.memory_allocated()`。",
     ),
     "notes.holes": (
-        "When the snapshot was taken, {size:size} of cache lay unused in {count:,} piece(s), the largest of {largest:size}.",
+        "When the snapshot was taken, PyTorch's cache had {size:size} unused in {count:,} block(s), of which the largest was {largest:size}.",
         "生成快照时，有 {size:size} 的缓存空闲，分成 {count:,} 块，最大的一块为 {largest:size}。",
     ),
     "notes.no_history": (
@@ -206,12 +212,12 @@ MESSAGES = {
         "快照中没有历史记录，看不到增长或失败的过程。请在训练前调用 `torch.cuda.memory._record_memory_history()`。",
     ),
     "notes.no_growth": (
-        "No leak: nothing piles up over the {count:,} forward passes that were recorded.",
+        "There is no leak: no tensors pile up over the {count:,} forward passes that were recorded.",
         "没有泄漏：在记录的 {count:,} 次前向传播中，没有张量持续堆积。",
     ),
     "notes.series": (
-        "Between steps, what is alive rises from {first:size} to {last:size} over {count:,} forward passes.",
-        "在 {count:,} 次前向传播中，两步之间存活的张量从 {first:size} 增加到 {last:size}。",
+        "The tensors kept between steps grow from {first:size} to {last:size} over {count:,} forward passes.",
+        "在 {count:,} 次前向传播中，步与步之间保留的张量从 {first:size} 增加到 {last:size}。",
     ),
     "shapes.logits": (
         "{shape} {dtype}: the logits of a batch about {length:,} tokens long",
@@ -238,20 +244,20 @@ MESSAGES = {
         "{shape} {dtype}：一层的隐藏状态",
     ),
     "shapes.mlp_weight": (
-        "{shape} {dtype}: one MLP weight, or its gradient or state",
+        "{shape} {dtype}: one MLP weight, or its gradient or optimizer state",
         "{shape} {dtype}：一个 MLP 权重，或它的梯度、优化器状态",
     ),
     "shapes.embedding": (
-        "{shape} {dtype}: the embedding or output matrix, or its gradient or state",
+        "{shape} {dtype}: the embedding or output matrix, or its gradient or optimizer state",
         "{shape} {dtype}：词嵌入或输出矩阵，或它的梯度、优化器状态",
     ),
     "shapes.projection": (
-        "{shape} {dtype}: one attention weight, or its gradient or state",
+        "{shape} {dtype}: one attention weight, or its gradient or optimizer state",
         "{shape} {dtype}：一个注意力权重，或它的梯度、优化器状态",
     ),
     "shapes.if_model": ("{shape}, if the model is like {model}", "{shape}（如果模型类似 {model}）"),
     "shapes.shard": (
-        "one rank's fp32 share, 1/{ranks}, of all the parameters, or of their gradients or state",
-        "全部参数（或其梯度、优化器状态）分给一个进程的 1/{ranks}，fp32",
+        "one rank's fp32 shard (1/{ranks}) of all the parameters, or of their gradients or optimizer state",
+        "全部参数（或其梯度、优化器状态）在一个 rank 上的 fp32 分片（1/{ranks}）",
     ),
 }

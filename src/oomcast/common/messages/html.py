@@ -1,3 +1,5 @@
+"""Headings, legends and tooltips of the HTML reports."""
+
 MESSAGES = {
     "html.footer": (
         "Made by oomcast {version}. This page loads nothing from the network.",
@@ -5,8 +7,8 @@ MESSAGES = {
     ),
     # Figures under the headline
     "html.needs": ("Needed to finish", "跑完所需显存"),
-    "html.room": ("The card allows", "显卡可用"),
-    "html.typical": ("A typical step", "一般的一步"),
+    "html.room": ("Available on the GPU", "可用显存"),
+    "html.typical": ("A typical step", "普通训练步"),
     "html.steps_forecast": ("Steps forecast", "已预测步数"),
     "html.rows": ("Rows", "样本数"),
     "html.median": ("Median length", "长度中位数"),
@@ -19,12 +21,12 @@ MESSAGES = {
         "Each point is the worst of {count:,} steps. Hover for its batch and rows.",
         "每个点是 {count:,} 步中占用最高的一步。鼠标悬停可查看其批次和样本。",
     ),
-    "html.timeline": ("Inside step {step:,}", "第 {step:,} 步的内部过程"),
-    "html.timeline_setup": ("During set-up", "准备阶段的过程"),
-    "html.cards": ("Each card at its peak", "各卡的峰值"),
+    "html.timeline": ("Inside step {step:,}", "第 {step:,} 步内的显存变化"),
+    "html.timeline_setup": ("During set-up", "准备阶段的显存变化"),
+    "html.cards": ("Each GPU at its peak", "各卡的峰值"),
     "html.ranks_alike": (
-        "One of the {count} ranks stands for all.",
-        "以 {count} 个进程中的一个为代表。",
+        "One of the {count} ranks is shown, and stands for all of them.",
+        "图中只显示 {count} 个 rank 中的一个，以它代表全部。",
     ),
     "html.batch_lengths": ("Steps, by the length of their longest batch", "各步最长批次的长度分布"),
     "html.row_lengths": ("Rows, by length", "样本长度分布"),
@@ -32,17 +34,17 @@ MESSAGES = {
     "html.column_size": ("Size", "大小"),
     "html.column_tensors": ("Tensors", "张量"),
     "html.column_kind": ("Kind", "类别"),
-    "html.column_site": ("Made by", "创建位置"),
+    "html.column_site": ("Created at", "创建位置"),
     "html.fix": ("{title} {summary}", "{title}{summary}"),
     # Charts
     "html.reserved": ("reserved", "已预留"),
     "html.peak": ("tensors at the peak", "峰值时的张量"),
-    "html.kept": ("alive between steps", "两步之间存活的张量"),
+    "html.kept": ("tensors kept between steps", "步与步之间保留的张量"),
     "html.over": ("beyond the limit", "超出上限的部分"),
     "html.limit": ("PyTorch's limit, {size:size}", "PyTorch 可用上限 {size:size}"),
     "html.fails_here": ("fails at step {step:,}", "第 {step:,} 步失败"),
     "html.length_axis": ("by length in tokens", "按 token 数分组"),
-    "html.dangerous": ("includes some that are too long", "含有过长的样本"),
+    "html.dangerous": ("includes rows that are too long", "含有过长的样本"),
     "html.part": ("{part}: {size:size}", "{part}：{size:size}"),
     "html.tip_step": ("Step {step:,}", "第 {step:,} 步"),
     "html.tip_failing": ("Step {step:,}: out of memory", "第 {step:,} 步：显存不足"),
@@ -55,5 +57,5 @@ MESSAGES = {
     "html.tip_tokens": ("{low:,} to {high:,} tokens", "{low:,} 至 {high:,} 个 token"),
     "html.tip_steps": ("{count:,} step(s)", "{count:,} 步"),
     "html.tip_count": ("{count:,} row(s)", "{count:,} 条样本"),
-    "html.growth": ("What is alive between steps", "两步之间存活的张量"),
+    "html.growth": ("Tensors kept between steps", "步与步之间保留的张量"),
 }

@@ -1,3 +1,5 @@
+"""Messages of `oomcast plan`'s report: the verdict, its sections, and what to do next."""
+
 MESSAGES = {
     # The verdict
     "plan.fits": (
@@ -30,29 +32,32 @@ MESSAGES = {
     "plan.sentence": ("{words}.", "{words}。"),
     "plan.at": ("{what} ({site})", "{what}（{site}）"),
     "plan.large_parts": ("Also large: {parts}.", "占用较多的还有：{parts}。"),
-    "plan.also": ("Also: {cause}.", "其他因素：{cause}。"),
-    "plan.batch": ("The batch is {shape}.", "该批次的形状为 {shape}。"),
+    "plan.also": ("Another cause: {cause}.", "其他因素：{cause}。"),
+    "plan.batch": ("The batch's shape is {shape}.", "该批次的形状为 {shape}。"),
     "plan.batch_row": (
-        "The batch is {shape}; its longest is dataset row {row:,} (counting from 0).",
+        "The batch's shape is {shape}, and its longest row is dataset row {row:,} (counting from 0).",
         "该批次的形状为 {shape}，其中最长的是数据集的第 {row:,} 条（从 0 开始计）。",
     ),
-    "plan.leak_site": ("It is allocated at {site}.", "它们是在 {site} 分配的。"),
+    "plan.leak_site": (
+        "The leaked tensors are allocated at {site}.",
+        "泄漏的张量是在 {site} 分配的。",
+    ),
     "plan.later_one": ("One later step would fail too.", "之后还有 1 步也会失败。"),
     "plan.later": ("{count:,} later steps would fail too.", "之后还有 {count:,} 步也会失败。"),
     "plan.to_finish": (
-        "To finish, it needs at least {needs:size} of the {room:size} there is.",
+        "To finish, the job needs at least {needs:size}, and {room:size} is available.",
         "跑完全程至少需要 {needs:size}，现有 {room:size}。",
     ),
     "plan.little_spare": (
-        "Only {spare:size} is left at the peak, which is within a forecast's error.",
+        "Only {spare:size} is left at the peak, which is within the forecast's margin of error.",
         "峰值时只剩 {spare:size}，已在预测的误差范围之内。",
     ),
     "plan.cache_full": (
-        "PyTorch's cache fills the card, so a little more fragmentation would make it fail.",
+        "PyTorch's cache fills the GPU, so a little more fragmentation would make the job fail.",
         "PyTorch 的缓存已占满整张卡，碎片再多一点就会失败。",
     ),
     "plan.streams": (
-        "Depending on the timing of streams, PyTorch may want up to {most:size}, and would stall to release it.",
+        "Depending on the timing of CUDA streams, PyTorch may try to reserve up to {most:size}, and would then pause to free its cache.",
         "取决于各 CUDA 流的时序，PyTorch 最多可能预留 {most:size}，届时需要停下来释放缓存。",
     ),
     "plan.partly": (
@@ -72,7 +77,7 @@ MESSAGES = {
         "预测尚未完成，命令就以退出码 {code} 结束了。",
     ),
     "plan.cut_off": (
-        "The capture ends before the forecast does.",
+        "The capture is incomplete: it ends before the forecast does.",
         "记录文件不完整，预测还没有结束它就中断了。",
     ),
     "plan.unfinished": (
@@ -80,8 +85,8 @@ MESSAGES = {
         "预测尚未完成，任务就结束了。",
     ),
     "plan.no_gpu_used": (
-        "The job never put a tensor on the GPU, so there is nothing to judge. Check that the command trains, and is not set to use the CPU.",
-        "该任务没有把任何张量放到 GPU 上，因此无从判断。请确认这条命令确实会训练，并且没有被设置为使用 CPU。",
+        "The job never put a tensor on the GPU, so there is nothing to forecast. Check that the command trains, and is not set to use the CPU.",
+        "该任务没有把任何张量放到 GPU 上，因此无从预测。请确认这条命令确实会训练，并且没有被设置为使用 CPU。",
     ),
     "plan.too_old": (
         "This job uses {library} {version}, and forecasts need {needed} or later. `oomcast plan --model NAME`, from a newer environment, estimates the same settings; `oomcast explain` works with any version.",
@@ -91,14 +96,14 @@ MESSAGES = {
     "plan.label_why": ("Why", "原因"),
     "plan.label_peak": ("Peak", "峰值"),
     "plan.label_largest": ("Largest", "最大张量"),
-    "plan.label_each": ("Each", "各卡"),
+    "plan.label_each": ("Per GPU", "各卡"),
     "plan.label_ram": ("RAM", "内存"),
-    "plan.label_guard": ("Guard", "保护措施"),
+    "plan.label_guard": ("Guard", "显存保护"),
     "plan.label_found": ("Found", "发现"),
     "plan.label_assumed": ("Assumed", "前提"),
     "plan.label_covered": ("Covered", "覆盖范围"),
     "plan.label_futile": ("No help", "无效做法"),
-    "plan.label_cards": ("Cards", "可用显卡"),
+    "plan.label_cards": ("GPUs", "可用显卡"),
     "plan.label_fixes": ("Fixes", "解决办法"),
     "plan.label_most": ("Limit", "上限"),
     "plan.label_output": ("Output", "输出"),
@@ -134,42 +139,45 @@ MESSAGES = {
     "plan.phase_evaluation": ("evaluation", "评估"),
     "plan.phase_generation": ("generation", "生成"),
     "plan.phase_saving": ("saving", "保存"),
-    "plan.host": ("A node holds {stages}.", "每个节点{stages}。"),
+    "plan.host": ("In RAM, each node holds {stages}.", "每个节点的内存在{stages}。"),
     "plan.host_loading": ("{size:size} while loading", "加载时占用 {size:size}"),
     "plan.host_training": ("{size:size} while training", "训练时占用 {size:size}"),
     "plan.host_saving": ("{size:size} while saving", "保存时占用 {size:size}"),
     "plan.ram_saving": (
-        "RAM will run out while saving: with the gathered model it takes {needs:size}, and a node has {ram:size}.",
+        "RAM will run out while saving: with the gathered model the job needs {needs:size}, and a node has {ram:size}.",
         "保存模型时内存会耗尽：加上汇总后的模型共需 {needs:size}，而节点只有 {ram:size}。",
     ),
     "plan.ram_loading": (
         "RAM will run out while loading: {ranks} rank(s) need {needs:size}, and a node has {ram:size}.",
-        "加载模型时内存会耗尽：{ranks} 个进程共需 {needs:size}，而节点只有 {ram:size}。",
+        "加载模型时内存会耗尽：{ranks} 个 rank 共需 {needs:size}，而节点只有 {ram:size}。",
     ),
     "plan.ram_training": (
         "RAM will run out while training: {ranks} rank(s) keep {needs:size} there, and a node has {ram:size}.",
-        "训练时内存会耗尽：{ranks} 个进程共需 {needs:size}，而节点只有 {ram:size}。",
+        "训练时内存会耗尽：{ranks} 个 rank 共需 {needs:size}，而节点只有 {ram:size}。",
     ),
     # Assumed and covered
     "plan.ran_as": ("{parts}.", "{parts}。"),
     "plan.as_weights": ("{dtype} weights", "{dtype} 权重"),
-    "plan.as_batch": ("batch {rows} x {times}", "批大小 {rows} x {times}"),
+    "plan.as_batch": (
+        "micro-batch {rows} x accumulation {times}",
+        "微批次 {rows} x 梯度累积 {times}",
+    ),
     "plan.as_attention": ("{kernel} attention", "{kernel} 注意力"),
-    "plan.as_checkpointing": ("checkpointing", "开启梯度检查点"),
-    "plan.as_saving_all": ("no checkpointing", "未开启梯度检查点"),
+    "plan.as_checkpointing": ("gradient checkpointing", "开启梯度检查点"),
+    "plan.as_saving_all": ("no gradient checkpointing", "未开启梯度检查点"),
     "plan.as_offload": ("offloading {what}", "卸载 {what}"),
     "plan.as_default_allocator": ("default allocator", "默认分配器"),
     "plan.card_local": (
-        "This machine's cards, {count} x {card}, with nothing else running on them.",
-        "使用本机的显卡（{count} x {card}），并假定上面没有其他任务。",
+        "The forecast is for this machine's GPUs, {count} x {card}, with nothing else running on them.",
+        "按本机的显卡（{count} x {card}）预测，并假定上面没有其他任务。",
     ),
     "plan.card_assumed": (
-        "No --gpu was given and this machine has no card, so {card} stands in.",
+        "No --gpu was given and this machine has no GPU, so the forecast is for {card}.",
         "未指定 --gpu，本机也没有显卡，因此按 {card} 预测。",
     ),
     "plan.card_not_measured": (
-        "The figures for {card} are not measured.",
-        "{card} 的参数未经实测。",
+        "The memory figures for {card} were not measured on a real one.",
+        "{card} 的显存参数未经实测。",
     ),
     "plan.set_applied": ("Changed by --set: {changes}.", "通过 --set 修改了：{changes}。"),
     "plan.covered_steps_of": (
@@ -187,34 +195,37 @@ MESSAGES = {
     "plan.covered_no_steps": ("The job took no optimizer step.", "该任务没有执行任何参数更新。"),
     "plan.resumed": ("It resumes at step {step:,}.", "从第 {step:,} 步恢复训练。"),
     "plan.order_unknown": (
-        "The order of the batches is not seeded, so a real run meets them at other steps.",
+        "The order of the batches is not seeded, so in a real run they will come at different steps.",
         "批次顺序没有固定随机种子，真实运行时各批次出现在哪一步会有所不同。",
     ),
     "plan.would_do": ("should fit", "应该可以"),
     "plan.might_do": ("might fit", "也许可以"),
     "plan.no_card_would_do": (
-        "No single card in the table is large enough.",
-        "列表中没有哪张卡足够大。",
+        "No single GPU that oomcast knows is large enough.",
+        "oomcast 已知的显卡中没有哪一张足够大。",
     ),
     # The most that can be done
     "plan.most_batch": (
-        "The largest batch found to fit is {value} (needs {needs:size}).",
+        "The largest batch size found to fit is {value} (needs {needs:size}).",
         "经验证放得下的最大批大小是 {value}（需要 {needs:size}）。",
     ),
     "plan.most_length": (
-        "The longest length found to fit is {value:,} tokens (needs {needs:size}).",
+        "The longest sequence found to fit is {value:,} tokens (needs {needs:size}).",
         "经验证放得下的最大长度是 {value:,} 个 token（需要 {needs:size}）。",
     ),
     "plan.most_card": (
-        "The smallest card that fits is {value} (needs {needs:size}).",
+        "The smallest GPU that fits is {value} (needs {needs:size}).",
         "放得下的最小显卡是 {value}（需要 {needs:size}）。",
     ),
     "plan.most_batch_none": ("No batch size that was tried fits.", "尝试过的批大小都放不下。"),
     "plan.most_length_none": ("No length that was tried fits.", "尝试过的长度都放不下。"),
-    "plan.most_card_none": ("No card in the table is large enough.", "列表中没有哪张卡足够大。"),
+    "plan.most_card_none": (
+        "No GPU that oomcast knows is large enough.",
+        "oomcast 已知的显卡中没有哪一张足够大。",
+    ),
     "plan.most_fails": ("{value} does not fit.", "{value} 放不下。"),
     "plan.most_all_rows": (
-        "That is the job's longest batch: nothing needs cutting.",
+        "That is the job's longest batch, so no row needs truncating.",
         "这已是该任务最长的批次，无需截断。",
     ),
     "plan.most_unreachable": (
@@ -230,7 +241,7 @@ MESSAGES = {
         "请反馈这个问题，并附上以下命令的输出：",
     ),
     "plan.next_mend": (
-        "Mend that, or see all of the job's output with:",
+        "Fix that, or see all of the job's output with:",
         "请先解决上述问题，或用以下命令查看任务的完整输出：",
     ),
     "plan.next_keep": (
@@ -238,29 +249,32 @@ MESSAGES = {
         "在任务本身中做同样的修改后再次确认：",
     ),
     "plan.next_script": (
-        "Once you have a script, forecast that:",
+        "Once you have a training script, forecast the script itself:",
         "写好脚本之后，可直接对它做预测：",
     ),
-    "plan.next_card": ("Check it on a card:", "指定显卡来确认："),
+    "plan.next_card": ("Check it on a specific GPU:", "指定显卡来确认："),
     "plan.next_fixed": ("With fix 1:", "采用办法 1："),
-    "plan.next_edit": ("Paste a fix in, then check it:", "采用其中一个办法后再次确认："),
-    "plan.next_size": ("Find a card that fits:", "查找放得下的显卡："),
+    "plan.next_edit": ("Apply one of the fixes, then check it:", "采用其中一个办法后再次确认："),
+    "plan.next_size": ("Find a GPU that fits:", "查找放得下的显卡："),
     "plan.next_most": ("Find the largest batch:", "查找最大的批大小："),
-    "plan.next_run": ("Start it, guarded against surprises:", "开始训练，并防止意外的显存不足："),
+    "plan.next_run": (
+        "Start training, guarded against running out of memory:",
+        "开始训练，并防止意外的显存不足：",
+    ),
     "plan.data_parallel": (
-        "One process sees {count} cards, so the model runs in nn.DataParallel, not DDP: it is copied to every card at each step, and GPU 0 also collects the outputs and gradients.",
+        "One process sees {count} GPUs, so the model runs in nn.DataParallel, not DDP: it is copied to every GPU at each step, and GPU 0 also collects the outputs and gradients.",
         "单个进程看到了 {count} 张卡，因此模型运行在 nn.DataParallel 而不是 DDP 下：每一步都要把模型复制到各张卡上，GPU 0 还要汇总所有输出和梯度。",
     ),
     "plan.device_map": (
-        "One process sees {count} cards, and a device map spreads the layers over them: the cards work one at a time, and each must hold its own layers' part of the whole batch.",
-        "单个进程看到了 {count} 张卡，device map 把各层分散到了这些卡上：各卡轮流工作，每张卡都要为自己的那些层保存整个批次的数据。",
+        "One process sees {count} GPUs, and a device map spreads the layers over them: the GPUs work one at a time, and each must hold its layers' activations for the whole batch.",
+        "单个进程看到了 {count} 张卡，device map 把各层分散到了这些卡上：各卡轮流工作，每张卡都要为自己的那些层保存整个批次的激活值。",
     ),
     "plan.one_card_used": (
-        "The job uses only one of the {count} cards. It takes a launcher, such as torchrun, to use the others.",
+        "The job uses only one of the {count} GPUs. To use the others, start it with a launcher such as torchrun.",
         "该任务只用到了 {count} 张卡中的一张。要用上其余的卡，需要 torchrun 之类的启动器。",
     ),
     "plan.slow_leak": (
-        "It leaks {size:size} a step ({where}), though not enough to fail in this run.",
+        "The job leaks {size:size} a step ({where}), though not enough to fail in this run.",
         "每一步泄漏 {size:size}（{where}），不过在本次运行中还不至于失败。",
     ),
     "plan.slow_leak_fatal": (
@@ -280,7 +294,7 @@ MESSAGES = {
         "查找解决办法：",
     ),
     "plan.next_recipe": (
-        "With your own model and settings in place of these:",
+        "Run this with your own model and settings filled in:",
         "把下面的模型和设置换成你自己的：",
     ),
 }

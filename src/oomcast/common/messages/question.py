@@ -1,3 +1,5 @@
+"""Messages that say what is wrong with the options or the config file given to `oomcast plan`."""
+
 MESSAGES = {
     "question.nothing": (
         "Give a command after --, a framework's YAML file, or --model NAME. For example: oomcast plan --gpu 4090 -- python train.py",
@@ -5,15 +7,15 @@ MESSAGES = {
     ),
     "question.both": ("Give either a command or --model, not both.", "命令和 --model 只能二选一。"),
     "question.needs_model": (
-        "{option} goes with --model. To change a setting of your own command, use --set, as in --set batch_size=2.",
+        "{option} works only with --model. To change a setting of your own command, use --set, as in --set batch_size=2.",
         "{option} 只能与 --model 一起使用。要修改你自己命令的设置，请用 --set，例如 --set batch_size=2。",
     ),
     "question.card_nearest": (
-        "No card is called {name!r}. Did you mean {nearest}? `oomcast gpus` lists them all.",
+        "No GPU is called {name!r}. Did you mean {nearest}? `oomcast gpus` lists them all.",
         "没有名为 {name!r} 的显卡。你是不是想写 {nearest}？可用 `oomcast gpus` 查看全部。",
     ),
     "question.card_unknown": (
-        "No card is called {name!r}. `oomcast gpus` lists them, and a size such as 24GB works too.",
+        "No GPU is called {name!r}. `oomcast gpus` lists them, and a size such as 24GB works too.",
         "没有名为 {name!r} 的显卡。可用 `oomcast gpus` 查看全部，也可以直接写容量，如 24GB。",
     ),
     "question.limit_over": (
@@ -33,7 +35,7 @@ MESSAGES = {
         "{key} 应是 1 到 {most:,} 之间的整数，而不是 {value!r}。",
     ),
     "question.set_no_effect": (
-        "--set {key}={value} did not take effect: the job has no such setting within oomcast's reach, or undid it. Make the change in the script itself.",
+        "--set {key}={value} did not take effect: oomcast cannot change this setting from outside the job, or the job changed it back. Make the change in the script itself.",
         "--set {key}={value} 没有生效：oomcast 无法从外部修改该任务的这项设置，或者任务又把它改了回去。请直接修改脚本。",
     ),
     "question.set_unknown": (
@@ -49,8 +51,8 @@ MESSAGES = {
         "{path} 不是有效的 YAML（需为 UTF-8 或 UTF-16 编码）：{reason}",
     ),
     "question.config_accelerate": (
-        "{path} configures accelerate, and names no job. Give the whole command: oomcast plan -- accelerate launch --config_file {path} train.py",
-        "{path} 是 accelerate 的配置，其中没有训练任务。请给出完整命令：oomcast plan -- accelerate launch --config_file {path} train.py",
+        "{path} is a config for accelerate, and names no training script. Give the whole command: oomcast plan -- accelerate launch --config_file {path} train.py",
+        "{path} 是 accelerate 的配置，其中没有指定训练脚本。请给出完整命令：oomcast plan -- accelerate launch --config_file {path} train.py",
     ),
     "question.config_foreign": (
         "{path} is not a training config of {known}. Give the command that you train with: oomcast plan -- python train.py {path}",
@@ -58,7 +60,7 @@ MESSAGES = {
     ),
     "question.config_handbook": (
         "{path} is a recipe of the alignment handbook, which runs through its own scripts. Give that command: oomcast plan -- accelerate launch scripts/sft.py --config {path}",
-        "{path} 是 alignment-handbook 的配方，需要通过它自己的脚本运行。请给出那条命令：oomcast plan -- accelerate launch scripts/sft.py --config {path}",
+        "{path} 是 alignment-handbook 的训练配置，需要通过它自己的脚本运行。请给出那条命令：oomcast plan -- accelerate launch scripts/sft.py --config {path}",
     ),
     "question.not_installed": (
         "{path} is a config for {framework}, whose command is not on PATH. Activate its environment, or install it: {install}",
@@ -69,13 +71,13 @@ MESSAGES = {
         "量化后的权重无法直接训练。请加上 --lora RANK。",
     ),
     "question.offload_alone": (
-        "--offload is DeepSpeed's: use it with --parallel zero1, zero2 or zero3.",
+        "--offload needs DeepSpeed: use it with --parallel zero1, zero2 or zero3.",
         "--offload 是 DeepSpeed 的功能，请与 --parallel zero1、zero2 或 zero3 一起使用。",
     ),
     "question.no_config": ("{path} has no config.json.", "{path} 中没有 config.json。"),
     "question.no_folder": ("There is no folder {path}.", "目录 {path} 不存在。"),
     "question.model_nearest": (
-        "No bundled model is called {name!r}. Did you mean {nearest}? Any other needs its full Hub name, or a folder.",
+        "No bundled model is called {name!r}. Did you mean {nearest}? For any other model, give its full Hub name or its folder.",
         "没有名为 {name!r} 的内置模型。你是不是想写 {nearest}？其他模型请给出完整的 Hub 名称或目录。",
     ),
     "question.no_recipes": (

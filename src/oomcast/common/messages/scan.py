@@ -1,3 +1,5 @@
+"""Messages of `oomcast scan`: its report, why a row is broken, and why a file cannot be scanned."""
+
 MESSAGES = {
     # The report
     "scan.headline": (
@@ -30,7 +32,7 @@ MESSAGES = {
         "另有 {count:,} 条；--json 可列出前 1,000 条",
     ),
     "scan.broken": (
-        "Rows that could not be measured, and are in none of the figures: {count:,}",
+        "Rows that could not be measured, and are left out of every figure: {count:,}",
         "有 {count:,} 条无法统计，未计入任何数字：",
     ),
     "scan.media_share": (
@@ -42,23 +44,23 @@ MESSAGES = {
         "有 {count:,} 条远长于其余样本（超过 {above:,} token）：",
     ),
     "scan.no_outliers": ("None. The longest is {longest}", "没有。最长的是{longest}"),
-    "scan.waste": ("{waste:.0%} at {batch}", "batch {batch} 为 {waste:.0%}"),
+    "scan.waste": ("{waste:.0%} at batch size {batch}", "批大小 {batch} 时为 {waste:.0%}"),
     "scan.padding": (
-        "Share of a shuffled batch that is padding, by batch size: {shares}",
-        "随机打乱后，填充在一个 batch 中的占比：{shares}",
+        "Share of a shuffled batch that is padding: {shares}",
+        "随机打乱后，填充在一个批次中的占比：{shares}",
     ),
     "scan.cut": ("Rows over {above:,} tokens: {count:,}", "有 {count:,} 条超过 {above:,} token。"),
     "scan.regrown": (
-        "Rows that are over it again once cut, decoded and tokenized anew: {count:,}. If your code does that, truncate the second time too.",
+        "Rows that exceed the cut-off again after being truncated, decoded and tokenized once more: {count:,}. If your code does that, truncate the second time too.",
         "有 {count:,} 条在截断、解码并重新分词后再次超长。如果你的代码这样处理，第二次分词时也要截断：",
     ),
     "scan.none_regrown": (
-        "None is over it again once cut, decoded and tokenized anew.",
+        "No row exceeds the cut-off again after being truncated, decoded and tokenized once more.",
         "截断、解码并重新分词后，没有样本再次超长。",
     ),
     "scan.fit_all": ("Every row fits on {gpu}.", "所有样本在 {gpu} 上都放得下。"),
     "scan.fit_some": (
-        "Up to {above:,} tokens fit on {gpu}. Rows that are longer: {count:,}",
+        "Rows of up to {above:,} tokens fit on {gpu}. Rows that are longer: {count:,}",
         "{gpu} 最多可容纳 {above:,} token，有 {count:,} 条放不下：",
     ),
     "scan.fit_none": (
@@ -70,20 +72,20 @@ MESSAGES = {
         "无法确定哪些样本在 {gpu} 上放得下。",
     ),
     "scan.fit_stopped": (
-        "The search stopped after {length:,} tokens were seen to fit.",
+        "The search stopped early. Rows of {length:,} tokens were confirmed to fit.",
         "搜索中止前，已确认 {length:,} token 放得下。",
     ),
-    "scan.fit_job": ("Forecast as `{command}`.", "按 `{command}` 预测。"),
+    "scan.fit_job": ("The job that was forecast is `{command}`.", "预测所用的任务是 `{command}`。"),
     "scan.fit_pairs": (
-        "The forecast counts a pair as two rows of supervised tuning. A reference model and DPO's own logits need more: run `oomcast plan` on your command.",
+        "The forecast counts a preference pair as two rows of supervised fine-tuning. A reference model and DPO's own logits need more memory: run `oomcast plan` on your command.",
         "预测时把每个偏好对当作两条 SFT 样本。参考模型和 DPO 自身的 logits 还需要更多显存：请用 `oomcast plan` 预测你的实际命令。",
     ),
     "scan.fit_media": (
-        "The forecast counts images and video as text of the same length. The vision tower needs more: run `oomcast plan` on your command.",
+        "The forecast counts images and video as text of the same length. The vision tower needs more memory: run `oomcast plan` on your command.",
         "预测时把图像和视频当作等长的文本。视觉编码器还需要更多显存：请用 `oomcast plan` 预测你的实际命令。",
     ),
     "scan.copied": (
-        "{path} has the rows of up to {limit:,} tokens: {kept:,} kept, {dropped:,} left out.",
+        "Wrote the rows of up to {limit:,} tokens to {path}: {kept:,} kept, {dropped:,} left out.",
         "已将不超过 {limit:,} token 的样本写入 {path}：保留 {kept:,} 条，去掉 {dropped:,} 条。",
     ),
     "scan.no_copy": (
@@ -91,23 +93,23 @@ MESSAGES = {
         "没有确定足够短的样本，因此未写出副本。",
     ),
     "scan.read_as": (
-        "Read as {how}, with the tokenizer of {model}. Rows count from 0.",
+        "The file was read as {how}, with the tokenizer of {model}. Rows are numbered from 0.",
         "按 {how} 读取，使用 {model} 的分词器。索引从 0 开始。",
     ),
     "scan.pairs": (
-        "A preference pair counts as its longer half. A batch holds both halves.",
-        "偏好对的长度按较长的一侧计算；一个 batch 中两侧都会出现。",
+        "The length of a preference pair is that of its longer half. A batch holds both halves.",
+        "偏好对的长度按较长的一侧计算；一个批次中两侧都会出现。",
     ),
     "scan.ignored": (
-        "Columns not counted: {columns}. `--column FIELD=NAME` counts one.",
+        "Columns not counted: {columns}. To count one, use `--column FIELD=NAME`.",
         "未计入的列：{columns}。可用 `--column FIELD=NAME` 指定。",
     ),
     "scan.no_template": (
-        "The model has no chat template, so turns were joined by line breaks. Yours will add a few tokens to each.",
+        "The model has no chat template, so turns were joined by line breaks. The template that you train with will add a few tokens to each turn.",
         "该模型没有对话模板，各轮对话按换行拼接。实际使用的模板会给每轮多加几个 token。",
     ),
     "scan.template_lacks": (
-        "The chat template has no place for `{feature}`, which was counted as ordinary text.",
+        "The chat template does not support `{feature}`, so it was counted as ordinary text.",
         "对话模板不支持 `{feature}`，已按普通文本计入。",
     ),
     "scan.sampled": (
@@ -122,7 +124,7 @@ MESSAGES = {
         "到第 {last:,} 行为止不是有效的 CSV（{reason}）",
     ),
     "scan.cell_count": (
-        "the header has {columns} cells, and this row {cells}",
+        "the header has {columns} cells, but this row has {cells}",
         "有 {cells} 个单元格，而表头有 {columns} 列",
     ),
     "scan.truncated": ("the file ends before its closing ]", "文件在结尾的 ] 之前就结束了"),
@@ -140,7 +142,7 @@ MESSAGES = {
     ),
     "scan.empty_row": ("no text", "没有文本"),
     "scan.no_layout": (
-        "no known layout has the columns [{columns}]; name yours with --column, as in `--column instruction=NAME --column output=NAME` or `--column text=NAME`",
+        "no known dataset format has the columns [{columns}]; say which is which with --column, as in `--column instruction=NAME --column output=NAME` or `--column text=NAME`",
         "无法根据列 [{columns}] 判断数据格式；请用 --column 指定，例如 `--column instruction=列名 --column output=列名` 或 `--column text=列名`",
     ),
     "scan.half_pair": ("one half of the preference pair is missing", "偏好对缺少其中一侧"),
@@ -167,7 +169,10 @@ MESSAGES = {
         "{name} 不是本地文件，不会下载",
     ),
     "scan.bad_media": ("{name} cannot be read ({reason})", "无法读取 {name}（{reason}）"),
-    "scan.no_video": ("the model's processor takes no video", "该模型的 processor 不支持视频"),
+    "scan.no_video": (
+        "the model's processor does not support video",
+        "该模型的 processor 不支持视频",
+    ),
     "scan.processor_refused": (
         "the processor refuses a size of {size} ({reason})",
         "processor 无法处理 {size} 的尺寸（{reason}）",
@@ -177,7 +182,7 @@ MESSAGES = {
         "对话模板拒绝了该样本（{reason}）",
     ),
     "scan.untokenizable": (
-        "the tokenizer refuses it; look for half of a \\ud83d pair ({reason})",
+        "the tokenizer refuses it; look for half of a surrogate pair, such as \\ud83d ({reason})",
         "分词器无法处理；请检查是否有残缺的 \\ud83d 代理对（{reason}）",
     ),
     # Why there is no report
@@ -196,11 +201,11 @@ MESSAGES = {
         "{path} 中没有一条能够统计。{place}：{reason}。",
     ),
     "scan.cannot_go_on": (
-        "{path}, line {line:,}: {why}. Nothing shows where the next row starts, so mend this one first.",
+        "{path}, line {line:,}: {why}. There is no way to tell where the next row starts, so fix this one first.",
         "{path} 第 {line:,} 行：{why}。无法确定下一条从哪里开始，请先修正这一条。",
     ),
     "scan.trailing": (
-        "{path}, line {line:,}: there is more after the array's closing ].",
+        "{path}, line {line:,}: there is more text after the array's closing ].",
         "{path} 第 {line:,} 行：数组结尾的 ] 之后还有多余内容。",
     ),
     "scan.unknown_encoding": (
@@ -242,7 +247,7 @@ MESSAGES = {
         "无法加载 {model} 的分词器：{reason}",
     ),
     "scan.no_vocabulary": (
-        "it has no vocabulary. A folder needs its tokenizer files, and not only config.json.",
+        "it has no vocabulary. A model folder needs its tokenizer files as well as config.json.",
         "没有词表。模型目录中除了 config.json，还需要分词器文件。",
     ),
     "scan.no_processor": (
@@ -254,11 +259,11 @@ MESSAGES = {
         "数据中含有图像或视频，但 {model} 没有相应的 processor。请指定一个视觉模型。",
     ),
     "scan.needs": (
-        "This needs {package}, which {python} lacks. Run `pip install {package}` there, or name another interpreter with --python.",
+        "This needs {package}, which is not installed for {python}. Run `pip install {package}` there, or name another interpreter with --python.",
         "需要 {package}，但 {python} 中没有安装。请在该环境中运行 `pip install {package}`，或用 --python 指定其他解释器。",
     ),
     "scan.needs_pyarrow": (
-        "Parquet needs pyarrow beside oomcast. Run `pip install pyarrow`.",
+        "Reading Parquet needs pyarrow in oomcast's own environment. Run `pip install pyarrow`.",
         "读取 Parquet 需要在 oomcast 所在环境中安装 pyarrow。请运行 `pip install pyarrow`。",
     ),
     "scan.no_python": ("There is no program {python!r}.", "找不到程序 {python!r}。"),

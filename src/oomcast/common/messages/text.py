@@ -1,23 +1,30 @@
-"""Sentences that are chosen in one place and put into a language in another."""
+"""`Text` is a message that has not been put into a language yet.
+
+The job picks a message and writes it to the capture, and our process renders it in the reader's
+language.
+"""
 
 from __future__ import annotations
 
 import os
 import string
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
-LANGUAGES = ("en", "zh")
+from oomcast.common.terms import Language
+
+LANGUAGES: tuple[Language, ...] = get_args(Language)  # in the order of each message's pair
 
 
 @dataclass
 class Text:
-    """A message and its values. The id is a key of `messages.MESSAGES`."""
+    """A message and the values of its `{fields}`. The id is a key of `messages.MESSAGES`."""
 
     id: str
     values: dict[str, Any] = field(default_factory=dict)
 
     def render(self, language: str = "en") -> str:
+        """Return the message in `language`, with its values filled in."""
         from oomcast.common.messages import MESSAGES  # most of a job's processes never need them
 
         if (row := MESSAGES.get(self.id)) is None:  # a capture from a later release may know more
@@ -28,17 +35,18 @@ class Text:
         return self.render()
 
 
-def text(id: str, /, **values: Any) -> Text:
+def text(id: str, /, **values: object) -> Text:
+    """Pick the message `id`, with values for its `{fields}`."""
     return Text(id, values)
 
 
 class _Formatter(string.Formatter):
-    """Adds `{bytes:size}`, messages inside messages, and lists."""
+    """Formats like `str.format`, and also `{bytes:size}`, lists, and messages inside messages."""
 
     def __init__(self, language: str) -> None:
         self.language = language
 
-    def format_field(self, value: Any, format_spec: str) -> str:
+    def format_field(self, value: object, format_spec: str) -> str:
         if isinstance(value, dict) and value.keys() == {"id", "values"}:  # read back from JSON
             value = Text(**value)
         if isinstance(value, Text):
@@ -50,6 +58,7 @@ class _Formatter(string.Formatter):
 
 
 def format_size(size: float) -> str:
+    """Write a number of bytes for a reader, as in "7.32 MiB" or "23.5 GiB"."""
     for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if abs(size) >= scale:
             value = size / scale
@@ -57,7 +66,8 @@ def format_size(size: float) -> str:
     return f"{size:.0f} B"
 
 
-def locale_language() -> str:
+def locale_language() -> Language:
+    """Return the language that OOMCAST_LANG asks for, or else the locale's."""
     for name in ("OOMCAST_LANG", "LC_ALL", "LC_MESSAGES", "LANG"):
         if value := os.environ.get(name):
             return "zh" if value.lower().startswith("zh") else "en"
