@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV := .venv
+PUBLISHED_VENV := .venv-published
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: demo test test-frameworks test-install lint
+.PHONY: demo test test-frameworks test-install lint accuracy accuracy-published
 
 demo: $(VENV)/.recipes
 	python examples/demo.py
@@ -16,6 +17,13 @@ test-frameworks: $(VENV)/.dev
 
 test-install: $(VENV)/.dev
 	tests/check_install.sh
+
+# Forecasts against real GPUs: see accuracy/README.md. ONLY=REGEX picks some of the jobs.
+accuracy: $(VENV)/.dev
+	$(VENV)/bin/python accuracy/score.py reference '$(value ONLY)'
+
+accuracy-published: $(VENV)/.recipes $(PUBLISHED_VENV)/.installed
+	$(VENV)/bin/python accuracy/score.py published $(PUBLISHED_VENV)/bin '$(value ONLY)'
 
 lint: $(VENV)/.dev
 	ruff check .
@@ -32,4 +40,11 @@ $(VENV)/.recipes: pyproject.toml constraints.txt
 
 $(VENV)/.dev: $(VENV)/.recipes
 	$(VENV)/bin/pip install -q -c constraints.txt -e '.[recipes,dev]'
+	touch $@
+
+# The published figures hold only with the versions that they were measured with.
+$(PUBLISHED_VENV)/.installed: accuracy/published/requirements.txt
+	$(PYTHON) -m venv $(PUBLISHED_VENV)
+	$(PUBLISHED_VENV)/bin/pip install -q "$$(grep '^torch==' $<)"
+	$(PUBLISHED_VENV)/bin/pip install -q -r $<
 	touch $@
