@@ -11,6 +11,7 @@ import pytest
 from oomcast.common.capture.file import Capture
 from oomcast.common.capture.job import Ended, Note, Started
 from oomcast.common.capture.request import Request
+from oomcast.common.catalog.gpus import find_gpu
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import text
 from oomcast.frontend.launch import launch
@@ -19,6 +20,7 @@ DRIVER = """
 import sys
 from oomcast.common.capture.job import Ended
 from oomcast.common.capture.request import Request
+from oomcast.common.catalog.gpus import find_gpu
 from oomcast.frontend.launch import launch
 sys.exit(launch(sys.argv[2:], Request(sys.argv[1]), show_output=True).last(Ended).exit_code)
 """
@@ -27,6 +29,7 @@ import time
 from oomcast.common.capture.file import Writer
 from oomcast.common.capture.memory import Coverage
 from oomcast.common.capture.request import Request
+from oomcast.common.catalog.gpus import find_gpu
 Writer(Request.from_environment().capture).write(Coverage(steps=7, finished=True))
 time.sleep(600)
 """
@@ -239,3 +242,16 @@ def test_a_script_is_followed_past_the_end_of_its_first_job(tmp_path):
     capture = launch(["sh", "-c", "python first.py; sleep 1; echo second"], Request(), cwd=tmp_path)
 
     assert capture.last(Ended).output_tail == "second\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows what a process has mapped")
+def test_a_job_that_is_slow_to_exit_is_not_taken_for_one_without_the_agent():
+    # The C library sleeps at exit, after Python has freed its objects and with torch still loaded.
+    script = (
+        "import ctypes, torch; c = ctypes.CDLL(None);"
+        "getattr(c, '__cxa_atexit')(c.sleep, ctypes.c_void_p(5), None)"
+    )
+
+    capture = launch([sys.executable, "-c", script], Request(gpu_spec=find_gpu("4090")))
+
+    assert notes(capture) == []

@@ -38,13 +38,16 @@ def _keep_bytecode_in(folder):  # type: (str) -> None
     SourceFileLoader.source_to_code = source_to_code  # type: ignore[method-assign]
 
 
-def _mark_process():  # type: () -> object
+def _mark_process():  # type: () -> None
     """Map a file, so that the supervisor sees in /proc which processes have the agent."""
+    import ctypes
     import mmap
 
     with open(os.path.join(SCRATCH, "loaded"), "ab+", buffering=0) as file:
         file.write(b".")
-        return mmap.mmap(file.fileno(), 1, access=mmap.ACCESS_READ)
+        mark = mmap.mmap(file.fileno(), 1, access=mmap.ACCESS_READ)
+    # The mark is never freed. Python would unmap it on its way out, while torch is still loaded.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(mark))
 
 
 def _import_our_package():  # type: () -> None
@@ -58,11 +61,11 @@ def _import_our_package():  # type: () -> None
     spec.loader.exec_module(package)
 
 
-def _start_agent():  # type: () -> object
+def _start_agent():  # type: () -> None
     if tuple(sys.version_info) < (3, 10):
         with open(os.path.join(SCRATCH, "too-old"), "w") as file:
             file.write(sys.version.split()[0])
-        return None
+        return
     if os.environ.get("OOMCAST_BYTECODE"):
         _keep_bytecode_in(os.environ["OOMCAST_BYTECODE"])
     # A child that is given only part of the environment still belongs to this launch.
@@ -71,7 +74,7 @@ def _start_agent():  # type: () -> object
     import oomcast.agent
 
     oomcast.agent.start()
-    return _mark_process()
+    _mark_process()
 
 
 def _run_theirs():  # type: () -> None
@@ -85,12 +88,12 @@ def _run_theirs():  # type: () -> None
             raise
     finally:
         sys.modules.setdefault(__name__, ours)
-        sys.modules["oomcast_bootstrap"] = ours  # keeps the mark mapped
+        sys.modules["oomcast_bootstrap"] = ours  # keeps the globals of the bytecode cache alive
 
 
 if __name__ == "sitecustomize":
     try:
         if "oomcast.agent" not in sys.modules:  # one launch inside another: the inner one counts
-            MARK = _start_agent()
+            _start_agent()
     finally:
         _run_theirs()
