@@ -5,7 +5,10 @@ import multiprocessing
 import pytest
 from overrides import jobs
 
-from oomcast.agent.overrides.loops import Cut
+from oomcast.agent.overrides.loops import TruncatingCollator
+from oomcast.frontend.fixes.facts import JobFacts
+from oomcast.frontend.fixes.table import FIXES
+from oomcast.frontend.plan.settings import parse_changes
 
 UNCHANGED = {"shape": (4, jobs.LENGTH), "recomputed": False, "optimizer": "AdamW", "ranks": set()}
 LOADING = {"dtype": "bfloat16", "attention": "eager", "checkpointing": True}
@@ -55,7 +58,20 @@ def test_a_change_out_of_reach_is_not_recorded_as_applied(fresh_process, tmp_pat
     assert fresh_process.apply(jobs.run, (job, changes, tmp_path))["applied"] == set()
 
 
+@pytest.mark.parametrize("job", ["loop", "trainer"])
+@pytest.mark.parametrize(
+    "fix",
+    ["small_optimizer", "half_weights", "lora", "fused_attention", "smaller_batch", "shorter"],
+)
+def test_the_values_that_explain_suggests_reach_a_real_job(fresh_process, tmp_path, job, fix):
+    facts = JobFacts({"batch_size": 4, "max_length": jobs.LENGTH}, has_trainer=job == "trainer")
+    suggested = FIXES[fix].changes_for(facts)
+    changes = parse_changes(f"{name}={value}" for name, value in suggested.items())
+
+    assert fresh_process.apply(jobs.run, (job, changes, tmp_path))["applied"] == suggested.keys()
+
+
 def test_rows_are_cut_before_they_are_padded():
     rows = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3], "pair": [0, 1], "weight": 1.0}]
 
-    assert Cut(list, 2)(rows) == [rows[0] | {"input_ids": [1, 2], "labels": [1, 2]}]
+    assert TruncatingCollator(list, 2)(rows) == [rows[0] | {"input_ids": [1, 2], "labels": [1, 2]}]

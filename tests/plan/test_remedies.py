@@ -5,9 +5,11 @@ import json
 import pytest
 from plan.toy import GIB, Toy
 
+from oomcast.common.capture.job import Note
 from oomcast.common.capture.memory import Leak, Usage
 from oomcast.common.capture.request import Request
 from oomcast.common.catalog.gpus import find_gpu
+from oomcast.common.messages.text import text
 from oomcast.frontend.plan.job import Job
 from oomcast.frontend.plan.paste import mended_command, paste
 from oomcast.frontend.plan.remedies import remedies
@@ -48,6 +50,13 @@ def failed(command=PYTHON, records=(), phase="forward", **setup):
 def test_a_remedy_is_offered_only_where_it_applies(given, offered):
     assert offered in [remedy.changes for remedy in remedies(*failed(**given))]
     assert offered not in [remedy.changes for remedy in remedies(*failed())]
+
+
+def test_checkpointing_is_not_offered_to_a_job_that_asks_for_it_to_no_effect():
+    finding = Note("finding", text("findings.checkpointing"), ignored_setting="checkpointing")
+
+    assert "checkpointing" in [remedy.fix.id for remedy in remedies(*failed())]
+    assert "checkpointing" not in [remedy.fix.id for remedy in remedies(*failed(records=[finding]))]
 
 
 @pytest.mark.parametrize(

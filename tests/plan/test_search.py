@@ -90,8 +90,8 @@ def test_when_nothing_helps_it_says_so_and_why_more_gpus_will_not(ask):
     seen = ask(Toy(weights=200 * GIB, setup={"world_size": 4, "parallelism": "ddp"}))
 
     assert changes(seen) == []
-    assert "None was found" in seen.screen
-    assert "More cards without sharding" in seen.screen
+    assert "No fix was found" in seen.screen
+    assert "More GPUs without sharding" in seen.screen
 
 
 def test_the_verdict_is_heard_before_any_fix_is_tried(monkeypatch):

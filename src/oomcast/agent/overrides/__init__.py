@@ -1,16 +1,22 @@
-"""Changes a job's settings from outside."""
+"""Applies `--set` and the fixes that `plan` tries inside the job, by patching its libraries.
+
+Each patch records that its change was applied, so that `plan` can tell which ones were not.
+"""
 
 from __future__ import annotations
-
-from typing import Any
 
 from oomcast.agent.overrides import deepspeed, holders, loops, models, trainer
 from oomcast.agent.overrides.requested import RequestedChanges
 from oomcast.common.capture.file import Writer
+from oomcast.common.catalog.settings import Changes
 
 
-def install(changes: dict[str, Any], writer: Writer) -> None:
-    """Call once torch is imported, and after the virtual GPU, whose patches ours must wrap."""
+def install(changes: Changes, writer: Writer) -> None:
+    """Patch the libraries that these changes need.
+
+    Call it once torch is imported, and after the virtual GPU is installed: our patches must wrap
+    its own.
+    """
     requested = RequestedChanges(changes, writer)
     for library in (trainer, models, loops, deepspeed, holders):
         library.install(requested)

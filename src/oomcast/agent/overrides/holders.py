@@ -1,4 +1,7 @@
-"""Mends a leak from outside: after each step, what a container holds moves to the CPU."""
+"""Applies the setting `release`, which mends a leak.
+
+After each optimizer step, the tensors in the named container are detached and moved to the CPU.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import inspect
 import sys
 from collections import deque
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -20,7 +24,7 @@ def install(requested: RequestedChanges) -> None:
         return
     name = requested.changes["release"].rpartition(".")[2]
 
-    def release(*_: Any) -> None:
+    def release(*_: object) -> None:
         for container in _reachable(name):
             requested.take("release")
             keys = list(container) if isinstance(container, dict) else range(len(container))
@@ -31,8 +35,11 @@ def install(requested: RequestedChanges) -> None:
 
 
 def _reachable(name: str) -> Iterator[Any]:
-    """Containers of that name among the running functions' variables, and their attributes."""
-    frame: Any = sys._getframe(2)
+    """Find the containers of this name among the variables of the running functions.
+
+    The attributes of their local variables are searched too.
+    """
+    frame: FrameType | None = sys._getframe(2)
     found = {}
     while frame is not None:
         variables = {**frame.f_globals, **frame.f_locals}

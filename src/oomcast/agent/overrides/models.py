@@ -1,22 +1,32 @@
-"""How transformers loads a model, and the adapter that PEFT adds."""
+"""Applies changes to how transformers loads a model, and to the adapter that PEFT adds."""
 
 from __future__ import annotations
 
 import os
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+import torch
 
 from oomcast.agent import patching
 from oomcast.agent.overrides.requested import RequestedChanges
+
+if TYPE_CHECKING:
+    from peft import LoraConfig, PeftModel
+    from transformers import BitsAndBytesConfig, PreTrainedModel
 
 
 def install(requested: RequestedChanges) -> None:
     depth = 0
 
     @patching.when_imported("transformers.modeling_utils")
-    def _(module: Any) -> None:
+    def _(module: ModuleType) -> None:
         # Weights must never exist in the old dtype, or the peak at loading would be wrong.
         @patching.wrap(module.PreTrainedModel, "from_pretrained")
-        def _(original: Any, *args: Any, **kwargs: Any) -> Any:
+        def _(
+            original: Callable[..., PreTrainedModel], *args: object, **kwargs: object
+        ) -> PreTrainedModel:
             nonlocal depth
             if depth:  # a part of a model that is being loaded
                 return original(*args, **kwargs)
@@ -29,16 +39,16 @@ def install(requested: RequestedChanges) -> None:
             return model
 
     @patching.when_imported("peft.tuners.lora.config")
-    def _(module: Any) -> None:
+    def _(module: ModuleType) -> None:
         @patching.wrap(module.LoraConfig, "__post_init__")
-        def _(original: Any, config: Any) -> Any:
+        def _(original: Callable[..., object], config: LoraConfig) -> object:
             if "lora" in requested:
                 config.r = requested.take("lora")
             return original(config)
 
 
-def _loading_options(given: dict[str, Any], requested: RequestedChanges) -> dict[str, Any]:
-    import torch
+def _loading_options(given: dict[str, object], requested: RequestedChanges) -> dict[str, object]:
+    """Return the keyword arguments of `from_pretrained`, with the requested changes."""
     import transformers
 
     options = dict(given)
@@ -55,18 +65,18 @@ def _loading_options(given: dict[str, Any], requested: RequestedChanges) -> dict
     return options
 
 
-def _loaded(model: Any, requested: RequestedChanges) -> None:
+def _loaded(model: PreTrainedModel, requested: RequestedChanges) -> None:
     if requested.pending("lora") and requested.model is None:
         requested.model = model
-    # A plain loop has no arguments that would switch it on.
-    if requested.changes.get("checkpointing") and getattr(
-        model, "supports_gradient_checkpointing", 0
-    ):
+    # A plain loop has no arguments that would switch checkpointing on.
+    supported = getattr(model, "supports_gradient_checkpointing", False)
+    if requested.changes.get("checkpointing") and supported:
         requested.take("checkpointing")
         model.gradient_checkpointing_enable({"use_reentrant": False})
 
 
-def quantization_config(kind: str, compute_dtype: Any) -> Any:
+def quantization_config(kind: str, compute_dtype: torch.dtype) -> BitsAndBytesConfig:
+    """Return bitsandbytes' config for "8bit", or QLoRA's usual one for "4bit"."""
     import transformers
 
     if kind == "8bit":
@@ -79,7 +89,8 @@ def quantization_config(kind: str, compute_dtype: Any) -> Any:
     )
 
 
-def with_lora(model: Any, rank: int) -> Any:
+def with_lora(model: torch.nn.Module, rank: int) -> PeftModel:
+    """Add LoRA adapters of this rank to all of a model's linear layers."""
     import peft
 
     return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))

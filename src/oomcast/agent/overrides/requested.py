@@ -1,18 +1,26 @@
-"""The changes that were asked for, and a record of those that reached the job."""
+"""Holds the changes that were asked for, and records which of them reached the job."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from oomcast.common.capture.advice import Applied
 from oomcast.common.capture.file import Writer
+from oomcast.common.catalog.settings import Changes
+
+if TYPE_CHECKING:
+    import torch
 
 
 class RequestedChanges:
-    def __init__(self, changes: dict[str, Any], writer: Writer) -> None:
+    """The changes to make to this job, shared by all the patches that make them."""
+
+    def __init__(self, changes: Changes, writer: Writer) -> None:
         self.changes = changes
-        self.has_trainer = False  # then its arguments rule, and loaders and optimizers are its own
-        self.model: Any = None  # the first that was loaded, while LoRA may have to be added to it
+        # With a Trainer, its arguments are changed, and its loaders and optimizers are left alone.
+        self.has_trainer = False
+        # The first model that was loaded, for as long as LoRA may still have to be added to it.
+        self.model: torch.nn.Module | None = None
         self._writer = writer
         self._applied: set[str] = set()
 
@@ -20,10 +28,11 @@ class RequestedChanges:
         return key in self.changes
 
     def pending(self, key: str) -> bool:
+        """Say whether this change was asked for and has not been applied yet."""
         return key in self.changes and key not in self._applied
 
     def take(self, key: str) -> Any:
-        """The value, for a caller that is about to apply it."""
+        """Return a change's value, and record it as applied. The caller must apply it."""
         if self.pending(key):
             self._applied.add(key)
             self._writer.write(Applied(key))

@@ -66,6 +66,7 @@ class Note:
     kind: NoteKind
     text: Text
     site: str | None = None  # file:line
+    ignored_setting: str | None = None  # it says that the job asks for this setting to no effect
 
 
 @dataclass

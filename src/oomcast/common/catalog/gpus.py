@@ -1,4 +1,4 @@
-"""The GPUs that can be forecast."""
+"""The table of the GPUs that can be forecast, and how to find one by its name."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ MAX_GPUS = 100_000
 
 @dataclass(frozen=True)
 class GpuSpec:
+    """One model of GPU: its memory, and what decides which kernels PyTorch chooses on it."""
+
     name: str
     capacity: int  # bytes, as `torch.cuda.get_device_properties().total_memory` reports them
     capability: tuple[int, int]
@@ -25,15 +27,15 @@ class GpuSpec:
 
 
 class UnknownGpuError(LookupError):
+    """No GPU has this name. `nearest` holds names that are like it."""
+
     def __init__(self, name: str, nearest: list[str]) -> None:
         super().__init__(name)
         self.name, self.nearest = name, nearest
 
 
-_LOG, _SHEET = (
-    "PyTorch's device total in a public log",
-    "nominal size less the driver's usual share",
-)
+_LOG = "PyTorch's device total in a public log"
+_SHEET = "nominal size less the driver's usual share"
 
 # Where reports differ, the capacity is the least of them. Overheads are those of OOM messages from
 # the same generation: process use less what PyTorch had reserved. Multiprocessors are the makers'.
@@ -108,7 +110,10 @@ _BY_KEY = {
 
 
 def find_gpu(name: str) -> GpuSpec:
-    """`4090`, `RTX 4090`, `A100-80GB`, `24GB`, or `4090-48GB` for a GPU with other memory."""
+    """Find a GPU by a name such as `4090`, `RTX 4090`, `A100-80GB` or `24GB`.
+
+    A name such as `4090-48GB` gives that model with another amount of memory.
+    """
     gpu_spec = _BY_KEY.get(_key(name)) or _by_size(name.strip())
     if gpu_spec is None:
         keys = difflib.get_close_matches(_key(name)[:40], _BY_KEY, n=4, cutoff=0.45)
@@ -117,7 +122,7 @@ def find_gpu(name: str) -> GpuSpec:
 
 
 def find_gpus(words: str) -> tuple[GpuSpec, int | None]:
-    """`4x4090` or `4090x4`: the GPU, and the count where one is given."""
+    """Read `4x4090` or `4090x4` as a GPU and a count. The count is None if there is none."""
     before = re.fullmatch(r"\s*(\d{1,9})\s*[x×*]\s*(.*[^\d\s].*|\d{4})\s*", words, re.IGNORECASE)
     after = re.fullmatch(r"(.+?)\s*[x×*:]\s*(\d{1,3})\s*", words, re.IGNORECASE)
     count, name = before.groups() if before else after.groups()[::-1] if after else (None, words)
@@ -128,12 +133,13 @@ def find_gpus(words: str) -> tuple[GpuSpec, int | None]:
 
 
 def option_name(gpu_spec: GpuSpec, count: int | None = None) -> str:
-    """The GPUs as one word for `--gpu`."""
+    """Write a GPU and a count as one word for `--gpu`."""
     name = gpu_spec.name.removeprefix("RTX ").replace(" ", "-")
     return f"{count}x{name}" if count and count > 1 else name
 
 
 def _by_size(name: str) -> GpuSpec | None:
+    """Find a GPU whose name ends in a size, and make one up if the table has no such size."""
     match = _SIZED.fullmatch(name)
     if match is None or not 1 <= (size := float(match[2])) <= 4096:
         return None

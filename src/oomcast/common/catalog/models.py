@@ -1,12 +1,12 @@
-"""The dimensions of popular models, as each one's public `config.json` gives them."""
+"""The table of popular models, with the dimensions that each one's `config.json` gives."""
 
 from __future__ import annotations
 
 import copy
 import difflib
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 _CLASSES = {
     "llama": "Llama", "mistral": "Mistral", "mixtral": "Mixtral", "qwen2": "Qwen2",
@@ -17,6 +17,8 @@ _CLASSES = {
 
 @dataclass(frozen=True)
 class Model:
+    """The dimensions of one model, which are enough to forecast it without a download."""
+
     name: str  # on the Hub
     model_type: str
     vocabulary: int
@@ -27,15 +29,15 @@ class Model:
     kv_heads: int
     head_size: int
     context: int
-    extra: dict[str, Any]  # further keys of its config
+    extra: Mapping[str, object]  # further keys of its config
     aliases: str = ""  # other models of the same dimensions
 
     @property
     def short_name(self) -> str:
         return self.name.rpartition("/")[2]
 
-    def config(self) -> dict[str, Any]:
-        """A `config.json` that builds tensors of the real model's shapes."""
+    def config(self) -> dict[str, object]:
+        """Return a `config.json` that builds tensors of the real model's shapes."""
         return {
             "model_type": self.model_type,
             "architectures": [f"{_CLASSES[self.model_type]}ForCausalLM"],
@@ -129,9 +131,10 @@ def _within(name: str, words: str) -> bool:
 
 
 def find_model(name: str, *, exact: bool = False) -> Model | None:
-    """By Hub name or short name; unless `exact`, also within a path or a derived model's name.
+    """Find a model by its Hub name or short name.
 
-    A derived model may be quantized or have more tokens, so only an exact match can be forecast.
+    Unless `exact`, the name may also be part of a path or of a derived model's name. A derived
+    model may be quantized or have more tokens, so only an exact match can be forecast.
     """
     if model := _BY_KEY.get(_key(name.rstrip("/").rpartition("/")[2])):
         return model

@@ -1,11 +1,13 @@
+"""Fixes: the titles and caveats that `plan` shows, and the advice that `explain` gives."""
+
 MESSAGES = {
     "fixes.heading": (
-        "Each was forecast to fit. Speeds are rough estimates.",
-        "每个办法都经过预测验证；速度为粗略估计。",
+        "The job was forecast to fit with each of these fixes. Speeds are rough estimates.",
+        "以下每个办法都经过预测验证，显存放得下；速度为粗略估计。",
     ),
     "fixes.none": (
-        "None was found to fit, in {count} further forecast(s).",
-        "又做了 {count} 次预测，没有找到放得下的办法。",
+        "No fix was found that makes the job fit, in {count} further forecast(s).",
+        "又做了 {count} 次预测，没有找到能让任务放得下的办法。",
     ),
     "fixes.together": ("{parts}", "{parts}"),
     "fixes.summary": (
@@ -17,10 +19,10 @@ MESSAGES = {
     "fixes.faster": ("faster", "速度更快"),
     "fixes.same": ("same training", "训练效果不变"),
     "fixes.not_same": ("NOT the same training", "会改变训练"),
-    # What changes
-    "fixes.batch": ("batch {size}", "批大小 {size}"),
+    # The titles of `plan`'s fixes, which may be joined in a list
+    "fixes.batch": ("batch size {size}", "批大小 {size}"),
     "fixes.micro_batch": (
-        "batch {size} with accumulation {accumulation}",
+        "batch size {size} with accumulation {accumulation}",
         "批大小 {size} 加梯度累积 {accumulation}",
     ),
     "fixes.checkpointing": ("gradient checkpointing", "梯度检查点"),
@@ -34,12 +36,16 @@ MESSAGES = {
     "fixes.qlora": ("4-bit LoRA", "4 位量化加 LoRA"),
     "fixes.quantize": ("4-bit weights", "4 位量化权重"),
     "fixes.length": ("at most {length:,} tokens a row", "每条最多 {length:,} 个 token"),
-    "fixes.eval_offload": ("predictions moved to the CPU as they come", "评估结果随时移到 CPU"),
+    "fixes.eval_offload": (
+        "predictions moved to the CPU after each batch",
+        "每个批次的评估结果立即移到 CPU",
+    ),
     "fixes.eval_loss": ("evaluating the loss only", "评估时只计算损失"),
     "fixes.allocator": ("expandable segments", "可扩展显存段"),
-    "fixes.release": ("{holder} keeps CPU copies", "让 {holder} 只保存 CPU 上的副本"),
+    "fixes.release": ("keep CPU copies in {holder}", "让 {holder} 只保存 CPU 上的副本"),
     "fixes.guard": ("run it under oomcast's guard", "在 oomcast 的保护下运行"),
     "fixes.ddp": ("DDP in place of DataParallel", "用 DDP 代替 DataParallel"),
+    "fixes.one_card": ("one GPU, with gradient accumulation", "只用一张 GPU，加梯度累积"),
     "fixes.zero": ("ZeRO-{stage}", "ZeRO-{stage}"),
     "fixes.offload_optimizer": (
         "ZeRO-{stage} with the optimizer offloaded",
@@ -49,52 +55,170 @@ MESSAGES = {
         "ZeRO-{stage} with optimizer and weights offloaded",
         "ZeRO-{stage} 并卸载优化器和权重",
     ),
-    "fixes.cards": ("{count} cards", "{count} 张卡"),
-    # What it costs
-    "fixes.fewer_rows": ("Each update sees fewer rows.", "每次更新用到的样本变少了。"),
-    "fixes.mean_loss": (
-        "The loss is taken for each micro-batch: a mean reweights tokens, and a contrastive loss has fewer negatives.",
-        "损失是按每个小批次单独计算的：取平均会改变各 token 的权重，对比学习的负样本也会变少。",
+    "fixes.cards": ("{count} GPUs", "{count} 张 GPU"),
+    # Their caveats
+    "fixes.fewer_rows": (
+        "Each optimizer step is made from fewer rows.",
+        "每次参数更新用到的样本变少了。",
     ),
-    "fixes.needs": ("Needs {package}.", "需要安装 {package}。"),
-    "fixes.rounding": ("Rounding differs slightly.", "数值舍入略有不同。"),
+    "fixes.mean_loss": (
+        "The loss is computed for each micro-batch by itself: a mean then weights the tokens differently, and a contrastive loss has fewer negatives.",
+        "损失是按每个微批次单独计算的：取平均会改变各 token 的权重，对比学习的负样本也会变少。",
+    ),
+    "fixes.needs": ("It needs {package} to be installed.", "需要安装 {package}。"),
+    "fixes.rounding": ("The results are rounded slightly differently.", "数值舍入略有不同。"),
     "fixes.half_updates": (
-        "Small updates are rounded away in half precision.",
-        "半精度下很小的更新量会被舍入掉。",
+        "In half precision, small updates to the weights are rounded away.",
+        "半精度下很小的权重更新量会被舍入掉。",
     ),
     "fixes.state_8bit": (
-        "Optimizer state is rounded; needs bitsandbytes.",
-        "优化器状态会被量化；需要安装 bitsandbytes。",
+        "The optimizer's state is rounded to 8 bits. It needs bitsandbytes.",
+        "优化器状态会被量化到 8 位；需要安装 bitsandbytes。",
     ),
     "fixes.other_optimizer": (
-        "Another optimizer needs its own learning rate.",
+        "The learning rate has to be tuned again for this optimizer.",
         "换用优化器后需要重新调整学习率。",
     ),
-    "fixes.frozen": ("Only adapters are trained.", "只训练适配器。"),
+    "fixes.frozen": (
+        "Only the LoRA adapters are trained, and the model's own weights are frozen.",
+        "只训练 LoRA 适配器，模型本身的权重被冻结。",
+    ),
     "fixes.quantized": (
-        "The frozen weights are rounded to 4 bits; needs bitsandbytes.",
+        "The frozen weights are rounded to 4 bits. It needs bitsandbytes.",
         "冻结的权重会被量化到 4 位；需要安装 bitsandbytes。",
     ),
-    "fixes.cuts": ("Cuts rows in {share:.1%} of steps.", "{share:.1%} 的训练步中会有样本被截断。"),
+    "fixes.cuts": (
+        "Rows are truncated in {share:.1%} of the steps.",
+        "{share:.1%} 的训练步中会有样本被截断。",
+    ),
     "fixes.eval_ram": (
-        "They then pile up in RAM; preprocess_logits_for_metrics would shrink them.",
-        "它们会改为堆积在内存中；可用 preprocess_logits_for_metrics 缩小。",
+        "The predictions then pile up in RAM; preprocess_logits_for_metrics would shrink them.",
+        "评估结果会改为堆积在主机内存中；可用 preprocess_logits_for_metrics 缩小。",
     ),
     "fixes.no_metrics": ("compute_metrics is no longer called.", "compute_metrics 将不再被调用。"),
     "fixes.kept_in_ram": (
-        "They then take {size:size} of RAM, so keep less if you can.",
-        "它们会改为占用 {size:size} 内存，能少存就少存。",
+        "The copies take {size:size} of RAM, so keep fewer of them if you can.",
+        "这些副本会占用 {size:size} 主机内存，能少存就少存。",
     ),
     "fixes.larger_batch": (
-        "The total batch is {factor} times as large.",
-        "总批大小变为原来的 {factor} 倍。",
-    ),
-    "fixes.one_card": (
-        "one card, with accumulation",
-        "只用一张卡，加梯度累积",
+        "The total batch over all the GPUs becomes {factor} times as large.",
+        "所有 GPU 合计的批大小变为原来的 {factor} 倍。",
     ),
     "fixes.own_rows": (
-        "A loss that is computed outside the model will see only its own card's rows.",
-        "如果损失是在模型之外计算的，它将只能看到本卡上的样本。",
+        "A loss that is computed outside the model will see only the rows on its own GPU.",
+        "如果损失是在模型之外计算的，它将只能看到本 GPU 上的样本。",
+    ),
+    # The advice of `explain`: one sentence for each id in frontend/fixes/table.py
+    "fixes.try_half_weights": (
+        "Load the weights in 16 bits: give `from_pretrained` a dtype of bfloat16.",
+        "以 16 位精度加载权重：给 `from_pretrained` 指定 bfloat16。",
+    ),
+    "fixes.try_quantize": (
+        "Quantize the frozen weights to 4 bits, and train adapters (QLoRA).",
+        "把冻结的权重量化到 4 位，只训练适配器（QLoRA）。",
+    ),
+    "fixes.try_shard_weights": (
+        "Shard the weights over several GPUs, with ZeRO-3 or FSDP.",
+        "用 ZeRO-3 或 FSDP 把权重切分到多张 GPU 上。",
+    ),
+    "fixes.try_shard_state": (
+        "Shard the optimizer's state with ZeRO or FSDP, or offload it to RAM.",
+        "用 ZeRO 或 FSDP 切分优化器状态，或把它卸载到主机内存。",
+    ),
+    "fixes.try_small_optimizer": ("Use an 8-bit optimizer.", "使用 8 位优化器。"),
+    "fixes.try_lora": (
+        "Train adapters (LoRA) in place of all the weights.",
+        "只训练适配器（LoRA），不训练全部权重。",
+    ),
+    "fixes.try_checkpointing": ("Turn on gradient checkpointing.", "开启梯度检查点。"),
+    "fixes.try_precision": ("Train in bf16 mixed precision.", "使用 bf16 混合精度训练。"),
+    "fixes.try_fused_attention": (
+        "Use a fused attention kernel, which never stores the whole matrix of attention scores.",
+        "使用融合注意力内核，它不会保存完整的注意力分数矩阵。",
+    ),
+    "fixes.try_fused_loss": (
+        "Use a fused or chunked loss, which never holds all the logits at once.",
+        "使用融合或分块的损失函数，它不会一次生成全部 logits。",
+    ),
+    "fixes.try_run": (
+        "Run the job under oomcast's guard, which splits or recomputes only the steps that do not fit.",
+        "在 oomcast 的保护下运行任务，它只对放不下的步骤做拆分或重算。",
+    ),
+    "fixes.try_smaller_batch": (
+        "Use a smaller batch with more gradient accumulation. Unless `oomcast plan` finds that the loss is averaged over the whole step, expect tokens to be weighted differently, and a contrastive loss to have fewer negatives.",
+        "减小批大小并增加梯度累积。除非 `oomcast plan` 确认损失是按整个训练步取平均的，否则各 token 的权重会改变，对比学习的负样本也会变少。",
+    ),
+    "fixes.try_scan": ("Find the longest rows in the training data.", "找出训练数据中过长的样本。"),
+    "fixes.try_shorter": (
+        "Truncate rows to a shorter length. With images or video, limit the pixels, slices or frames.",
+        "把样本截断得更短；有图像或视频时，限制像素、切片数或帧数。",
+    ),
+    "fixes.try_detach": (
+        "Find what keeps each step's tensors, such as a list or a running total, and keep `.item()` or `.detach().cpu()` there instead.",
+        "找到保存每一步张量的地方（比如列表或累加值），改为保存 `.item()` 或 `.detach().cpu()`。",
+    ),
+    "fixes.try_expandable": (
+        "Turn on the allocator's expandable segments, which reduce fragmentation (torch 2.1 or later).",
+        "开启分配器的可扩展显存段，以减少碎片（需要 torch 2.1 以上）。",
+    ),
+    "fixes.try_eval_accumulation": (
+        "In evaluation, move the predictions to the CPU after each batch.",
+        "评估时，每个批次结束后就把结果移到 CPU。",
+    ),
+    "fixes.try_eval_loss_only": (
+        "Evaluate the loss only, without `compute_metrics`, or shrink the logits with `preprocess_logits_for_metrics`.",
+        "评估时只计算损失（不再调用 `compute_metrics`），或用 `preprocess_logits_for_metrics` 缩小 logits。",
+    ),
+    "fixes.try_eval_batch": (
+        "Use a smaller evaluation batch, under `torch.no_grad()`.",
+        "减小评估的批大小，并使用 `torch.no_grad()`。",
+    ),
+    "fixes.try_load_on_cpu": (
+        "When resuming, load the checkpoint into RAM, and delete it once it is applied.",
+        "恢复训练时把检查点加载到主机内存，用完后立即删除。",
+    ),
+    "fixes.try_sharded_save": (
+        "When saving, write a sharded state dict, or gather it on the CPU (FSDP: `offload_to_cpu=True, rank0_only=True`).",
+        "保存时写入分片的 state dict，或在 CPU 上汇总（FSDP：`offload_to_cpu=True, rank0_only=True`）。",
+    ),
+    "fixes.try_torchrun": (
+        "Start one process for each GPU, so that DDP replaces DataParallel.",
+        "每张 GPU 启动一个进程，用 DDP 代替 DataParallel。",
+    ),
+    "fixes.try_one_gpu": (
+        "Use one GPU, with more gradient accumulation to keep the total batch.",
+        "只用一张 GPU，并增加梯度累积以保持总批大小。",
+    ),
+    "fixes.try_set_device": (
+        'Give each rank its own GPU before anything is loaded, and do not use `device_map="auto"` under a launcher.',
+        '在加载任何内容之前为每个进程指定各自的 GPU；使用启动器时不要用 `device_map="auto"`。',
+    ),
+    "fixes.try_balance": (
+        "With a device map, set a lower `max_memory` for the GPU that runs out.",
+        "使用 device map 时，调低显存不足的那张 GPU 的 `max_memory`。",
+    ),
+    "fixes.try_look": (
+        "End the other process that is using the GPU, such as an earlier run or a notebook, or choose a free GPU with CUDA_VISIBLE_DEVICES.",
+        "结束占用 GPU 的其他进程（比如之前的训练或 notebook），或用 CUDA_VISIBLE_DEVICES 选择空闲的 GPU。",
+    ),
+    "fixes.try_confirm_kill": (
+        "Check the Linux kernel's log, to confirm that the job was killed for using too much RAM.",
+        "查看 Linux 内核日志，确认任务是因为主机内存不足而被杀掉的。",
+    ),
+    "fixes.try_less_ram": (
+        "Use less RAM: fewer data loader workers, less offloading, or one rank loading the model at a time. Or raise the container's or the scheduler's limit.",
+        "减少内存用量：减少数据加载进程、减少卸载，或让各进程依次加载模型。也可以提高容器或调度器的内存上限。",
+    ),
+    "fixes.try_more_shm": (
+        "Give the container more shared memory, or use no data loader workers.",
+        "给容器更多共享内存，或者不使用数据加载子进程。",
+    ),
+    "fixes.try_blocking": (
+        "Run again with synchronous CUDA kernel launches, so that the traceback shows the line that really failed.",
+        "让 CUDA 内核同步执行后再运行一次，调用栈才会指向真正出错的那一行。",
+    ),
+    "fixes.try_find_rank": (
+        "Find the rank that stopped first: read each rank's own output, with NCCL's log turned on.",
+        "找出最先停下的进程：打开 NCCL 日志，逐个查看各进程的输出。",
     ),
 }

@@ -1,38 +1,60 @@
+"""Remedies that people often try, each with the reason why it will not help this failure."""
+
 MESSAGES = {
+    "futile.not_gpu": (
+        "A smaller batch, empty_cache() or allocator settings: it is not GPU memory that ran out.",
+        "减小批大小、empty_cache() 或分配器设置：耗尽的并不是显存。",
+    ),
     "futile.leak": (
-        "empty_cache() and allocator settings: the tensors are still referenced. A smaller batch only fails later.",
-        "empty_cache() 和分配器设置：这些张量仍被引用。减小批大小也只是推迟失败。",
+        "empty_cache() and allocator settings: the job still holds references to the tensors, so they cannot be freed. A smaller batch only fails later.",
+        "empty_cache() 和分配器设置：这些张量仍被程序引用，无法释放。减小批大小也只是推迟失败。",
     ),
     "futile.allocator": (
-        "empty_cache() and allocator settings: the tensors alone are {over:size} too large.",
-        "empty_cache() 和分配器设置：仅张量本身就超出了 {over:size}。",
+        "empty_cache() and allocator settings: the tensors alone are {over:size} too large for the GPU.",
+        "empty_cache() 和分配器设置：仅张量本身就比可用显存多出 {over:size}。",
     ),
     "futile.empty_cache": (
-        "empty_cache() on failure: PyTorch already does that before it gives up.",
-        "失败后调用 empty_cache()：PyTorch 在报错之前已经这样做过了。",
+        "Calling empty_cache() after the error: PyTorch already empties its cache before it reports one.",
+        "报错后调用 empty_cache()：PyTorch 在报错之前已经清空过缓存了。",
+    ),
+    "futile.split_size": (
+        "`max_split_size_mb` ({source}): it is already set, and it makes no tensor smaller.",
+        "`max_split_size_mb`（{source}）：已经设置过了，而且它不会让任何张量变小。",
+    ),
+    "futile.postpone": (
+        "Allocator settings alone, such as `max_split_size_mb`: they may get the job past this allocation, but the rest of the step, or a longer batch, needs more.",
+        "只改 `max_split_size_mb` 等分配器设置：也许能通过这一次显存分配，但这一步的其余部分或更长的批次需要更多显存。",
     ),
     "futile.batch": (
-        "A smaller batch or shorter rows alone: what does not fit is there at any batch size.",
-        "只减小批大小或长度：放不下的部分与批大小无关。",
+        "A smaller batch or shorter rows alone: the memory that does not fit is needed at any batch size.",
+        "只减小批大小或样本长度：放不下的那部分显存与批大小无关。",
     ),
     "futile.eval_batch": (
-        "A smaller evaluation batch alone: the logits of all batches are still collected on the card.",
-        "只减小评估的批大小：所有批次的 logits 仍会堆积在显卡上。",
+        "A smaller evaluation batch alone: the logits of all the batches are still collected on the GPU.",
+        "只减小评估的批大小：所有批次的 logits 仍会堆积在 GPU 上。",
     ),
     "futile.accumulation": (
-        "More accumulation: the batch is already 1.",
-        "增加梯度累积：批大小已经是 1 了。",
+        "More gradient accumulation: the batch size is already 1, so it cannot be made smaller.",
+        "增加梯度累积：批大小已经是 1，无法再减小。",
     ),
     "futile.cards_passing": (
-        "More cards, even with ZeRO or FSDP: each would still hold its own batch's {size:size}.",
-        "增加显卡（即使用 ZeRO 或 FSDP）：每张卡仍要为自己的批次保存 {size:size}。",
+        "More GPUs, even with ZeRO or FSDP: each GPU would still need {size:size} for its own batch.",
+        "增加 GPU（即使用 ZeRO 或 FSDP）：每张 GPU 仍需要 {size:size} 来处理自己的批次。",
+    ),
+    "futile.more_gpus": (
+        "More GPUs, even with ZeRO or FSDP: each GPU still has to hold the whole of its own batch.",
+        "增加 GPU（即使用 ZeRO 或 FSDP）：每张 GPU 仍要完整地处理自己的批次。",
     ),
     "futile.cards_copies": (
-        "More cards without sharding: each holds a whole copy of the model and its own batch.",
-        "不做切分而只增加显卡：每张卡都要保存完整的模型和自己的批次。",
+        "More GPUs without sharding: each GPU holds a whole copy of the model, and its own batch.",
+        "不做切分而只增加 GPU：每张 GPU 都要保存完整的模型和自己的批次。",
     ),
     "futile.cards_stage": (
-        "More cards under ZeRO-{stage}: only stage 3 shards the weights.",
-        "在 ZeRO-{stage} 下增加显卡：只有第 3 阶段才会切分权重。",
+        "More GPUs under ZeRO-{stage}: only stage 3 shards the weights.",
+        "在 ZeRO-{stage} 下增加 GPU：只有第 3 阶段才会切分权重。",
+    ),
+    "futile.quantize": (
+        "4-bit weights: they free a fixed amount of memory, and the tensor that did not fit stays just as large.",
+        "4 位量化：只能省下固定的一部分显存，放不下的那个张量并不会变小。",
     ),
 }

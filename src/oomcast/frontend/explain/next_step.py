@@ -1,4 +1,4 @@
-"""The one command that settles what a log cannot."""
+"""Chooses the command that `explain` ends with, which settles what a log cannot."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from oomcast.frontend.explain.parse.prose import own_lines
 from oomcast.frontend.explain.remedies import YOUR_COMMAND
 
 GIB = 2**30
-SAME_GPU = 0.45 * GIB  # one model's capacity varies by this much with the driver
+CAPACITY_TOLERANCE = 0.45 * GIB  # one model's capacity varies by this much with the driver
+# A count of GPUs in prose, such as "4x A100" or "8张3090".
 _COUNTED = re.compile(
     r"(?<![\w.])(\d{1,2}) ?(?:[x*×]|张|卡|块) ?(?:rtx ?)?[avh]?\d{2,4}(?!\d|\.\d| ?x)"
 )
@@ -26,6 +27,7 @@ _COUNTED = re.compile(
 def next_step(
     logged: LoggedFailure, causes: Sequence[Cause], lines: Sequence[Line]
 ) -> tuple[Text | None, str | None]:
+    """Return a sentence and a command: mostly `oomcast plan` for this job. Both may be None."""
     first = causes[0]
     if first.id in ("not-oom", "host-memory") or logged.message.backend not in (
         "cuda",
@@ -53,7 +55,7 @@ def next_step(
 
 
 def _recipe(job: Job) -> list[str]:
-    """`plan --model`, where the settings are there but the command is not."""
+    """Return the options of `plan --model`, for a log that has the settings but no command."""
     model = find_model(job.word("model"), exact=True)
     sharded = job.on("deepspeed") or job.on("fsdp")
     if (
@@ -73,10 +75,11 @@ def _recipe(job: Job) -> list[str]:
     if job.adapters:
         words += ["--lora", str(job.number("lora") or 8)]
         words += ["--quantize", "4bit"] if job.on("4bit") or job.number("bits") == 4 else []
-    return words + ["--checkpointing"] * job.checkpointing
+    return [*words, "--checkpointing"] if job.checkpointing else words
 
 
 def _gpus(logged: LoggedFailure, lines: Sequence[Line]) -> str:
+    """Return the value for `--gpu`, with the count that the launcher or the user's words give."""
     own = " ".join(
         line.text[:500] for line in own_lines(lines, logged.message.line.speaker)
     ).lower()
@@ -87,11 +90,15 @@ def _gpus(logged: LoggedFailure, lines: Sequence[Line]) -> str:
 
 
 def gpu_name(capacity: int, backend: str | None, words: str = "") -> str:
-    """The GPU of that capacity; of several, one that the log names."""
+    """Return the name of the GPU with this capacity. Of several, prefer one that `words` name."""
     vendor = "amd" if backend == "hip" else "nvidia"
     gpu_specs = [gpu_spec for gpu_spec in GPUS if gpu_spec.vendor == vendor]
     if capacity:
-        near = (gpu_spec for gpu_spec in gpu_specs if abs(gpu_spec.capacity - capacity) <= SAME_GPU)
+        near = (
+            gpu_spec
+            for gpu_spec in gpu_specs
+            if abs(gpu_spec.capacity - capacity) <= CAPACITY_TOLERANCE
+        )
         gpu_specs = sorted(
             near, key=lambda gpu_spec: (not gpu_spec.measured, abs(gpu_spec.capacity - capacity))
         )

@@ -1,14 +1,16 @@
-"""Answers one `plan`: the verdict first, then the fixes and sizes that take further forecasts."""
+"""The entry point of `plan`: forecasts the job, gives the verdict, then searches further.
+
+The searches, for fixes and for the largest sizes that fit, each take more forecasts.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from oomcast.common.capture.advice import Asked
+from oomcast.common.capture.advice import Asked, Fix, MaxFit, Searched
 from oomcast.common.capture.file import Writer
 from oomcast.common.capture.job import Note
 from oomcast.common.capture.request import Request
@@ -17,21 +19,28 @@ from oomcast.common.catalog.settings import Changes
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import Text, text
 from oomcast.common.terms import Language
+from oomcast.frontend.fixes.futile import futile_remedies
 from oomcast.frontend.plan import max_fit
 from oomcast.frontend.plan.configs import command_for
-from oomcast.frontend.plan.fix_search import WANTED, search
-from oomcast.frontend.plan.futile import futile_remedies
+from oomcast.frontend.plan.facts import failure_facts, job_facts
+from oomcast.frontend.plan.fix_search import MAX_FIXES, Attempt, search
 from oomcast.frontend.plan.job import Job, Progress
 from oomcast.frontend.plan.local_gpus import local_gpus, local_ram, parse_gpu
 from oomcast.frontend.plan.recipe import Recipe
 from oomcast.frontend.plan.settings import no_effect, without_effect
 from oomcast.frontend.plan.verdict import Result, judge
 
-STAND_IN = "A100 80GB"  # its attention kernels are those of most GPUs
+# Assumed when no GPU is named or found. Its attention kernels are those of most GPUs.
+DEFAULT_GPU = "A100 80GB"
+
+Finding = Fix | MaxFit | Searched
+Search = Callable[[Job, Result, Attempt], Iterator[Finding]]
 
 
 @dataclass
 class Question:
+    """All that the user asked of `plan`. The fields follow the command's options."""
+
     command: Sequence[str] = ()  # or a framework's YAML file
     recipe: Recipe | None = None  # in place of a command
     gpu: str | None = None
@@ -40,8 +49,8 @@ class Question:
     changes: Changes = field(default_factory=dict)
     guard: bool = False
     fixes: bool = True
-    max_fixes: int = WANTED
-    most: Sequence[str] = ()  # of sizing.QUESTIONS
+    max_fixes: int = MAX_FIXES
+    most: Sequence[str] = ()  # of max_fit.QUESTIONS
     time_budget: float = Request.time_budget
     every_step: bool = False
     capture: Path | None = None
@@ -52,26 +61,28 @@ class Question:
 
 
 class Listener:
-    """Hears each part of the answer as soon as it is known."""
+    """Is told each part of the answer as soon as it is known. This base class ignores them."""
 
     def forecasting(self, what: Text) -> Progress | None:
+        """Called when a forecast starts. It may return a callback for that forecast's progress."""
         return None
 
     def verdict(self, result: Result) -> None:
-        """The first forecast has ended."""
+        """Called when the first forecast has ended."""
 
-    def found(self, record: Any) -> None:
-        """A Fix or a Most."""
+    def found(self, record: Finding) -> None:
+        """Called with each result of the searches."""
 
 
 def plan(question: Question, listener: Listener | None = None) -> Result:
+    """Answer a question. Everything that is found is added to the first forecast's capture."""
     listener = listener or Listener()
     gpu_spec, gpus, notes = _gpus(question)
     job = _job(question, gpu_spec, gpus)
     progress = listener.forecasting(text("plan.forecasting"))
     result = job.forecast(progress, question.capture, question.show_output)
 
-    def keep(*records: Any) -> None:
+    def keep(*records: object) -> None:
         result.capture.add(*records)
         if question.capture is not None:
             writer = Writer(question.capture)
@@ -84,8 +95,8 @@ def plan(question: Question, listener: Listener | None = None) -> Result:
     keep(Asked(job.command, job.recipe, job.changes))
     keep(*notes, *_remarks(job, result), *_host_memory(result, question))
     result = judge(result.capture)
-    if result.verdict == "oom":
-        keep(*(Note("futile", remedy) for remedy in futile_remedies(result)))
+    if failure := failure_facts(result):
+        keep(*(Note("futile", remedy) for remedy in futile_remedies(job_facts(result), failure)))
     listener.verdict(result)
     for find in _searches(question, result):
         for record in find(job, result, attempt):
@@ -94,22 +105,27 @@ def plan(question: Question, listener: Listener | None = None) -> Result:
     return result
 
 
-def _searches(question: Question, result: Result) -> list[Callable[..., Any]]:
+def _searches(question: Question, result: Result) -> list[Search]:
     if result.verdict == "unknown" or result.fullest is None:
         return []
-    sizes = [max_fit.QUESTIONS[what] for what in dict.fromkeys(question.most)]
+    sizes: list[Search] = [max_fit.QUESTIONS[what] for what in dict.fromkeys(question.most)]
     fixes = functools.partial(search, wanted=question.max_fixes)
     return [fixes, *sizes] if question.fixes and result.verdict == "oom" else sizes
 
 
 def _gpus(question: Question) -> tuple[GpuSpec, int | None, list[Note]]:
+    """Return the GPU to forecast, how many there are, and a note if we had to choose it."""
     if question.gpu is not None:
         return *parse_gpu(question.gpu), []
     if gpu_specs := local_gpus():
         smallest = min(gpu_specs, key=lambda gpu_spec: gpu_spec.capacity)
         note = text("plan.card_local", count=len(gpu_specs), card=smallest.name)
         return smallest, len(gpu_specs), [Note("assumption", note)]
-    return find_gpu(STAND_IN), None, [Note("no-card", text("plan.card_assumed", card=STAND_IN))]
+    return (
+        find_gpu(DEFAULT_GPU),
+        None,
+        [Note("no-card", text("plan.card_assumed", card=DEFAULT_GPU))],
+    )
 
 
 def _job(question: Question, gpu_spec: GpuSpec, gpus: int | None) -> Job:
@@ -139,6 +155,7 @@ def _job(question: Question, gpu_spec: GpuSpec, gpus: int | None) -> Job:
 
 
 def _remarks(job: Job, result: Result) -> list[Note]:
+    """Return notes that say whether the changes of `--set` took effect."""
     if result.verdict == "unknown" or not job.changes:
         return []
     if missed := without_effect(job, result):
@@ -148,7 +165,10 @@ def _remarks(job: Job, result: Result) -> list[Note]:
 
 
 def _host_memory(result: Result, question: Question) -> list[Note]:
-    """Without --ram, this machine's RAM counts only if its GPUs do."""
+    """Return a warning for each stage at which a node needs more RAM than it has.
+
+    Without `--ram`, this machine's RAM counts only if its own GPUs are being forecast.
+    """
     ram = question.ram or (
         local_ram() if result.gpu_spec and result.gpu_spec.source == "NVML" else None
     )

@@ -1,4 +1,7 @@
-"""Finds fixes. A forecast takes many seconds, so only the most promising few are tried."""
+"""Searches for fixes by forecasting the job again with each.
+
+A forecast takes many seconds, so only the few most promising combinations of remedies are tried.
+"""
 
 from __future__ import annotations
 
@@ -8,9 +11,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from oomcast.common.capture.advice import Fix, Searched
-from oomcast.common.catalog.settings import Changes
+from oomcast.common.catalog.settings import EXPANDABLE_SEGMENTS, Changes
 from oomcast.common.messages.text import Text, text
-from oomcast.frontend.plan.estimate import View, total, views
+from oomcast.frontend.fixes.spec import same_training
+from oomcast.frontend.plan.estimate import Breakdown, breakdowns, total
 from oomcast.frontend.plan.job import Job
 from oomcast.frontend.plan.paste import mended_command, paste
 from oomcast.frontend.plan.remedies import Remedy, remedies
@@ -18,29 +22,37 @@ from oomcast.frontend.plan.settings import without_effect
 from oomcast.frontend.plan.verdict import Result
 
 Attempt = Callable[[Job, Text], Result]
-WANTED = 3
-MAX_TRIED, MAX_TRIED_FOR_ONE = 5, 9
-MAX_COMBINED = 4
-LONG_RUN = 200  # steps, from which a look at the worst batches alone saves time
-DOUBTFUL = 0.85
+MAX_FIXES = 3
+MAX_TRIED = 5  # forecasts, once there is a fix to show
+MAX_TRIED_FOR_ONE = 9  # and while there is none
+MAX_COMBINED = 4  # remedies in one fix
+LONG_RUN = 200  # steps, from which a first look at the worst batches alone saves time
+DOUBTFUL = 0.85  # the expected share of the GPU above which a candidate gets that first look
 # Room to leave for fragmentation, without and with expandable segments.
 SLACK = {False: 1.08, True: 1.01}
+# Groups of remedies that are not combined: one does the other's work, or rules it out.
 _CLASHES = (
-    ("guard", "batch"), ("guard", "loss"), ("guard", "checkpointing"), ("zero", "optimizer"),
-    ("zero", "adafactor"), ("ddp", "one-card"),
-)  # fmt: skip
-# Under these causes, a fix that lacks one of these remedies would only put the failure off.
-_AT_THE_ROOT = {"leak": {"leak"}, "data-parallel": {"ddp", "one-card"}}
+    ("run", "smaller_batch"),
+    ("run", "fused_loss"),
+    ("run", "checkpointing"),
+    ("zero", "small_optimizer"),
+    ("zero", "adafactor"),
+    ("torchrun", "one_gpu"),
+)
+# Under these causes, anything but one of the cause's own fixes would only put the failure off.
+_ROOT_CAUSES = ("leak", "data-parallel")
 
 
 @dataclass
 class Candidate:
+    """A combination of remedies that may become a fix."""
+
     remedies: tuple[Remedy, ...]
-    estimate: float
+    estimate: float  # the expected peak of the tensors, in bytes
 
     @property
-    def names(self) -> frozenset[str]:
-        return frozenset(remedy.name for remedy in self.remedies)
+    def groups(self) -> frozenset[str]:
+        return frozenset(remedy.group for remedy in self.remedies)
 
     @property
     def changes(self) -> Changes:
@@ -55,39 +67,47 @@ class Candidate:
         return text("fixes.together", parts=[remedy.title for remedy in self.remedies])
 
     @property
-    def rank(self) -> tuple[bool, int, float]:
-        """The GPUs at hand first, then the same training, then speed."""
-        more_gpus = any(remedy.more_gpus for remedy in self.remedies)
+    def sort_key(self) -> tuple[bool, int, float]:
+        """Puts first the GPUs at hand, then the least change to the training, then speed."""
+        more_gpus = "more_gpus" in self.groups
         cost = math.prod(max(remedy.slowdown, 1.0) * remedy.effort for remedy in self.remedies)
-        return more_gpus, sum(remedy.harm for remedy in self.remedies), cost
+        return more_gpus, sum(remedy.impact for remedy in self.remedies), cost
 
 
 class Shortlist:
-    """The candidates, best first, and what each forecast has taught about the rest."""
+    """The candidates that are left, best first, corrected by what each forecast has shown."""
 
     def __init__(self, job: Job, result: Result) -> None:
         assert result.fullest is not None
         self._limit = result.fullest.limit
-        self._expandable = "expandable_segments:True" in result.setup.allocator
-        self._candidates = _combinations(remedies(job, result), views(result))
-        roots = _AT_THE_ROOT.get(result.cause or "", set())
-        self._candidates = [c for c in self._candidates if c.names & roots] or self._candidates
-        if result.fullest.needed_allocated > self._limit:  # more than fragments are in the way
-            self._candidates = [c for c in self._candidates if c.names != {"allocator"}]
-        self._errors: dict[frozenset[str], float] = {}  # true need over estimate
-        self._broken: list[frozenset[str]] = []
-        self._working: set[str] = set()
+        self._expandable = EXPANDABLE_SEGMENTS in result.setup.allocator
+        self._candidates = _combinations(remedies(job, result), breakdowns(result))
+        if result.cause in _ROOT_CAUSES:
+            at_the_root = [
+                candidate
+                for candidate in self._candidates
+                if any(result.cause in remedy.fix.causes for remedy in candidate.remedies)
+            ]
+            self._candidates = at_the_root or self._candidates
+        if result.fullest.needed_allocated > self._limit:  # it is not only fragmentation
+            self._candidates = [c for c in self._candidates if c.groups != {"expandable"}]
+        self._errors: dict[frozenset[str], float] = {}  # the forecast need over our estimate
+        self._ruled_out: list[frozenset[str]] = []  # no candidate may hold all of one of these
+        self._working: set[str] = set()  # groups that have been seen to take effect
 
     def load(self, candidate: Candidate) -> float:
-        """The share of the GPU that it is expected to take."""
-        known = [names for names in self._errors if names <= candidate.names]
+        """Return the share of the GPU that a candidate is expected to take."""
+        known = [groups for groups in self._errors if groups <= candidate.groups]
         error = self._errors[max(known, key=len)] if known else 1.0
-        slack = SLACK[self._expandable or "allocator" in candidate.names]
+        slack = SLACK[self._expandable or "expandable" in candidate.groups]
         return candidate.estimate * error * slack / self._limit
 
     def take(self, hopeful: bool) -> Candidate | None:
-        """With `hopeful`, the nearest miss will do when nothing is expected to fit."""
-        usable = [c for c in self._candidates if not any(b <= c.names for b in self._broken)]
+        """Remove and return the best candidate that is expected to fit.
+
+        With `hopeful`, the nearest miss will do when none is.
+        """
+        usable = [c for c in self._candidates if not any(b <= c.groups for b in self._ruled_out)]
         best = next((candidate for candidate in usable if self.load(candidate) <= 1), None)
         if best is None and hopeful:
             best = min((c for c in usable if self.load(c) < 1.5), key=self.load, default=None)
@@ -96,46 +116,50 @@ class Shortlist:
         return best
 
     def fitted(self, candidate: Candidate) -> None:
-        """More of the same is no new fix."""
-        self._working |= candidate.names
-        self._broken.append(candidate.names - {"allocator"} or candidate.names)
+        """Note that a candidate fits. One that only adds to it would be no new fix."""
+        self._working |= candidate.groups
+        self._ruled_out.append(candidate.groups - {"expandable"} or candidate.groups)
 
     def too_large(self, candidate: Candidate, needed: int) -> None:
-        self._working |= candidate.names
-        self._errors[candidate.names] = max(needed, 0.95 * self._limit) / candidate.estimate
+        """Note that a candidate worked but did not fit, and correct the estimates of its like."""
+        self._working |= candidate.groups
+        self._errors[candidate.groups] = max(needed, 0.95 * self._limit) / candidate.estimate
 
     def broke(self, candidate: Candidate, keys: list[str]) -> None:
-        blamed = [r.name for r in candidate.remedies if r.changes.keys() & set(keys)]
-        untried = candidate.names - self._working - {"batch", "allocator"}
-        self._broken += [frozenset([name]) for name in blamed] or [untried or candidate.names]
+        """Note that a candidate gave no verdict, or that its changes to `keys` had no effect."""
+        blamed = [r.group for r in candidate.remedies if r.changes.keys() & set(keys)]
+        untried = candidate.groups - self._working - {"smaller_batch", "expandable"}
+        self._ruled_out += [frozenset([group]) for group in blamed] or [untried or candidate.groups]
 
 
-def _combinations(options: list[Remedy], moments: list[View]) -> list[Candidate]:
+def _combinations(options: list[Remedy], moments: list[Breakdown]) -> list[Candidate]:
+    """Return each compatible combination that is expected to save memory, best first."""
     today = max(map(total, moments))
     found = []
     for count in range(1, MAX_COMBINED + 1):
         for chosen in itertools.combinations(options, count):
             if _compatible(chosen):
-                found.append(Candidate(chosen, max(_after(chosen, view) for view in moments)))
-    useful = [c for c in found if c.estimate < 0.99 * today or c.names == {"allocator"}]
-    return sorted(useful, key=lambda candidate: candidate.rank)
+                found.append(Candidate(chosen, max(_after(chosen, memory) for memory in moments)))
+    useful = [c for c in found if c.estimate < 0.99 * today or c.groups == {"expandable"}]
+    return sorted(useful, key=lambda candidate: candidate.sort_key)
 
 
 def _compatible(chosen: tuple[Remedy, ...]) -> bool:
-    names = {remedy.name for remedy in chosen}
+    groups = {remedy.group for remedy in chosen}
     keys = [key for remedy in chosen for key in remedy.changes]
-    if len(names) < len(chosen) or len(set(keys)) < len(keys):
+    if len(groups) < len(chosen) or len(set(keys)) < len(keys):
         return False
-    return not any(first in names and second in names for first, second in _CLASHES)
+    return not any(first in groups and second in groups for first, second in _CLASHES)
 
 
-def _after(chosen: tuple[Remedy, ...], view: View) -> float:
+def _after(chosen: tuple[Remedy, ...], memory: Breakdown) -> float:
     for remedy in chosen:
-        view = remedy.effect(view)
-    return max(total(view), 1.0)
+        memory = remedy.effect(memory)
+    return max(total(memory), 1.0)
 
 
 def search(job: Job, result: Result, attempt: Attempt, wanted: int) -> Iterator[Fix | Searched]:
+    """Yield up to `wanted` fixes, each as soon as it is forecast to fit, and then `Searched`."""
     shortlist, fixes, tried = Shortlist(job, result), 0, 0
     while fixes < wanted and tried < (MAX_TRIED if fixes else MAX_TRIED_FOR_ONE):
         candidate = shortlist.take(hopeful=not fixes)
@@ -158,6 +182,7 @@ def search(job: Job, result: Result, attempt: Attempt, wanted: int) -> Iterator[
 
 
 def _forecast(job: Job, title: Text, attempt: Attempt, screen: bool) -> Result:
+    """Forecast a changed job. With `screen`, stop early if its worst batches do not fit."""
     if screen:
         trial = attempt(job.with_request(screen=True), text("plan.screening", change=title))
         if not trial.fits:
@@ -166,7 +191,10 @@ def _forecast(job: Job, title: Text, attempt: Attempt, screen: bool) -> Result:
 
 
 def proves(trial: Result, failed: Result) -> bool:
-    """A forecast that ran out of time before the step that needs most has shown nothing."""
+    """Say whether a trial fits and got as far as the step at which the failed job needs most.
+
+    A forecast that ran out of time before that step has shown nothing.
+    """
     coverage, usage = trial.coverage, failed.fullest
     worst = usage.peak.step if usage and usage.peak else 0
     last = coverage.first_step + coverage.steps - 1
@@ -181,7 +209,7 @@ def _fix(job: Job, result: Result, candidate: Candidate, trial: Result) -> Fix:
         paste=paste(job, result, candidate.changes),
         needs=trial.needs,
         slowdown=round(candidate.slowdown, 2),
-        same_training=not any(remedy.harm for remedy in candidate.remedies),
+        same_training=same_training(remedy.impact for remedy in candidate.remedies),
         caveats=caveats + trial.reasons,
         tight=trial.verdict == "tight",
         command=mended_command(job, result, candidate.changes),

@@ -1,13 +1,14 @@
-"""What is the most I can do? The largest batch, the longest length, and the smallest GPU."""
+"""Answers `--max`: the largest batch, the longest length and the smallest GPU that fit."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from oomcast.common.capture.advice import MaxFit
 from oomcast.common.catalog.gpus import GPUS, GpuSpec
 from oomcast.common.messages.text import text
-from oomcast.frontend.plan.estimate import View, total, views, with_length, with_rows
+from oomcast.frontend.plan.estimate import Breakdown, breakdowns, total, with_length, with_rows
 from oomcast.frontend.plan.fix_search import Attempt
 from oomcast.frontend.plan.job import Job
 from oomcast.frontend.plan.settings import lengths, without_effect
@@ -15,8 +16,9 @@ from oomcast.frontend.plan.verdict import Result
 
 MAX_TRIED = 7
 LENGTH_STEP = 64
-LARGEST_BATCH, LONGEST = 4096, 2**20
-Scale = Callable[[View, float], View]
+MAX_BATCH = 4096
+MAX_LENGTH = 2**20
+Scale = Callable[[Breakdown, float], Breakdown]
 
 
 def largest_batch(job: Job, result: Result, attempt: Attempt) -> Iterator[MaxFit]:
@@ -24,36 +26,45 @@ def largest_batch(job: Job, result: Result, attempt: Attempt) -> Iterator[MaxFit
     if now is None:
         yield MaxFit("batch", None, note=text("plan.most_unreachable"))
         return
-    axis = _Axis("batch", "batch_size", 1, LARGEST_BATCH, with_rows)
+    axis = _Axis("batch", "batch_size", 1, MAX_BATCH, with_rows)
     yield axis.search(job, result, now, attempt)
 
 
 def longest_length(job: Job, result: Result, attempt: Attempt) -> Iterator[MaxFit]:
-    """Our own recipe makes rows of any length. A job's own rows can only be cut."""
+    """Find the longest length. The recipe makes rows of any length, but a job's can only be cut."""
     now = max(lengths(result), default=0)
     if not now:
         yield MaxFit("length", None, note=text("plan.most_unreachable"))
     elif job.recipe is None and result.fits:
         yield MaxFit("length", now, result.needs, note=text("plan.most_all_rows"))
     else:
-        axis = _Axis("length", "max_length", LENGTH_STEP, LONGEST, with_length)
+        axis = _Axis("length", "max_length", LENGTH_STEP, MAX_LENGTH, with_length)
         yield axis.search(job, result, now, attempt)
 
 
+@dataclass(frozen=True)
 class _Axis:
-    """Narrows the gap between a value that fits and one that does not."""
+    """A setting to maximise, by narrowing the gap between a value that fits and one that fails."""
 
-    def __init__(self, what: str, key: str, step: int, largest: int, scale: Scale) -> None:
-        self.what, self.key, self.step, self.largest, self.scale = what, key, step, largest, scale
+    what: str  # its name for `--max`
+    key: str  # its name for `--set`
+    step: int
+    largest: int
+    scale: Scale
 
     def search(self, job: Job, result: Result, value: int, attempt: Attempt) -> MaxFit:
-        best, fits, fails, misses = MaxFit(self.what, None), 0, self.largest + self.step, 0
+        """Start from `result`, which is the forecast of the job with this `value`."""
+        best = MaxFit(self.what, None)
+        fits = 0
+        fails = self.largest + self.step
+        misses = 0  # values of our own choosing that did not fit
         for tried in range(MAX_TRIED + 1):
             if result.fits:
                 best.value, best.needs, fits = value, result.needs, value
             else:
                 best.fails_at = fails = value
-                misses += tried > 0
+                if tried:
+                    misses += 1
             values = range((fits // self.step + 1) * self.step, fails, self.step)
             if not values or tried == MAX_TRIED:
                 break
@@ -66,13 +77,16 @@ class _Axis:
         return best
 
     def _next(self, result: Result, at: int, values: range, misses: int) -> int:
-        """Where the breakdown says that the GPU is full. Each miss leaves more for fragments."""
+        """Choose the value at which the GPU is estimated to be just full.
+
+        Each miss leaves more room for fragmentation.
+        """
         assert result.fullest is not None
-        moments, room = views(result), result.fullest.limit * 0.97 ** (2**misses)
+        moments, room = breakdowns(result), result.fullest.limit * 0.97 ** (2**misses)
         low, high = 0, len(values) - 1
         while low < high:
             middle = (low + high + 1) // 2
-            needed = max(total(self.scale(view, values[middle] / at)) for view in moments)
+            needed = max(total(self.scale(memory, values[middle] / at)) for memory in moments)
             low, high = (middle, high) if needed <= room else (low, middle - 1)
         if low == 0 and values.stop <= self.largest and values.start > self.step:
             return values[len(values) // 2]  # the estimate has nothing more to say
@@ -80,7 +94,10 @@ class _Axis:
 
 
 def gpus_that_would_do(result: Result) -> list[GpuSpec]:
-    """By arithmetic alone, smallest first. An older GPU would choose other kernels."""
+    """Return the GPUs that are large enough by arithmetic alone, smallest first.
+
+    Older GPUs are left out, because they would choose other kernels.
+    """
     usage, gpu_spec = result.fullest, result.gpu_spec
     if usage is None or gpu_spec is None:
         return []
@@ -99,6 +116,7 @@ def gpus_that_would_do(result: Result) -> list[GpuSpec]:
 
 
 def smallest_gpu(job: Job, result: Result, attempt: Attempt) -> Iterator[MaxFit]:
+    """Find the smallest GPU on which the job is forecast to fit."""
     max_fit, failed = MaxFit("card", None), 0
     for gpu_spec in gpus_that_would_do(result):
         if gpu_spec.capacity < 1.05 * failed:  # much the same GPU

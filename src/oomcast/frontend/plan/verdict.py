@@ -1,4 +1,4 @@
-"""From a capture to the answer: whether the job fits, and how sure that is."""
+"""Turns a forecast's capture into the verdict: whether the job fits, and how sure that is."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from oomcast.common.capture.job import Crash, Ended, HostMemory, Note, Setup, St
 from oomcast.common.capture.memory import Coverage, Failure, Leak, Usage
 from oomcast.common.catalog.gpus import GpuSpec
 from oomcast.common.messages.text import Text, text
-from oomcast.common.terms import NoteKind, Verdict
+from oomcast.common.terms import CauseId, NoteKind, Verdict
 from oomcast.frontend.diagnosis import Cause, diagnose_run
 from oomcast.frontend.plan.versions import too_old
 
-TIGHT = 0.97
+TIGHT = 0.97  # above this share of the limit, a job that fits is "tight"
 # A cache that fills the GPU is released when it has to be, and matters only near the limit.
 CROWDED = 0.9
 EXIT_CODES = {"fits": 0, "tight": 0, "oom": 1, "unknown": 3}
@@ -22,6 +22,8 @@ EXIT_CODES = {"fits": 0, "tight": 0, "oom": 1, "unknown": 3}
 
 @dataclass
 class Result:
+    """A forecast's capture with its verdict. The properties read the records that reports use."""
+
     capture: Capture
     verdict: Verdict = "unknown"
     reasons: list[Text] = field(default_factory=list)  # why it is tight or unknown
@@ -33,7 +35,7 @@ class Result:
         return None if self.verdict == "unknown" else self.verdict != "oom"
 
     @property
-    def cause(self) -> str | None:
+    def cause(self) -> CauseId | None:
         return self.causes[0].id if self.causes else None
 
     @property
@@ -62,7 +64,7 @@ class Result:
 
     @property
     def crash(self) -> Crash | None:
-        """The first exception: a launcher adds one of its own when a rank dies."""
+        """The first exception. A launcher adds one of its own when a rank dies."""
         return next(iter(self.capture.all(Crash)), None)
 
     @property
@@ -71,6 +73,7 @@ class Result:
 
     @property
     def fullest(self) -> Usage | None:
+        """The usage of the GPU whose tensors need the most memory."""
         return max(self.usages, key=lambda usage: usage.needed_allocated, default=None)
 
     @property
@@ -79,6 +82,7 @@ class Result:
 
     @property
     def overhead(self) -> int:
+        """The bytes that the CUDA context and libraries take, outside PyTorch's allocator."""
         if self.gpu_spec is None:
             return 0
         return (
@@ -89,17 +93,17 @@ class Result:
 
     @property
     def needs(self) -> int:
-        """The least that a GPU must have: the tensors at their peak, and the overhead."""
+        """The least memory that a GPU must have: the tensors at their peak, and the overhead."""
         return self.fullest.needed_allocated + self.overhead if self.fullest else 0
 
     @property
     def room(self) -> int:
-        """What `needs` is measured against."""
+        """The memory that a GPU has, counted in the same way as `needs`."""
         return self.fullest.limit + self.overhead if self.fullest else 0
 
     @property
     def node_ram(self) -> dict[str, int]:
-        """What a node holds at each stage that takes any. Only rank 0 gathers the model to save."""
+        """The RAM that a node needs at each stage. Only rank 0 gathers the model to save it."""
         host, ranks = self.capture.last(HostMemory) or HostMemory(), self.setup.ranks_per_node
         stages = {
             "loading": host.loading * ranks,
@@ -121,6 +125,7 @@ class Result:
 
 
 def judge(capture: Capture) -> Result:
+    """Give the verdict on a capture, with its causes or the reasons why it is not sure."""
     result = Result(capture)
     failure = capture.first_failure()
     # No guess about a step can save a job that has failed before its first one.
@@ -141,11 +146,15 @@ def judge(capture: Capture) -> Result:
 
 
 def located(note: Note) -> Text:
+    """Return a note's sentence, with the file and line that it is about."""
     return text("plan.at", what=note.text, site=note.site) if note.site else note.text
 
 
 def _ran_out(result: Result) -> bool:
-    """Under the guard the virtual GPU raises the error itself, and the job may die of it."""
+    """Say whether a guarded job ran out of memory.
+
+    Under the guard the virtual GPU raises the error itself, and the job may die of it.
+    """
     crash = result.crash
     died = crash is not None and crash.type.endswith("OutOfMemoryError")
     return result.started.guard and (died or bool(_given_up(result)))
@@ -156,6 +165,7 @@ def _given_up(result: Result) -> list[Text]:
 
 
 def _why_incomplete(result: Result) -> list[Text]:
+    """Return the reason why the forecast does not cover the whole job, if there is one."""
     crash, ended = result.crash, result.capture.last(Ended)
     if crash is not None:
         whose = "plan.crash_ours" if crash.ours else "plan.crash_theirs"
@@ -175,6 +185,7 @@ def _why_incomplete(result: Result) -> list[Text]:
 
 
 def _why_tight(result: Result) -> list[Text]:
+    """Return the reasons why a job that fits in the forecast may still fail on a real GPU."""
     reasons, coverage = [], result.coverage
     if (usage := result.fullest) and usage.needed_allocated > TIGHT * usage.limit:
         reasons.append(text("plan.little_spare", spare=usage.limit - usage.needed_allocated))

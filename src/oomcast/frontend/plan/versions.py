@@ -1,4 +1,4 @@
-"""The oldest torch and transformers on which a job can be forecast."""
+"""Checks that a job's torch and transformers are new enough to be forecast."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ from oomcast.common.messages.text import Text, text
 
 
 def release(version: str) -> tuple[int, ...]:
+    """Return the major and minor numbers of a version, or () if it has none."""
     return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
 
 
 def too_old(setup: Setup) -> Text | None:
+    """Return a message about the first library that is too old, if there is one."""
     for library, oldest in OLDEST.items():
         version = setup.versions.get(library, "")
         if () < release(version) < oldest:

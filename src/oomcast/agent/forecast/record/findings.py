@@ -34,13 +34,12 @@ class VirtualGpuFacts:
     def findings(
         self, setup: Setup, model: torch.nn.Module, trainer: TrainerAdapter | None
     ) -> list[Note]:
-        found = [
-            *_dtype(setup, model),
-            *_checkpointing(setup, model, trainer),
-            *_attention(setup),
-            *_vision(model),
+        ignored = _checkpointing(setup, model, trainer)
+        return [
+            *(Note("finding", found) for found in _dtype(setup, model)),
+            *(Note("finding", found, ignored_setting="checkpointing") for found in ignored),
+            *(Note("finding", found) for found in (*_attention(setup), *_vision(model))),
         ]
-        return [Note("finding", finding) for finding in found]
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -93,9 +93,14 @@ class Job:
         return any(word in self.word("attention") for word in ("fa2", "flash", "true"))
 
     @property
+    def supports_sdpa(self) -> bool:
+        """Whether torch is 2.1.1 or later, from which transformers uses SDPA. Unknown counts."""
+        return self.versions.get("torch", (9,)) >= (2, 1, 1)
+
+    @property
     def eager(self) -> bool:
-        """Whether attention is eager. transformers chooses SDPA only from torch 2.1.1."""
-        old = "transformers" in self.versions and self.versions.get("torch", (9,)) < (2, 1, 1)
+        """Whether attention is eager, by choice or because torch is too old for SDPA."""
+        old = "transformers" in self.versions and not self.supports_sdpa
         return self.word("attention") in ("eager", "disabled") or (old and not self.flash)
 
     @property

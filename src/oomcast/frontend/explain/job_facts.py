@@ -1,0 +1,47 @@
+"""Describes the job of a log for the rules in frontend/fixes."""
+
+from __future__ import annotations
+
+from oomcast.common.catalog.settings import SETTINGS
+from oomcast.frontend.explain.parse.job import Job
+from oomcast.frontend.fixes.facts import JobFacts
+
+
+def job_facts(job: Job) -> JobFacts:
+    """A log cannot show that `num_items_in_batch` reached the loss, nor the steps' lengths."""
+    settings = {name: _value(job, name) for name in SETTINGS} | _inferred(job)
+    return JobFacts(
+        settings={name: value for name, value in settings.items() if value},
+        complete=job.spelled_out,
+        has_trainer=job.framework != "plain",
+        trains_all_weights=not job.adapters,
+        gpus=max(job.ranks, job.visible, 1),
+        deepspeed=job.on("deepspeed"),
+        fsdp=job.on("fsdp"),
+        supports_sdpa=job.supports_sdpa,
+    )
+
+
+def _value(job: Job, name: str) -> object:
+    kind = SETTINGS[name].kind
+    if kind is bool:
+        return job.on(name)
+    return job.number(name) if kind is int else job.word(name)
+
+
+def _inferred(job: Job) -> dict[str, object]:
+    """Return the settings that follow from other keys, or from the framework's defaults."""
+    bits = 4 if job.on("4bit") else 8 if job.on("8bit") else job.number("bits")
+    inferred: dict[str, object] = {
+        "batch_size": job.batch,
+        "max_length": job.number("max_length") or job.number("input_length"),
+        "checkpointing": job.checkpointing,
+        "attention": "flash_attention_2" if job.flash else job.word("attention"),
+        "precision": next((name for name in ("bf16", "fp16") if job.on(name)), None),
+        "quantization": f"{bits}bit" if bits and bits < 16 else None,
+        "zero": job.zero_stage,
+        "offload": "optimizer" if job.offloads else None,
+    }
+    if job.frugal_defaults or bits == 16:
+        inferred["dtype"] = "bfloat16"
+    return inferred

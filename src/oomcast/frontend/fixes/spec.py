@@ -1,0 +1,67 @@
+"""What a fix is, and the one rule that says whether a job with fixes trains the same."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from oomcast.common.catalog.settings import Changes
+from oomcast.common.messages.text import Text, text
+from oomcast.common.terms import CauseId
+from oomcast.frontend.fixes.facts import JobFacts
+
+
+class Impact(enum.IntEnum):
+    """How far a fix changes what the model learns. `plan` prefers the lower values."""
+
+    NONE = 0  # the weights get the same updates
+    ROUNDING = 1  # the same arithmetic, at a lower precision
+    WEIGHTING = 2  # tokens or rows count for more or less than they did
+    METHOD = 3  # other weights are trained, or by another optimizer
+    DATA = 4  # much of the data is cut off
+
+
+def same_training(impacts: Iterable[Impact]) -> bool:
+    """Say whether fixes with these impacts, taken together, leave the training the same.
+
+    It is the same if the weights get the same updates. Speed, and what an evaluation reports, do
+    not count. A fix that is harmless only under a condition counts as harmless only where the
+    condition was seen to hold.
+    """
+    return all(impact is Impact.NONE for impact in impacts)
+
+
+@dataclass(frozen=True)
+class FixSpec:
+    """One way to make a job need less memory, or to find out why it failed."""
+
+    id: str
+    causes: tuple[CauseId, ...] = ()  # `explain` suggests it for these; `plan` uses its estimate
+    # `explain` also suggests it for these kinds of message, whose wording says more than their
+    # cause does. They are the kinds in explain/parse/formats.py.
+    message_kinds: tuple[str, ...] = ()
+    # The settings that it changes. Where there is a choice of values, `plan` tries several.
+    changes: Changes | Callable[[JobFacts], Changes] = field(default_factory=dict)
+    impact: Impact | Callable[[JobFacts, Changes], Impact] = Impact.NONE
+    # Whether the job does this already, where that is not just having the values in `changes`.
+    already_on: Callable[[JobFacts], bool] | None = None
+    command: str | None = None  # a line for `explain` to show, before any keys
+    needs_cuda: bool = False  # it works on CUDA and ROCm, and not on other accelerators
+
+    @property
+    def advice(self) -> Text:
+        """The sentence with which `explain` suggests it."""
+        return text(f"fixes.try_{self.id}")
+
+    def changes_for(self, job: JobFacts) -> Changes:
+        return self.changes(job) if callable(self.changes) else dict(self.changes)
+
+    def impact_on(self, job: JobFacts, changes: Changes) -> Impact:
+        return self.impact if isinstance(self.impact, Impact) else self.impact(job, changes)
+
+    def is_on(self, job: JobFacts) -> bool:
+        if self.already_on is not None:
+            return self.already_on(job)
+        changes = self.changes_for(job)
+        return bool(changes) and all(job.get(name) == value for name, value in changes.items())
