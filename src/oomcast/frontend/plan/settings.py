@@ -32,7 +32,9 @@ def parse_changes(pairs: Iterable[str]) -> Changes:
         key = match[1].replace("-", "_")
         key = key.lower() if key.lower() in SETTINGS else ALIASES.get(key.lower(), key)
         changes[key] = checked(key, _value(match[2]))
-    return changes
+    # The framework's own keys go last, so that they win over those that a setting implies:
+    # `adapter=qlora` must outlast the `adapter: lora` that axolotl gets with `lora_r=16`.
+    return dict(sorted(changes.items(), key=lambda change: change[0] not in SETTINGS))
 
 
 def _value(word: str) -> object:
