@@ -248,8 +248,10 @@ def test_a_script_is_followed_past_the_end_of_its_first_job(tmp_path):
 def test_a_job_that_is_slow_to_exit_is_not_taken_for_one_without_the_agent():
     # The C library sleeps at exit, after Python has freed its objects and with torch still loaded.
     script = (
-        "import ctypes, torch; c = ctypes.CDLL(None);"
-        "getattr(c, '__cxa_atexit')(c.sleep, ctypes.c_void_p(5), None)"
+        "import ctypes, torch; model = torch.nn.Linear(2, 2).cuda();"
+        "model(torch.ones(2, 2).cuda()).sum().backward();"
+        "torch.optim.SGD(model.parameters(), 0.1).step();"
+        "c = ctypes.CDLL(None); getattr(c, '__cxa_atexit')(c.sleep, ctypes.c_void_p(5), None)"
     )
 
     capture = launch([sys.executable, "-c", script], Request(gpu_spec=find_gpu("4090")))

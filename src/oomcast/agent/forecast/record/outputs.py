@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 
@@ -146,7 +145,7 @@ def _fill(
             span.adopted[info.allocation] = placeholder.key
     if placeholder.requires_grad:
         tensor = _Derived.apply(_ROOT, [tensor])
-    return cast(torch.Tensor, tensor)
+    return tensor
 
 
 class _Derived(torch.autograd.Function):
