@@ -115,7 +115,7 @@ MESSAGES = {
         "oomcast 自身出错（{error}），评估不受保护。任务继续运行。",
     ),
     "guard.watch_fault": (
-        "oomcast has stopped monitoring memory after an error of its own ({error}). The job continues.",
+        "oomcast has stopped monitoring memory after an error of its own ({error}). The job goes on.",
         "oomcast 因自身出错（{error}）已停止监测显存，任务继续运行。",
     ),
     # When no technique is enough.
