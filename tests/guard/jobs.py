@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from oomcast.agent.guard import session
 from oomcast.agent.guard.callback import GuardCallback
+from oomcast.agent.guard.splitting import comparison, known_losses
 
 transformers.logging.set_verbosity_error()
 VOCABULARY, IMAGE = 300, 299
@@ -250,7 +251,7 @@ def out_of_memory():
 
 
 def wall(model, technique):
-    """Makes a model run out of memory in every pass that does not use `means`."""
+    """Makes a model run out of memory in every pass that does not use `technique`."""
     stack = max(
         (m for m in model.modules() if isinstance(m, torch.nn.ModuleList)),
         key=lambda stack: sum(p.numel() for p in stack.parameters()),
@@ -276,6 +277,6 @@ def wall(model, technique):
 def _rehearsing():
     """The guard's own checks run on a few short rows, which a real limit would let through."""
     return any(
-        type(mode).__name__ in ("ToleranceMode", "_Tracer")
+        isinstance(mode, (comparison.ToleranceMode, known_losses._Tracer))
         for mode in torch.overrides._get_current_function_mode_stack()
     )

@@ -95,7 +95,10 @@ def sharded_failure(stuck=""):
         def fail(*_):
             if RANK:
                 raise jobs.out_of_memory()
-            time.sleep(600 if stuck else 0)
+            if stuck:
+                print("\nRESULT", json.dumps(["stuck", True]), flush=True)
+                time.sleep(600)
+                print("\nRESULT", json.dumps(["stuck", False]), flush=True)
 
         model.model.layers[2].mlp.register_full_backward_hook(fail)
         print("RESULT", json.dumps(["began", time.time()]), flush=True)

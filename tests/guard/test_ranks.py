@@ -1,7 +1,5 @@
 """Two real processes. They share one start, since importing is most of the cost."""
 
-import time
-
 import pytest
 from guard import jobs, two_ranks
 
@@ -14,7 +12,7 @@ OTHERS = ["talking", "hopeless", "sharded_split", "sharded_failure:stuck"]
 def ranks():
     codes, results, logs = two_ranks.start(*INJECTED, *NEEDS, *OTHERS, timeout=900)
     assert all("began" in found for found in results), logs
-    return codes, results, logs, time.time() - results[1]["began"]
+    return codes, results, logs
 
 
 @pytest.mark.parametrize("scenario", INJECTED)
@@ -54,8 +52,8 @@ def test_fsdp_ranks_agree_on_their_parts_and_reach_the_same_weights(ranks):
 
 
 def test_a_failure_under_fsdp_ends_even_a_rank_that_is_stuck(ranks):
-    codes, _, logs, seconds = ranks
+    codes, results, logs = ranks
 
     assert codes == [1, 1]
-    assert seconds < 500  # it would sleep for 600; benchmarks/guard_recovery.py has the figure
+    assert results[0]["stuck"]  # It was ended in its sleep, and never woke.
     assert "cannot be retried" in logs[1] and "another rank" in logs[0]

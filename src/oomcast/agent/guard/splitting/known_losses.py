@@ -1,27 +1,31 @@
 """Recognises a loss that is known to be a sum over rows, by watching it being computed.
 
-It reads no value of the model's, so it also works on sharded weights and in a dry run.
+It reads no values of the model's, so it also works on sharded weights and in a dry run.
 """
 
 from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import FrameType
+from typing import Literal
 
 import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from oomcast.agent import frames, guard, virtual_gpu
 from oomcast.agent.guard import nested, torch_private
 from oomcast.agent.guard.splitting.rows import IGNORED, SIDES, BatchRows
 from oomcast.agent.guard.state import batch_statistics, no_graph
 from oomcast.common.catalog.frameworks import TRUSTED_MODULES
 
-SUM = "sum"  # the loss is already divided by a count over the whole step
-_STOCK = (
+SUM = "sum"  # The weighting of a loss that is already divided by a count over the whole step.
+
+# Packages whose layers treat each row of a batch by itself.
+_STOCK_LAYERS = (
     "torch.",
     "transformers.",
     "peft.",
@@ -30,97 +34,129 @@ _STOCK = (
     "deepspeed.",
     *TRUSTED_MODULES,
 )
-_TRUSTED = (
+# Packages that may compute and scale a known loss. The guard does so for label smoothing.
+_TRUSTED_CALLERS = (
     "transformers.",
     "peft.",
     "accelerate.",
     "deepspeed.",
-    "oomcast.agent.guard.",
+    f"{guard.__name__}.",
     *TRUSTED_MODULES,
 )
-_BETWEEN = ("torch.", "oomcast.agent.virtual_gpu.", __name__)
+# Code that only passes a call on, from its real caller to our tracer.
+_INTERMEDIARIES = ("torch.", f"{virtual_gpu.__name__}.", __name__)
+
 _SCALING = frozenset(
     {"mul", "mul_", "div", "div_", "true_divide", "to", "float", "clone", "detach", "mean"}
 )
 _OPERATORS = {"truediv": "div", "itruediv": "div_", "imul": "mul_", "rmul": "mul"}
 _PROBE_TOKENS = 16
 
+# A cross-entropy as a mean over its labels, as their total, or as that total divided by the
+# step's count of labels.
+_Reduction = Literal["mean", "total", "normalised"]
+_REDUCTIONS: dict[str, _Reduction] = {"mean": "mean", "sum": "total"}
+
 
 @dataclass
 class KnownLoss:
+    """A recognised cross-entropy, with what is needed to split its batches."""
+
     weighting: str  # SUM, or the key in `BatchRows.counts` of what the loss averages over
-    causal: bool  # no position reads a later one, so padding on the right is never read
+    causal: bool  # No position reads a later one, so padding on the right is never read.
 
 
-def rows_are_independent(model: Any) -> bool:
-    """True of the library's own models, unless they normalise over the batch."""
+def rows_are_independent(model: torch.nn.Module) -> bool:
+    """Whether no row's output can depend on another row: only stock layers, and no batch norm."""
     return all(map(_is_stock, model.modules())) and not batch_statistics(model)
 
 
-def _is_stock(module: Any) -> bool:
-    """FSDP 2 gives a module a new class, made in torch, that derives from its own."""
+def _is_stock(module: torch.nn.Module) -> bool:
+    # FSDP 2 gives a module a new class that derives from its own, so every base is looked at.
     kinds = (kind for kind in type(module).__mro__ if issubclass(kind, torch.nn.Module))
-    return all(kind.__module__.startswith(_STOCK) or "FSDP" in kind.__name__ for kind in kinds)
+    return all(
+        kind.__module__.startswith(_STOCK_LAYERS) or "FSDP" in kind.__name__ for kind in kinds
+    )
 
 
-def has_router_loss(model: Any) -> bool:
-    """A mixture of experts' balancing loss is a product of means over the batch."""
+def has_router_loss(model: torch.nn.Module) -> bool:
+    """Whether a mixture of experts adds its balancing loss, which is a product of batch means."""
     configs = (vars(module).get("config") for module in model.modules())
     return any(getattr(config, "output_router_logits", False) for config in configs)
 
 
-def depends_on_width(model: Any) -> bool:
-    """Some rotary embeddings pick their frequencies by the batch's last position."""
+def depends_on_width(model: torch.nn.Module) -> bool:
+    """Whether trimming padding would change the model's output.
+
+    Some rotary embeddings pick their frequencies by the batch's last position.
+    """
     kinds = (str(vars(module).get("rope_type", "")) for module in model.modules())
     return any("dynamic" in kind or "longrope" in kind for kind in kinds)
 
 
 def recognise(
-    caller: Any, rows: BatchRows, constant: Any, run: Callable[[Any], Any]
+    model: torch.nn.Module,
+    rows: BatchRows,
+    label_count: torch.Tensor | int | None,
+    compute_loss: Callable[[object], torch.Tensor | None],
 ) -> KnownLoss | None:
-    """`run(batch)` computes the loss by calling the module `caller`; `constant` is the step's
-    count of labels. Known means: the batch reached the model as it was, and the loss is one
-    cross-entropy that only the libraries' own code made and scaled."""
+    """Run `compute_loss` on one short row, and say whether the result is a known loss.
+
+    It is known if the batch reached `model` unchanged, and the loss is one cross-entropy that
+    only the libraries' own code made and scaled. `label_count` is the whole step's.
+    """
     probe = _probe(rows)
     if probe is None:
         return None
     given = {name: value for name, value in nested.leaves(probe) if torch.is_tensor(value)}
-    labels, versions = given["labels"], [torch_private.version(v) for v in given.values()]
-    calls: list[bool] = []
+    versions = [torch_private.version(value) for value in given.values()]
+    calls: list[bool] = []  # for each call of the model, whether it got the batch as it was
 
-    def called(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def called(module: object, args: Sequence[object], kwargs: dict[str, object]) -> None:
         passed = {name: value for name, value in kwargs.items() if torch.is_tensor(value)}
         calls.append(
             not args
-            and all(value is given.get(name, constant) for name, value in passed.items())
+            and all(value is given.get(name, label_count) for name, value in passed.items())
             and given.keys() - passed.keys() <= {"labels"}
         )
 
-    tracer = _Tracer(constant)
-    with caller.register_forward_pre_hook(called, with_kwargs=True), no_graph(), tracer:
-        loss = run(probe)
+    tracer = _Tracer(label_count)
+    with model.register_forward_pre_hook(called, with_kwargs=True), no_graph(), tracer:
+        loss = compute_loss(probe)
     untouched = versions == [torch_private.version(value) for value in given.values()]
-    called_once = calls == [True] if caller.training else calls.count(True) == 1  # or generates
+    # An evaluation may also generate, which calls the model with other inputs.
+    called_once = calls == [True] if model.training else calls.count(True) == 1
     if not called_once or len(tracer.targets) != 1 or not untouched:
         return None
-    reduction, counted = tracer.state_of(loss), int(tracer.targets[0].sum())
+    labels = given["labels"]
+    counted = int(tracer.targets[0].sum())
     causal = labels.dim() == 2 and counted == labels[:, 1:].numel()
-    if reduction not in ("mean", SUM) or not (causal or counted == labels.numel()):
+    if not causal and counted != labels.numel():
         return None
-    return KnownLoss(SUM if reduction == SUM else "labels[1:]" if causal else "labels", causal)
+    reduction = tracer.reduction_of(loss)
+    if reduction == "normalised":
+        return KnownLoss(SUM, causal)
+    if reduction == "mean":
+        return KnownLoss("labels[1:]" if causal else "labels", causal)
+    return None
 
 
-def _probe(rows: BatchRows) -> Any:
-    """The start of the shortest row, with every label valid, so that their count tells a shift."""
+def _probe(rows: BatchRows) -> object | None:
+    """A batch that holds the start of the shortest row, or None if the batch has no labels.
+
+    Every label is made valid, so the number that the loss counts shows whether it shifts them.
+    """
     if not rows.labelled:
         return None
     shortest = min(range(rows.count), key=lambda row: rows.length([row]))
-    batch = rows.take([shortest], SIDES)
-    names = [name for name, _ in nested.leaves(batch)]
-    cut = set(names) <= {"input_ids", "attention_mask", "labels", "token_type_ids"}
+    batch: object = rows.take([shortest], SIDES)
+    names = {name for name, _ in nested.leaves(batch)}
+    only_text = names <= {"input_ids", "attention_mask", "labels", "token_type_ids"}
 
-    def adapted(name: str, value: Any) -> Any:
-        if cut and torch.is_tensor(value) and value.dim() == 2:
+    def adapted(name: str, value: object) -> object:
+        if not isinstance(value, torch.Tensor):
+            return value
+        if only_text and value.dim() == 2:
             value = value[:, :_PROBE_TOKENS].contiguous()
         return value.clamp(min=0) if name == "labels" else value
 
@@ -128,52 +164,68 @@ def _probe(rows: BatchRows) -> Any:
 
 
 class _Tracer(TorchFunctionMode):
-    """Follows a cross-entropy's result through scaling: "mean", "total", or SUM once divided."""
+    """Follows the result of each cross-entropy through the casts and scaling that come after it."""
 
-    def __init__(self, constant: Any) -> None:
+    def __init__(self, label_count: torch.Tensor | int | None) -> None:
         super().__init__()
-        self.targets: list[Any] = []  # for each cross-entropy, which targets counted
-        self._constant = constant
-        self._states: dict[int, tuple[Any, int, str]] = {}
+        self.targets: list[torch.Tensor] = []  # for each cross-entropy, which targets counted
+        self._label_count = label_count
+        # By a tensor's id: the tensor, its version, and what it is.
+        self._followed: dict[int, tuple[torch.Tensor, int, _Reduction]] = {}
 
-    def state_of(self, tensor: Any) -> str | None:
-        known, version, state = self._states.get(id(tensor), (None, 0, None))
-        return state if known is tensor and version == torch_private.version(tensor) else None
+    def reduction_of(self, value: object) -> _Reduction | None:
+        """What kind of cross-entropy a value is. None: it is none, or was changed in place."""
+        if id(value) not in self._followed:
+            return None
+        tensor, version, reduction = self._followed[id(value)]
+        return reduction if version == torch_private.version(tensor) else None
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., torch.Tensor],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
-        state = self._next_state(func, args, kwargs)
+        if func is functional.cross_entropy:
+            reduction = self._note_cross_entropy(args, kwargs)
+        else:
+            reduction = self._after_scaling(getattr(func, "__name__", ""), args)
         result = func(*args, **kwargs)
-        if state and _caller_is_trusted():
-            self._states[id(result)] = (result, torch_private.version(result), state)
+        if reduction and _caller_is_trusted():
+            self._followed[id(result)] = (result, torch_private.version(result), reduction)
         return result
 
-    def _next_state(self, func: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
-        if func is functional.cross_entropy:
-            call = inspect.signature(func).bind(*args, **kwargs).arguments
-            self.targets.append(call["target"] != call.get("ignore_index", IGNORED))
-            plain = call.get("weight") is None and call.get("ignore_index", IGNORED) == IGNORED
-            return (
-                {"mean": "mean", "sum": "total"}.get(call.get("reduction", "mean"))
-                if plain
-                else None
-            )
-        name = getattr(func, "__name__", "")
-        name = _OPERATORS.get(name[2:-2], name[2:-2]) if name.startswith("__") else name
-        if name not in _SCALING or not (state := self.state_of(args[0])):
+    def _note_cross_entropy(
+        self, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> _Reduction | None:
+        call = inspect.signature(functional.cross_entropy).bind(*args, **kwargs).arguments
+        ignored = call.get("ignore_index", IGNORED)
+        self.targets.append(call["target"] != ignored)
+        if call.get("weight") is not None or ignored != IGNORED:
+            return None
+        return _REDUCTIONS.get(call.get("reduction", "mean"))
+
+    def _after_scaling(self, name: str, args: Sequence[object]) -> _Reduction | None:
+        """What the result of the operator `name` is, if it only scales a loss that we follow."""
+        if name.startswith("__"):
+            name = _OPERATORS.get(name[2:-2], name[2:-2])
+        if name not in _SCALING or not (reduction := self.reduction_of(args[0])):
             return None
         operand = args[1] if len(args) > 1 else None
-        by_count = operand is self._constant or (type(operand) is int and self._equals(operand))
-        if state == "total" and "div" in name and by_count:
-            return SUM
-        return None if torch.is_tensor(operand) else state
+        if reduction == "total" and "div" in name and self._is_label_count(operand):
+            return "normalised"
+        return None if torch.is_tensor(operand) else reduction
 
-    def _equals(self, number: int) -> bool:
-        return type(self._constant) is int and number == self._constant
+    def _is_label_count(self, operand: object) -> bool:
+        count = self._label_count
+        return operand is count or (type(operand) is type(count) is int and operand == count)
 
 
 def _caller_is_trusted() -> bool:
-    frame: Any = sys._getframe(1)
-    while frame.f_globals.get("__name__", "").startswith(_BETWEEN):
+    """Whether the torch function under way was called by a library that we know."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frames.module_of(frame).startswith(_INTERMEDIARIES):
         frame = frame.f_back
-    return bool(frame.f_globals.get("__name__", "").startswith(_TRUSTED))
+    return frame is not None and frames.module_of(frame).startswith(_TRUSTED_CALLERS)

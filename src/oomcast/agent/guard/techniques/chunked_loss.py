@@ -1,36 +1,41 @@
-"""Cross-entropy over an output layer, computed a tile of logits at a time."""
+"""Computes the output layer and its cross-entropy together, a tile of logits at a time."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.nn import functional
 
 from oomcast.agent.guard.state import autocast
 
-TILE = 2**26  # logits held at once: 512 rows of a 128k vocabulary keep a GPU's matmul busy
-_FP16_SCALE = 1024.0  # lifts small probabilities above fp16's underflow, as a loss scaler would
+# The most logits that are held at once. 512 tokens of a 128k vocabulary keep a GPU's matmul busy.
+TILE = 2**26
+_FP16_SCALE = 1024.0  # It lifts small probabilities above fp16's underflow, as a loss scaler would.
+
+Transform = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
 class Head:
     """An output layer, and the elementwise steps that follow it, such as soft-capping."""
 
-    weight: Any  # [vocabulary, hidden]
-    bias: Any
-    dtype: Any  # of the matrix product
-    steps: tuple[Callable[[Any], Any], ...] = ()
-    curved: bool = False  # some step is more than a cast
+    weight: torch.Tensor  # [vocabulary, hidden size]
+    bias: torch.Tensor | None  # [vocabulary]
+    dtype: torch.dtype  # of the matrix product
+    steps: tuple[Transform, ...] = ()
+    changes_values: bool = False  # Some step is more than a cast to fp32.
     tile: int = TILE
 
-    def project(self, hidden: Any) -> Any:
+    def project(self, hidden: torch.Tensor) -> torch.Tensor:
+        """The linear layer alone: [..., hidden size] to [..., vocabulary]."""
         bias = None if self.bias is None else self.bias.to(self.dtype)
         return functional.linear(hidden.to(self.dtype), self.weight.to(self.dtype), bias)
 
-    def finish(self, raw: Any) -> Any:
+    def finish(self, raw: torch.Tensor) -> torch.Tensor:
+        """Apply the elementwise steps to the linear layer's output."""
         for step in self.steps:
             raw = step(raw)
         return raw
@@ -41,24 +46,30 @@ class Head:
 
 
 def tiles(count: int, width: int, tile: int) -> Iterator[slice]:
-    """Slices of `count` lines, each of at most `tile` elements at `width` a line."""
+    """Slices of the rows of a [count, width] matrix, each of at most `tile` elements.
+
+    A slice has at least one row, and its length is a power of two.
+    """
     size = max(1, tile // max(1, width))
     size = 1 << (size.bit_length() - 1)
     return (slice(start, start + size) for start in range(0, count, size))
 
 
 def cross_entropy(
-    hidden: Any,
+    hidden: torch.Tensor,
     head: Head,
-    target: Any,
+    target: torch.Tensor,
     ignore_index: int = -100,
-    reduction: str = "mean",
+    reduction: Literal["mean", "sum", "none"] = "mean",
     label_smoothing: float = 0.0,
-) -> Any:
-    """As `functional.cross_entropy` on the logits of `hidden` [tokens, hidden], in fp32."""
+) -> torch.Tensor:
+    """What `functional.cross_entropy` gives for the head's logits, in fp32.
+
+    `hidden` is [tokens, hidden size], and `target` is [tokens]. Ignored tokens get no logits.
+    """
     kept = target.ne(ignore_index).nonzero().squeeze(1)
     with autocast(hidden.device.type, None):
-        losses = _TokenLosses.apply(
+        losses: torch.Tensor = _TokenLosses.apply(
             hidden.index_select(0, kept),
             head.weight,
             head.bias,
@@ -72,92 +83,122 @@ def cross_entropy(
 
 
 class _TokenLosses(torch.autograd.Function):
-    """With a frozen head, each token's gradient is made in forward, while its logits exist.
+    """Each token's loss, [tokens], from hidden states and targets that have no ignored tokens.
 
-    A trained head makes its logits again in backward, a block of the vocabulary at a time, so
+    With a frozen head, each token's gradient is computed in forward, while its logits exist.
+    A trained head computes its logits again in backward, a block of the vocabulary at a time, so
     that each block of the weight's gradient is one product and is never summed in half precision.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Any, weight: Any, bias: Any, target: Any, head: Head, smoothing: float
-    ) -> Any:
-        at_once = ctx.needs_input_grad[0] and not any(ctx.needs_input_grad[1:3])
-        matrix, offset = weight.to(head.dtype), None if bias is None else bias.to(head.dtype)
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        target: torch.Tensor,
+        head: Head,
+        smoothing: float,
+    ) -> torch.Tensor:
+        grad_now = ctx.needs_input_grad[0] and not any(ctx.needs_input_grad[1:3])
+        matrix = weight.to(head.dtype)
+        offset = None if bias is None else bias.to(head.dtype)
         losses = hidden.new_empty(len(target), dtype=torch.float32)
-        totals = torch.empty_like(losses)  # log of the softmax's denominator
-        slopes = torch.empty_like(hidden, dtype=head.dtype) if at_once else None
+        logsumexp = torch.empty_like(losses)
+        grad_hidden = torch.empty_like(hidden, dtype=head.dtype) if grad_now else None
         scale = _FP16_SCALE if head.dtype == torch.float16 else 1.0
         for rows in tiles(len(target), len(weight), head.tile):
             raw = functional.linear(hidden[rows].to(head.dtype), matrix, offset)
-            logits, pull_back = _finish(head, raw, at_once)
+            logits, pull_back = _finish(head, raw, grad_now)
             column = target[rows, None]
             log_probs = torch.log_softmax(logits, 1, dtype=torch.float32)
             picked = log_probs.gather(1, column).squeeze(1)
-            totals[rows] = logits.gather(1, column).squeeze(1) - picked
+            logsumexp[rows] = logits.gather(1, column).squeeze(1) - picked
             losses[rows] = picked * (smoothing - 1)
             if smoothing:
                 losses[rows] -= smoothing * log_probs.mean(1)
             del raw, logits
-            if slopes is not None:
-                slope = _less_target(log_probs.exp_(), column, 1.0, smoothing, len(weight))
-                slopes[rows] = pull_back(slope if scale == 1 else slope.mul_(scale)) @ matrix
-                del slope
+            if grad_hidden is not None:
+                grad = _subtract_target(log_probs.exp_(), column, 1.0, smoothing, len(weight))
+                grad_hidden[rows] = pull_back(grad if scale == 1 else grad.mul_(scale)) @ matrix
+                del grad
             del log_probs, pull_back
-        ctx.head, ctx.smoothing, ctx.scale, ctx.dtype = head, smoothing, scale, hidden.dtype
-        ctx.save_for_backward(*([slopes] if at_once else [hidden, weight, bias, target, totals]))
+        ctx.head = head
+        ctx.smoothing = smoothing
+        ctx.scale = scale
+        ctx.dtype = hidden.dtype
+        if grad_now:
+            ctx.save_for_backward(grad_hidden)
+        else:
+            ctx.save_for_backward(hidden, weight, bias, target, logsumexp)
         return losses
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, upstream: Any) -> tuple[Any, ...]:
+    def backward(ctx: Any, grad_losses: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         saved = ctx.saved_tensors
         if len(saved) == 1:
-            gradient = saved[0] * (upstream[:, None] / ctx.scale)
+            gradient = saved[0] * (grad_losses[:, None] / ctx.scale)
             return gradient.to(ctx.dtype), None, None, None, None, None
-        with autocast(upstream.device.type, None):
-            return *_backward_by_blocks(ctx, upstream, *saved), None, None, None
+        with autocast(grad_losses.device.type, None):
+            return *_backward_by_blocks(ctx, grad_losses, *saved), None, None, None
 
 
 def _backward_by_blocks(
-    ctx: Any, upstream: Any, hidden: Any, weight: Any, bias: Any, target: Any, totals: Any
-) -> tuple[Any, Any, Any]:
+    ctx: Any,
+    grad_losses: torch.Tensor,
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    target: torch.Tensor,
+    logsumexp: torch.Tensor,
+) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]:
+    """The gradients of the hidden states, the weight and the bias, by blocks of the vocabulary."""
     head, wanted = ctx.head, ctx.needs_input_grad
     inputs = hidden.to(head.dtype)
-    to_hidden = torch.zeros_like(hidden, dtype=torch.float32) if wanted[0] else None
-    to_weight = torch.empty_like(weight) if wanted[1] else None
-    to_bias = torch.empty_like(bias) if wanted[2] else None
+    grad_hidden = torch.zeros_like(hidden, dtype=torch.float32) if wanted[0] else None
+    grad_weight = torch.empty_like(weight) if wanted[1] else None
+    grad_bias = torch.empty_like(bias) if bias is not None and wanted[2] else None
     for block in tiles(len(weight), max(len(target), weight.shape[1]), head.tile):
         matrix = weight[block].to(head.dtype)
         offset = None if bias is None else bias[block].to(head.dtype)
         logits, pull_back = _finish(head, functional.linear(inputs, matrix, offset), True)
-        slope = (logits - totals[:, None]).exp_()
+        grad = (logits - logsumexp[:, None]).exp_()  # [tokens, block]
         del logits
         place = target[:, None] - block.start
         column = place.clamp(0, len(matrix) - 1)
-        _less_target(slope, column, place == column, ctx.smoothing, len(weight))
-        slope = pull_back(slope.mul_(upstream[:, None]))
-        if to_hidden is not None:
-            to_hidden += slope @ matrix
-        if to_weight is not None:
-            to_weight[block] = slope.T @ inputs
-        if to_bias is not None:
-            to_bias[block] = slope.sum(0)
-        del slope, pull_back
-    return None if to_hidden is None else to_hidden.to(hidden.dtype), to_weight, to_bias
+        _subtract_target(grad, column, place == column, ctx.smoothing, len(weight))
+        grad = pull_back(grad.mul_(grad_losses[:, None]))
+        if grad_hidden is not None:
+            grad_hidden += grad @ matrix
+        if grad_weight is not None:
+            grad_weight[block] = grad.T @ inputs
+        if grad_bias is not None:
+            grad_bias[block] = grad.sum(0)
+        del grad, pull_back
+    return None if grad_hidden is None else grad_hidden.to(hidden.dtype), grad_weight, grad_bias
 
 
-def _finish(head: Head, raw: Any, differentiate: bool) -> tuple[Any, Callable[[Any], Any]]:
-    """The logits, and what turns a gradient for them into one for `raw`."""
-    if not head.curved:  # only upcasts, which the softmax does by itself
-        return raw, lambda slope: slope.to(head.dtype)
+def _finish(head: Head, raw: torch.Tensor, differentiate: bool) -> tuple[torch.Tensor, Transform]:
+    """The logits, and a function that turns their gradient into the gradient of `raw`."""
+    if not head.changes_values:  # There are only upcasts, which the softmax does by itself.
+        return raw, lambda grad: grad.to(head.dtype)
     with torch.set_grad_enabled(differentiate):
         logits = head.finish(raw.requires_grad_(differentiate))
-    return logits.detach(), lambda slope: torch.autograd.grad(logits, raw, slope.to(logits))[0]
+    return logits.detach(), lambda grad: torch.autograd.grad(logits, raw, grad.to(logits))[0]
 
 
-def _less_target(probs: Any, column: Any, inside: Any, smoothing: float, vocabulary: int) -> Any:
-    """Subtracts the smoothed one-hot target in place, which gives the loss's gradient."""
+def _subtract_target(
+    probs: torch.Tensor,
+    column: torch.Tensor,
+    inside: torch.Tensor | float,
+    smoothing: float,
+    vocabulary: int,
+) -> torch.Tensor:
+    """Subtract the smoothed one-hot target from `probs` in place, which gives the loss's gradient.
+
+    `column` is each token's target, [tokens, 1]. `inside` is false where that is in another block.
+    """
     if smoothing:
         probs.sub_(smoothing / vocabulary)
     return probs.scatter_add_(1, column, probs.new_full(column.shape, smoothing - 1) * inside)

@@ -1,4 +1,9 @@
-"""Logits that stay unmade through the usual road to a cross-entropy, which is then chunked."""
+"""Lazy logits: an output layer's result that is never computed in full if only a loss reads it.
+
+Between the output layer and the cross-entropy, a model usually slices, reshapes, casts or scales
+its logits. `LazyLogits` notes those steps and does not run them, so the cross-entropy can be
+replaced by the chunked one. Any other use computes the ordinary tensor.
+"""
 
 from __future__ import annotations
 
@@ -7,58 +12,71 @@ import functools
 import math
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from oomcast.agent import language
+from oomcast.agent import frames, language
 from oomcast.agent.guard import torch_private
 from oomcast.agent.guard.state import UnsuitableError, autocast, autocast_dtype
 from oomcast.agent.guard.techniques import chunked_loss
-from oomcast.agent.guard.techniques.chunked_loss import Head
+from oomcast.agent.guard.techniques.chunked_loss import Head, Transform
 from oomcast.agent.guard.techniques.deferred import Deferred
 from oomcast.common.errors import OomcastError
 from oomcast.common.messages.text import text
 
+# The torch functions that leave logits lazy.
 _ELEMENTWISE = frozenset(
     {"mul", "__mul__", "__rmul__", "div", "true_divide", "__truediv__", "__div__", "tanh"}
 )
 _COPYING = frozenset({"contiguous", "clone", "detach"})
 _CASTING = frozenset({"float", "to", "type"})
 _RESHAPING = frozenset({"view", "reshape", "flatten", "__getitem__"})
-_WRAPPERS = ("torch.", "deepspeed.", "oomcast.agent.virtual_gpu.")
+
+_WRAPPERS = ("torch.", "deepspeed.")  # packages that hook every output of a model
+_DISPATCHERS = ("torch._tensor", "torch.overrides")  # They only pass a call on.
 
 
 @dataclasses.dataclass
 class Family:
-    """What the logits of one call of the output layer share."""
+    """What is shared by the logits of one call of the output layer, and all derived from them."""
 
-    version: int  # of the weight
-    fused: bool = False  # a loss has gone round them
-    made: bool = False
+    version: int  # of the weight, at that call
+    fused: bool = False  # A chunked loss has been computed from them.
+    made: bool = False  # Some have been computed in full.
 
 
 class LazyLogits(Deferred):
-    """`head` applied to `hidden`. Those derived from each other are made together, so that views
-    and changes in place behave as they do on ordinary tensors."""
+    """Stands for `head` applied to `hidden`: [..., vocabulary] from [..., hidden size].
 
-    hidden: Any
+    Logits that were derived from each other are computed together, so that views and changes in
+    place behave as they do on ordinary tensors.
+    """
+
+    hidden: torch.Tensor  # It is deleted once the logits have been computed.
     head: Head
     family: Family
     _parent: LazyLogits | None = None
-    _derive: Callable[[Any], Any]
+    _derive: Transform  # It makes these logits from the parent's.
     _children: list[weakref.ref[LazyLogits]]
 
     @classmethod
-    def over(cls, hidden: Any, head: Head, dtype: Any, family: Family | None = None) -> Any:
+    def over(
+        cls, hidden: torch.Tensor, head: Head, dtype: torch.dtype, family: Family | None = None
+    ) -> LazyLogits:
+        """The lazy logits of `hidden`, which start a new family unless one is given."""
         family = family or Family(torch_private.version(head.weight))
         compute = functools.partial(_compute, head, family)
         shape = (*hidden.shape[:-1], len(head.weight))
-        made = cls.of(compute, (hidden, head.weight, head.bias), shape, dtype)
-        made.hidden, made.head, made.family, made._children = hidden, head, family, []
-        return made
+        logits = cls.of(compute, (hidden, head.weight, head.bias), shape, dtype)
+        logits.hidden = hidden
+        logits.head = head
+        logits.family = family
+        logits._children = []
+        return logits
 
     def _make(self) -> None:
         if self._parent is None:
@@ -66,23 +84,22 @@ class LazyLogits(Deferred):
         else:
             self._parent._make()
 
-    def _fill(self, value: Any) -> None:
+    def _fill(self, value: torch.Tensor) -> None:
         super()._fill(value)
         self.family.made = True
-        self._parent = self.hidden = None
+        self._parent = None
+        vars(self).pop("hidden", None)
         for child in [ref() for ref in self._children]:
             if child is not None and not child.made:
                 with torch.set_grad_enabled(child._node is not None):
                     child._fill(child._derive(value))
 
-    def _unmade(self) -> LazyLogits | None:
-        """These logits as a recipe, unless they can no longer be treated as one."""
-        return None if self.made or self.adopted else self
-
     @classmethod
-    def _shortcut(cls, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        first = args[0] if args else None
-        if not isinstance(first, LazyLogits) or (logits := first._unmade()) is None:
+    def _shortcut(
+        cls, name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> object:
+        logits = args[0] if args else None
+        if not isinstance(logits, LazyLogits) or logits.made or logits.adopted:
             return NotImplemented
         if func is functional.cross_entropy:
             return _cross_entropy(logits, *args[1:], **kwargs)
@@ -92,31 +109,40 @@ class LazyLogits(Deferred):
             return logits._by_tiles(lambda tile: tile.argmax(-1), torch.long, logits.device)
         if name == "cpu" and not logits.requires_grad:
             return logits._by_tiles(lambda tile: tile, logits.dtype, "cpu", logits.shape[-1])
-        rest = args[1:]  # the step must not keep these logits alive
-        return logits._follow(name, lambda tensor: func(tensor, *rest, **kwargs), args, kwargs)
+        rest = args[1:]  # The step must not keep these logits alive.
+        return logits._follow(name, lambda tensor: func(tensor, *rest, **kwargs), rest, kwargs)
 
-    def _follow(self, name: str, step: Callable[[Any], Any], args: Any, kwargs: Any) -> Any:
+    def _follow(
+        self, name: str, step: Transform, operands: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
+        """The lazy result of `step`, or NotImplemented if it needs the logits' values."""
         hidden, head, dtype = self.hidden, self.head, self.dtype
-        if name in _ELEMENTWISE and not kwargs and all(type(a) in (int, float) for a in args[1:]):
-            head = dataclasses.replace(head, steps=(*head.steps, step), curved=True)
-        elif name in _CASTING and (dtype := _cast(self, step)) is not None:
-            if dtype == self.dtype:
+        if name in _ELEMENTWISE and not kwargs and all(type(x) in (int, float) for x in operands):
+            head = dataclasses.replace(head, steps=(*head.steps, step), changes_values=True)
+        elif name in _CASTING and (cast := _cast(self, step)) is not None:
+            if cast == dtype:
                 return self
-            curved = head.curved or dtype != torch.float32
-            head = dataclasses.replace(head, steps=(*head.steps, step), curved=curved)
+            dtype = cast
+            changes = head.changes_values or dtype != torch.float32
+            head = dataclasses.replace(head, steps=(*head.steps, step), changes_values=changes)
         elif name in _RESHAPING:
-            if (hidden := _reshape(self, name, step, args)) is None:
+            if (reshaped := _reshape(self, name, step, operands)) is None:
                 return NotImplemented
+            hidden = reshaped
         elif name not in _COPYING:
             return NotImplemented
         if name == "detach" or not torch.is_grad_enabled():
             hidden, head = hidden.detach(), _detached(head)
         child = LazyLogits.over(hidden, head, dtype, self.family)
-        child._parent, child._derive = self, step
+        child._parent = self
+        child._derive = step
         self._children.append(weakref.ref(child))
         return child
 
-    def _by_tiles(self, reduce: Callable[[Any], Any], dtype: Any, device: Any, *width: int) -> Any:
+    def _by_tiles(
+        self, reduce: Transform, dtype: torch.dtype, device: torch.device | str, *width: int
+    ) -> torch.Tensor:
+        """Apply `reduce` to a tile of logits at a time. It maps [n, vocabulary] to [n, *width]."""
         hidden, head = self.hidden.detach().reshape(-1, self.hidden.shape[-1]), self.head
         result = torch.empty((len(hidden), *width), dtype=dtype, device=device)
         with torch.no_grad():
@@ -126,7 +152,14 @@ class LazyLogits(Deferred):
         return result.view((*self.shape[:-1], *width))
 
 
-def _compute(head: Head, family: Family, hidden: Any, weight: Any, bias: Any) -> Any:
+def _compute(
+    head: Head,
+    family: Family,
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+) -> torch.Tensor:
+    """The ordinary logits. Backward passes in its own aliases of the head's weight and bias."""
     if torch_private.version(head.weight) != family.version:
         raise language.translated(OomcastError(text("guard.stale_logits")))
     with autocast(hidden.device.type, None):
@@ -138,26 +171,29 @@ def _detached(head: Head) -> Head:
     return dataclasses.replace(head, weight=head.weight.detach(), bias=bias)
 
 
-def _cast(logits: LazyLogits, step: Callable[[Any], Any]) -> Any:
-    """The dtype that `step` gives, if it changes nothing else."""
+def _cast(logits: LazyLogits, step: Transform) -> torch.dtype | None:
+    """The dtype that `step` gives, if it is a float of at most 32 bits and nothing else changes."""
     result = step(logits.hidden.detach().new_empty(0, dtype=logits.dtype))
     if not torch.is_tensor(result) or result.device != logits.device:
         return None
     return result.dtype if result.is_floating_point() and result.element_size() <= 4 else None
 
 
-def _reshape(logits: LazyLogits, name: str, step: Callable[[Any], Any], args: Any) -> Any:
-    """`step` applied to the hidden states instead, if it leaves the vocabulary alone."""
+def _reshape(
+    logits: LazyLogits, name: str, step: Transform, operands: Sequence[object]
+) -> torch.Tensor | None:
+    """The hidden states reshaped as `step` would the logits, if it leaves the vocabulary alone."""
     hidden = logits.hidden
     if name == "__getitem__":
-        return step(hidden) if _spares_last(args[1], hidden.dim()) else None
+        return step(hidden) if _spares_last(operands[0], hidden.dim()) else None
     outline = step(torch.empty(logits.shape, dtype=logits.dtype, device="meta"))
     if outline.shape[-1:] != logits.shape[-1:] or outline.dtype != logits.dtype:
         return None
     return hidden.reshape(*outline.shape[:-1], hidden.shape[-1])
 
 
-def _spares_last(index: Any, dimensions: int) -> bool:
+def _spares_last(index: object, dimensions: int) -> bool:
+    """Whether `tensor[index]` is sure to keep the whole of the tensor's last dimension."""
     items = index if isinstance(index, tuple) else (index,)
     if not items or isinstance(index, list) or any(isinstance(i, (list, bool)) for i in items):
         return False
@@ -166,15 +202,21 @@ def _spares_last(index: Any, dimensions: int) -> bool:
     if any(item is Ellipsis for item in items[:-1]):
         return False
     masks = [i for i in items if getattr(i, "dtype", None) in (torch.bool, torch.uint8)]
-    plain = [i for i in items if i is not None and i is not Ellipsis]
-    return len(plain) + sum(mask.dim() - 1 for mask in masks) < dimensions
+    consuming = [i for i in items if i is not None and i is not Ellipsis]
+    return len(consuming) + sum(mask.dim() - 1 for mask in masks) < dimensions
 
 
-def _over_vocabulary(logits: Any, dim: Any = None, keepdim: bool = False, **other: Any) -> bool:
+def _over_vocabulary(
+    logits: LazyLogits, dim: int | None = None, keepdim: bool = False, **other: object
+) -> bool:
+    """Whether these arguments of `argmax` ask for the best token at each position."""
     return other.get("axis", dim) in (-1, logits.dim() - 1) and not keepdim and "out" not in other
 
 
-def _cross_entropy(logits: LazyLogits, target: Any = None, *positional: Any, **options: Any) -> Any:
+def _cross_entropy(
+    logits: LazyLogits, target: torch.Tensor | None = None, *positional: object, **options: Any
+) -> object:
+    """The chunked loss, or NotImplemented for a call of `cross_entropy` that it does not cover."""
     rare = [options.pop(name, None) for name in ("weight", "size_average", "reduce")]
     if (
         positional
@@ -194,13 +236,20 @@ def _cross_entropy(logits: LazyLogits, target: Any = None, *positional: Any, **o
     return result if autocast_dtype(logits.device.type) else result.to(logits.dtype)
 
 
-def _late_hook(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Wrappers hook every output to learn that backward has begun, and the loss tells them so.
-    A script's own hook wants the logits' gradient, which the chunked loss never makes."""
-    frame: Any = sys._getframe()
-    while frame.f_globals["__name__"].startswith(("oomcast.", "torch._tensor", "torch.overrides")):
+def _late_hook(
+    func: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+) -> object:
+    """Register a gradient hook on logits whose loss was chunked, or refuse the chunked loss.
+
+    A script's own hook wants the logits' gradient, which the chunked loss never makes. A wrapper
+    such as FSDP hooks every output only to learn that backward has begun, and the loss tells it.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and (
+        frames.is_ours(frame.f_code.co_filename) or frames.module_of(frame) in _DISPATCHERS
+    ):
         frame = frame.f_back
-    if not frame.f_globals["__name__"].startswith(_WRAPPERS):
+    if frame is None or not frames.module_of(frame).startswith(_WRAPPERS):
         raise UnsuitableError("chunked")
     with torch_private.plain_functions():
         return func(*args, **kwargs)
