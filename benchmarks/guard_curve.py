@@ -51,7 +51,7 @@ def main():
         print(f"{step:3} {first:.6f} {second:.6f}")
     sizes = [f"{size / 2**20:.0f}" for size in (resident, peak, limit, guarded_peak)]
     print("MiB: {} between steps, {} unguarded, limit {}, {} guarded".format(*sizes))
-    print("Steps that used each means:", counts)
+    print("Steps that used each technique:", counts)
     print(f"Largest difference in loss: {max(abs(a - b) for a, b in pairs):.1e}")
 
 

@@ -46,11 +46,11 @@ def run(name, real, folder):
     command = [sys.executable, "-m", "oomcast", *map(str, [*words, "--", *job])]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     found = json.loads(answer.read_text())
-    technique = sorted({event.kind for event in Capture.load(capture).all(GuardEvent)})
+    kinds = sorted({event.kind for event in Capture.load(capture).all(GuardEvent)})
     peak = max((gpu["peak_allocated"] for gpu in found["gpus"]), default=0)
-    policy = found.get("verdict") or f"{found['steps']} of {case['training']['max_steps']} steps"
-    line = f"{policy:8} {found['cause'] or '-':12} {peak / 2**30:5.1f} of "
-    line += f"{case['limit_bytes'] / 2**30:4.1f} GiB  {' '.join(technique)}"
+    outcome = found.get("verdict") or f"{found['steps']} of {case['training']['max_steps']} steps"
+    line = f"{outcome:8} {found['cause'] or '-':12} {peak / 2**30:5.1f} of "
+    line += f"{case['limit_bytes'] / 2**30:4.1f} GiB  {' '.join(kinds)}"
     return line, done.stdout + done.stderr if done.returncode else ""
 
 
@@ -65,7 +65,8 @@ def main():
             began = time.monotonic()
             line, report = run(name, options.real, Path(folder))
         print(f"{name:32} {line}  ({time.monotonic() - began:.0f} s)", flush=True)
-        print(report * options.why, end="", flush=True)
+        if options.why:
+            print(report, end="", flush=True)
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ def two_towers(model, batch):
         (mean, Centre, "recompute"),
     ],
 )
-def test_the_means_suits_the_loss_and_the_model(loss, middle, technique):
+def test_the_technique_suits_the_loss_and_the_model(loss, middle, technique):
     plain, model = Net(middle), Net(middle, most=5)
     expected = sum(loss(plain, batch) for batch in batches()) / 2
     expected.backward()

@@ -129,7 +129,7 @@ def test_the_jobs_own_error_is_its_own():
         jobs.train("text", model)
 
 
-def test_the_jobs_own_error_is_not_hidden_by_the_means_in_use():
+def test_the_jobs_own_error_is_not_hidden_by_the_technique_in_use():
     model, calls = jobs.wall(jobs.build("text"), "split"), []
     model.model.norm.register_forward_pre_hook(
         lambda *_: _raise(KeyError("theirs")) if calls.append(1) or len(calls) > 9 else None
@@ -139,7 +139,7 @@ def test_the_jobs_own_error_is_not_hidden_by_the_means_in_use():
         jobs.train("text", model, max_steps=4)
 
 
-def test_a_fault_of_the_guards_own_costs_a_means_and_not_the_job(monkeypatch):
+def test_a_fault_of_the_guards_own_costs_a_technique_and_not_the_job(monkeypatch):
     monkeypatch.setattr(BatchRows, "units", lambda *_: _raise(ZeroDivisionError("ours")))
     model = jobs.wall(jobs.build("text"), "recompute")
 

@@ -1,4 +1,4 @@
-"""Each means gives the loss and gradients of the unguarded job."""
+"""Each technique gives the loss and gradients of the unguarded job."""
 
 import pytest
 import torch
@@ -16,7 +16,7 @@ def compare(kind, technique, model=None, **settings):
 
 @pytest.mark.parametrize("kind", ["text", "vision", "contrastive"])
 @pytest.mark.parametrize("technique", ["chunked", "divided", "fused", "recompute", "offload"])
-def test_every_means_on_every_kind_of_job(kind, technique):
+def test_every_technique_on_every_kind_of_job(kind, technique):
     divided = "cached" if kind == "contrastive" else "split"
     attention = "eager" if technique == "fused" else "sdpa"
     compare(kind, divided if technique == "divided" else technique, {"attention": attention})

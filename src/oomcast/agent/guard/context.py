@@ -1,12 +1,12 @@
-"""What the guard knows about one model, gathered once."""
+"""Gathers what the parts of the guard need to know about one model."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from oomcast.agent.guard.distributed import ranks_of
 from oomcast.agent.guard.micro_batch import MicroBatch, StateSnapshot
@@ -17,19 +17,24 @@ from oomcast.agent.guard.splitting.rows import Shape
 from oomcast.agent.guard.state import batch_statistics
 from oomcast.agent.guard.techniques.levels import Level, MemoryTechniques
 
-_MARGIN = 1.05  # on what a pass needs, for rounding and for rows unlike those measured
-_RESERVE = 0.02  # of the limit, for the allocator's gaps
+_MARGIN = 1.05  # a factor on what a pass needs, for rounding and for rows unlike those measured
+_RESERVE = 0.02  # the share of the limit that is left for fragmentation
 
 
 class GuardContext:
+    """One model under the guard, with its ranks, its techniques and what is known of its memory.
+
+    `model` is the outermost wrapper, such as DDP. Training and evaluation each have a context.
+    """
+
     def __init__(
-        self, model: Any, session: GuardSession, log: GuardLog, training: bool = True
+        self, model: torch.nn.Module, session: GuardSession, log: GuardLog, training: bool = True
     ) -> None:
-        """`model` is the outermost wrapper, such as DDP."""
-        self.model, self.session, self.log = model, session, log
+        self.model = model
+        self.session = session
+        self.log = log
         self.ranks = ranks_of(model, session.fake, training)
-        replicated = isinstance(model, torch.nn.parallel.DistributedDataParallel)
-        self.core = model.module if replicated else model
+        self.core = model.module if isinstance(model, DistributedDataParallel) else model
         configs = (vars(module).get("config") for module in model.modules())
         self.config = next((c for c in configs if hasattr(c, "model_type")), None)
         self.techniques = MemoryTechniques(
@@ -37,16 +42,18 @@ class GuardContext:
         )
         self.gauge = MemoryGauge(model, session.memory_limit)
         self.memory = MemoryModel(self.techniques)
-        self.statistics = batch_statistics(model)
+        self.statistics = batch_statistics(model)  # batch norm layers
 
-    def parameters(self) -> list[Any]:
+    def parameters(self) -> list[torch.nn.Parameter]:
+        """The parameters that are trained."""
         return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
 
     def snapshot(self, micro_batch: MicroBatch) -> StateSnapshot:
+        """The state to put back before this micro-batch runs again."""
         return StateSnapshot(self.gauge.devices, self.statistics, micro_batch.owner)
 
     def planner(self, less: float = 0.0) -> PartPlanner:
-        """For the memory that is free now, `less` what will be taken between the parts."""
+        """A planner for the memory that is free now, `less` what will be held between parts."""
         room = (1 - _RESERVE) * self.gauge.limit - self.gauge.allocated() - less
         cautious = not self.ranks.redoes or self.ranks.loss_uses_collectives
 
@@ -59,12 +66,14 @@ class GuardContext:
         return PartPlanner(self.techniques.ladder, fits, may_fit)
 
     def missing_gradients(self) -> int:
-        if self.ranks.lockstep:  # they are sharded, and kept elsewhere
+        """The bytes of the gradients that the next backward pass will allocate."""
+        if self.ranks.lockstep:  # They are sharded, and kept elsewhere.
             return 0
         return sum(p.numel() * p.element_size() for p in self.parameters() if p.grad is None)
 
     @contextlib.contextmanager
     def measuring(self, part: Part) -> Iterator[None]:
+        """Measure the peak of the pass in this block, and teach it to the memory model."""
         before = self.gauge.take()[1]
         yield
         peak, after = self.gauge.take()

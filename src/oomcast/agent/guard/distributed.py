@@ -1,4 +1,8 @@
-"""What the other ranks mean for a step: when it can be redone, and how all of them stop."""
+"""Keeps a job's ranks in step while the guard splits, redoes or stops their steps.
+
+There is one class for each kind of parallelism, and `ranks_of` picks it. `SingleProcess` is their
+base, and describes what each attribute and method is for.
+"""
 
 from __future__ import annotations
 
@@ -17,62 +21,68 @@ from oomcast.agent.guard.state import UnsuitableError, setting
 
 
 class Vote(enum.IntEnum):
-    """The highest one wins."""
+    """What a rank wants to happen after an attempt at a step. The highest vote wins."""
 
     DONE = 0
-    RESET = 1  # done, though a rank's reducer was reset on the way, so all must be
+    RESET = 1  # Done, but one rank's reducer was reset on the way, so every rank's must be.
     REDO = 2
-    STOP = 3  # every rank knows, and can save a checkpoint
-    ABORT = 4  # the others cannot be reached in good order
+    STOP = 3  # Every rank knows that the job ends, so they can save a checkpoint.
+    ABORT = 4  # The job ends, and the other ranks cannot be told in good order.
 
 
 class SingleProcess:
-    """One process."""
+    """A job with no other ranks, where the guard is free to do anything."""
 
-    redoes = True  # a failed pass leaves nothing behind but gradients
-    lockstep = False  # every pass is a collective one
-    whole_weights = True
-    splits = True
-    reduces_lazy_outputs = True
-    loss_uses_collectives = False  # the loss has been seen to issue collectives of its own
+    redoes = True  # A step can be redone, because a failed pass leaves only gradients behind.
+    lockstep = False  # Every pass is a collective, so all ranks must run the same passes.
+    whole_weights = True  # Weights are not sharded, so they can be read outside their own layer.
+    splits = True  # Gradients add up over any number of backward passes.
+    reduces_lazy_outputs = True  # A pass that returns lazy logits can reduce its own gradients.
+    loss_uses_collectives = False  # The loss has been seen to issue collectives of its own.
 
     def begin_step(self) -> None:
-        pass
+        """Called before the first pass of each optimizer step."""
 
     def agree(self, values: Sequence[int]) -> list[int]:
+        """The maximum of each value over all ranks. Every rank must call this."""
         return list(values)
 
-    def silence(self) -> contextlib.AbstractContextManager[Any]:
-        """For passes that the other ranks know nothing of."""
+    def silence(self) -> contextlib.AbstractContextManager[None]:
+        """A block for trial passes, which other ranks do not run. It refuses any collective."""
         return contextlib.nullcontext()
 
-    def during_pass(self, reduce: bool) -> contextlib.AbstractContextManager[Any]:
+    def during_pass(self, reduce: bool) -> contextlib.AbstractContextManager[None]:
+        """A block for one pass. With `reduce`, its backward pass reduces the gradients."""
         return contextlib.nullcontext()
 
     def backward_begins(self) -> None:
-        pass
+        """Called between a pass's forward and its backward."""
 
-    def reduce(self, parameters: list[Any]) -> None:
-        pass
+    def reduce(self, parameters: list[torch.nn.Parameter]) -> None:
+        """Reduce the gradients over the ranks, if the step's last pass has not done so."""
 
     def succeeded(self, last: bool) -> Vote:
+        """Say what happens after this rank has run a micro-batch. `last` is the step's last."""
         return Vote.DONE
 
     def failed(self, hopeless: bool) -> Vote:
-        """Called when the failed pass's memory and gradients have been released."""
+        """Say what happens after this rank has failed, and has freed the pass and its gradients.
+
+        `hopeless` says that it has nothing left to try.
+        """
         return Vote.STOP if hopeless else Vote.REDO
 
     def abort(self) -> None:
-        pass
+        """End the other ranks, which may be waiting in a collective."""
 
 
 class DistributedEval(SingleProcess):
-    """One of several ranks in evaluation, where a pass is its own affair unless the job talks."""
+    """One of several ranks in an evaluation. It acts alone, unless a pass issues collectives."""
 
-    def __init__(self, ddp: Any) -> None:
+    def __init__(self, ddp: DistributedDataParallel | None) -> None:
         self.loss_uses_collectives = ddp is not None and ddp.broadcast_buffers
 
-    def silence(self) -> contextlib.AbstractContextManager[Any]:
+    def silence(self) -> contextlib.AbstractContextManager[None]:
         return _refusing(self)
 
     @contextlib.contextmanager
@@ -84,7 +94,9 @@ class DistributedEval(SingleProcess):
             self.loss_uses_collectives |= torch_private.collectives_issued(None) != before
 
 
-def _refusing(ranks: SingleProcess) -> contextlib.AbstractContextManager[Any]:
+def _refusing(ranks: SingleProcess) -> contextlib.AbstractContextManager[None]:
+    """A block in which a collective is refused, and is noted as the loss's own."""
+
     def caught() -> Exception:
         ranks.loss_uses_collectives = True
         return UnsuitableError("split")
@@ -93,6 +105,8 @@ def _refusing(ranks: SingleProcess) -> contextlib.AbstractContextManager[Any]:
 
 
 class Distributed(SingleProcess):
+    """One of several ranks in training. In a dry run (`fake`), the others do not exist."""
+
     def __init__(self, fake: bool) -> None:
         self._peers = peers() if not fake and dist.get_world_size() > 1 else None
 
@@ -105,45 +119,51 @@ class Distributed(SingleProcess):
 
 
 class Sharded(Distributed):
-    """FSDP and ZeRO. Gradients are reduced and freed during backward, so nothing can be redone."""
+    """A rank under FSDP or DeepSpeed, or under DDP with a static graph.
+
+    Gradients are reduced and freed during backward, so no step can be redone.
+    """
 
     redoes = False
     lockstep = True
 
     def __init__(self, fake: bool, whole_weights: bool, splits: bool = True) -> None:
         super().__init__(fake)
-        self.whole_weights, self.splits = whole_weights, splits
+        self.whole_weights = whole_weights
+        self.splits = splits
 
 
 class Replicated(Distributed):
-    """DDP. A step's only collectives are one for each bucket, in its last backward pass.
+    """A rank under DDP, where a step's last backward pass issues one collective for each bucket.
 
     A rank that fails before issuing any redoes the step by itself, while the others wait. One that
     fails later issues the rest with zeros, and then every rank redoes it.
     """
 
-    def __init__(self, ddp: Any, fake: bool) -> None:
+    def __init__(self, ddp: DistributedDataParallel, fake: bool) -> None:
         super().__init__(fake)
-        self._ddp, self._reducer = ddp, torch_private.Reducer(ddp)
-        # Looking for unused parameters copies every output, and so would make lazy logits.
+        self._ddp = ddp
+        self._reducer = torch_private.Reducer(ddp)
+        # Looking for unused parameters copies every output, and so would compute lazy logits.
         self.reduces_lazy_outputs = not ddp.find_unused_parameters
         self._mark = 0  # the count of collectives when it was last read
-        self._issued = 0  # by this attempt's passes
-        self._armed = self._was_reset = self._in_backward = False
-        self._quiet = False  # a whole forward pass has been seen to issue none
-        self._uses_collectives_between = (
-            False  # the loop issues its own between a step's micro-batches
-        )
+        self._issued = 0  # the collectives of this attempt's passes
+        self._armed = False  # The reducer expects a backward pass.
+        self._was_reset = False  # This rank has reset its reducer, and the others have not.
+        self._in_backward = False
+        self._forward_seen = False  # A whole forward pass has shown whether it issues collectives.
+        self._uses_collectives_between = False  # The loop issues its own between micro-batches.
 
-    def _since(self) -> int:
-        """The collectives issued since this was last asked."""
+    def _new_collectives(self) -> int:
+        """The number of collectives that were issued since the last call."""
         now = torch_private.collectives_issued(self._peers.group) if self._peers else 0
-        count, self._mark = now - self._mark, now
+        count = now - self._mark
+        self._mark = now
         return count
 
     def begin_step(self) -> None:
         self._reducer.exchange_before_forward()
-        self._since()
+        self._new_collectives()
         self._issued = 0
 
     @contextlib.contextmanager
@@ -153,9 +173,10 @@ class Replicated(Distributed):
 
     @contextlib.contextmanager
     def during_pass(self, reduce: bool) -> Iterator[None]:
-        ddp, self._in_backward = self._ddp, False
+        ddp = self._ddp
+        self._in_backward = False
         self._armed |= reduce
-        self._uses_collectives_between |= self._since() > 0
+        self._uses_collectives_between |= self._new_collectives() > 0
         try:
             with (
                 setting(ddp, "require_backward_grad_sync", reduce),
@@ -167,16 +188,17 @@ class Replicated(Distributed):
             self._count(reductions=reduce and self._in_backward)
 
     def _count(self, reductions: bool) -> None:
-        count = self._since()
+        """Count the new collectives, which are DDP's own `reductions`, or else the loss's."""
+        count = self._new_collectives()
         self._issued += count
         self.loss_uses_collectives |= count > 0 and not reductions
 
     def backward_begins(self) -> None:
         self._count(reductions=False)
-        self._in_backward = self._quiet = True
+        self._in_backward = self._forward_seen = True
 
-    def reduce(self, parameters: list[Any]) -> None:
-        """Reduces the gradients that passes without synchronisation have left."""
+    def reduce(self, parameters: list[torch.nn.Parameter]) -> None:
+        """Reduce the gradients with a backward pass that reaches each one and adds nothing."""
         self._armed = True
         if self._ddp.find_unused_parameters:
             parameters = [p for p in parameters if p.grad is not None] or parameters
@@ -198,8 +220,9 @@ class Replicated(Distributed):
                 self._armed, self._was_reset = False, True
             return Vote.REDO
         if self._peers:
+            # The reductions can be completed only if they are all that the other ranks wait for.
             in_step = (
-                self._quiet
+                self._forward_seen
                 and not self.loss_uses_collectives
                 and (self._issued or not self._uses_collectives_between)
             )
@@ -213,7 +236,7 @@ class Replicated(Distributed):
         if outcome != Vote.DONE:
             self._reducer.reset()
         self._armed = self._was_reset = False
-        self._since()
+        self._new_collectives()
         self._issued = 0
         return Vote.DONE if outcome == Vote.RESET else outcome
 
@@ -222,19 +245,19 @@ class _Touch(torch.autograd.Function):
     """Reaches each parameter in backward, and adds nothing to its gradient."""
 
     @staticmethod
-    def forward(ctx: Any, *parameters: Any) -> Any:
+    def forward(ctx: Any, *parameters: torch.Tensor) -> torch.Tensor:
         ctx.count = len(parameters)
         ctx.missing = {i: p for i, p in enumerate(parameters) if p.grad is None}
         return parameters[0].new_zeros(())
 
     @staticmethod
-    def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         zeros = {index: torch.zeros_like(p) for index, p in ctx.missing.items()}
         return tuple(zeros.get(index) for index in range(ctx.count))
 
 
-def ranks_of(model: Any, fake: bool, training: bool = True) -> SingleProcess:
-    """`model` is the outermost wrapper."""
+def ranks_of(model: torch.nn.Module, fake: bool, training: bool = True) -> SingleProcess:
+    """The kind of parallelism that a model runs under. `model` is the outermost wrapper."""
     modules = list(model.modules())
     kinds = {kind.__name__ for module in modules for kind in type(module).__mro__}
     partitioned = any(hasattr(parameter, "ds_id") for parameter in model.parameters())
@@ -246,11 +269,8 @@ def ranks_of(model: Any, fake: bool, training: bool = True) -> SingleProcess:
         return Sharded(fake or not training, whole_weights=False, splits=not any(offloads))
     ddp = next((m for m in modules if isinstance(m, DistributedDataParallel)), None)
     if not training:
-        return (
-            DistributedEval(ddp)
-            if dist.is_available() and dist.is_initialized()
-            else SingleProcess()
-        )
-    if ddp is not None and ddp.static_graph:  # which must be the same graph in every pass
+        has_ranks = dist.is_available() and dist.is_initialized()
+        return DistributedEval(ddp) if has_ranks else SingleProcess()
+    if ddp is not None and ddp.static_graph:  # Every pass must then have the same graph.
         return Sharded(fake, whole_weights=False, splits=False)
     return SingleProcess() if ddp is None else Replicated(ddp, fake)

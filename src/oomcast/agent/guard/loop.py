@@ -1,11 +1,11 @@
-"""The guard for a training loop of one's own."""
+"""`oomcast.Guard`, the guard for a hand-written training loop."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -20,7 +20,9 @@ from oomcast.common.messages.text import text
 
 
 class Guard:
-    """Runs the forward and backward passes of each optimizer step so that they fit.
+    """Keeps a hand-written training loop from running out of GPU memory.
+
+    Call `backward` in place of the forward pass and `loss.backward()`:
 
         guard = Guard(model)
         for batch in loader:
@@ -28,17 +30,25 @@ class Guard:
             optimizer.step()
             optimizer.zero_grad()
 
-    `model` is the module that the loop calls, with its DDP or FSDP wrapper. `backward` replaces
-    `loss.backward()`, as `accelerator.backward` does. With `skip_rows`, a row that fits by no
-    means is left out and logged. `save` is called before the job stops for lack of memory, and
-    may return where it saved.
+    A batch that fits runs unchanged. For one that does not, the guard saves memory in ways that
+    keep the gradients the same, such as splitting the batch or checkpointing layers. A step that
+    runs out of memory anyway is run again with more of them. If nothing is enough, the guard
+    raises `torch.cuda.OutOfMemoryError`, and names the rows that did not fit.
+
+    Args:
+        model: The module that the loop calls, including its DDP or FSDP wrapper.
+        backward: A function to call in place of `loss.backward()`, such as `accelerator.backward`.
+        save: A function to call before the guard gives up, to save a checkpoint. If it returns
+            the checkpoint's path, that is shown to the user.
+        skip_rows: If true, a row that does not fit even with every memory-saving technique is
+            left out and logged, and training goes on. This changes the training.
     """
 
     def __init__(
         self,
-        model: Any,
+        model: torch.nn.Module,
         *,
-        backward: Callable[[Any], object] | None = None,
+        backward: Callable[[torch.Tensor], object] | None = None,
         save: Callable[[], str | None] = lambda: None,
         skip_rows: bool = False,
     ) -> None:
@@ -48,18 +58,20 @@ class Guard:
             )
         if any(kind.__name__ in ("DeepSpeedEngine", "DataParallel") for kind in type(model).mro()):
             raise language.translated(InputError(text("guard.wrapper", kind=type(model).__name__)))
-        self._model, self._save = model, save
+        self._model = model
+        self._save = save
         self._backward = backward or (lambda loss: loss.backward())
         self._session = session.current(skip_rows)
         self._log = GuardLog(self._session)
 
     @property
     def counts(self) -> dict[str, int]:
-        """In how many steps each means was used, and how often a step was redone."""
+        """The number of steps that used each technique, and under "redo" the number of retries."""
         return dict(self._log.counts)
 
     @functools.cached_property
     def _runner(self) -> StepRunner | None:
+        """What runs the steps, or None if this job is not to be guarded or cannot be."""
         if self._session.watch_only:
             return None
         context = GuardContext(self._model, self._session, self._log)
@@ -70,17 +82,25 @@ class Guard:
             return None
         return StepRunner(context, self._save)
 
-    def backward(self, loss_of: Callable[[Any], Any], *batches: Any) -> Any:
-        """Adds the gradient of the mean of `loss_of(batch)` over `batches`, and returns that mean.
+    def backward(self, loss_of: Callable[[Any], torch.Tensor], *batches: object) -> torch.Tensor:
+        """Run the forward and backward passes of one optimizer step.
 
-        A batch is a tensor, or a dict, tuple or list of them, with its rows along the first
-        dimension. `loss_of` may be called on some of a batch's rows, and more than once.
+        Args:
+            loss_of: A function that takes a batch and returns its loss, as a tensor of one
+                element. It may be called more than once, and with only some of a batch's rows.
+            batches: One batch, or several to accumulate gradients over. A batch is a tensor, or a
+                dict, tuple or list of tensors, with its rows along the first dimension.
+
+        Returns:
+            The mean of the batches' losses, detached. Its gradient has been added to each
+            parameter's `.grad`.
         """
         if not batches or not all(map(nested.tensors, batches)):
             raise language.translated(InputError(text("guard.no_batch")))
-        runner, losses = self._runner, []
+        runner = self._runner
+        losses = []
 
-        def run(batch: Any, weight: float, final: bool) -> Any:
+        def run(batch: object, weight: float, final: bool) -> torch.Tensor:
             loss = loss_of(batch)
             if not torch.is_tensor(loss) or loss.numel() != 1:
                 raise language.translated(
@@ -93,7 +113,7 @@ class Guard:
             return loss.detach()
 
         if runner is None:
-            return sum(run(batch, 1.0, True) for batch in batches)
+            return cast(torch.Tensor, sum(run(batch, 1.0, True) for batch in batches))
         with _earlier_gradients_aside(runner.context):
             for place, batch in enumerate(batches, -len(batches)):
                 micro_batch = MicroBatch(batch, run, loss_of, place=place)
@@ -103,7 +123,10 @@ class Guard:
 
 @contextlib.contextmanager
 def _earlier_gradients_aside(context: GuardContext) -> Iterator[None]:
-    """A redo discards gradients, and must not lose those that the loop has not yet applied."""
+    """Set aside the gradients that the loop has not yet applied, and add them back afterwards.
+
+    A redo discards the step's gradients, and must not lose these with them.
+    """
     earlier = []
     for parameter in context.parameters() if context.ranks.redoes else ():
         if (gradient := parameter.grad) is not None:

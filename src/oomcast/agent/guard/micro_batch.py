@@ -1,12 +1,12 @@
-"""One micro-batch as the guard sees it, and what must be put back before it is run again."""
+"""A micro-batch as the guard receives it, and the backups that let it run a second time."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -14,61 +14,76 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from oomcast.agent.guard import nested, torch_private
 from oomcast.agent.guard.state import RandomState, UnsuitableError
 
-_WORTH_COPYING = 2**20  # bytes; a larger input is only checked for changes in place
-_DEPTH = 3  # TRL keeps its metrics as lists in a dict of dicts
-_MAX_ENTRIES = 256  # a larger dict is data, and not a tally
+_MAX_COPIED_BYTES = 2**20  # A larger input is not copied, but only checked for changes in place.
+_MAX_LOG_DEPTH = 3  # TRL keeps its metrics as lists in a dict of dicts.
+_MAX_LOG_KEYS = 256  # A larger dict holds data, and not metrics.
 
 
 @dataclass
 class MicroBatch:
-    batch: Any
-    # Forward and backward with the loss times a weight, which is returned. The flag says that
-    # no more of this micro-batch follows.
-    run: Callable[[Any, float, bool], Any]
-    forward: Callable[[Any], Any]  # the loss that `run` would differentiate
-    constant: Any = None  # the step's count of labels, if the loss is given one
-    owner: Any = None  # the object on which `run` may keep tallies
-    place: int | None = None  # back from -1 among the batches fetched; None in a Trainer
+    """A batch, and the job's own code for running it, or any subset of its rows."""
+
+    batch: object
+    # `run(batch, weight, final)` does forward and backward on the loss times `weight`, and returns
+    # that product. `final` says that no more parts of this micro-batch follow. In an evaluation it
+    # returns what `Trainer.prediction_step` does.
+    run: Callable[[object, float, bool], Any]
+    forward: Callable[[object], torch.Tensor | None]  # It only computes the loss.
+    constant: torch.Tensor | int | None = None  # the step's count of labels, if the loss gets one
+    owner: object = None  # the trainer, on which `run` may keep counters and lists of metrics
+    place: int | None = None  # It counts back from -1 among the batches fetched. None in a Trainer.
 
 
 class BatchBackup:
     """A batch as it was before the job's code could change it."""
 
-    def __init__(self, batch: Any) -> None:
+    def __init__(self, batch: object) -> None:
         self._batch = _copy(batch)
         self._versions = [torch_private.version(t) for t in nested.tensors(self._batch)]
 
     @property
     def intact(self) -> bool:
+        """False if the job has changed, in place, a tensor that was too large to copy."""
         return self._versions == [torch_private.version(t) for t in nested.tensors(self._batch)]
 
-    def batch(self) -> Any:
+    def batch(self) -> object:
+        """A fresh copy, which the job may change."""
         return _copy(self._batch)
 
 
-def _copy(batch: Any) -> Any:
-    def copied(value: Any) -> Any:
-        small = torch.is_tensor(value) and nested.size_in_bytes(value) <= _WORTH_COPYING
-        return value.clone() if small else value
+def _copy(batch: object) -> object:
+    def copied(value: object) -> object:
+        if torch.is_tensor(value) and nested.size_in_bytes(value) <= _MAX_COPIED_BYTES:
+            return value.clone()
+        return value
 
     return nested.rebuild(batch, [copied(value) for _, value in nested.leaves(batch)])
 
 
 class StateSnapshot:
-    """Random state, running statistics, and the counters and logs that a trainer keeps."""
+    """What a pass changes besides the gradients, saved so that the pass can be undone.
 
-    def __init__(self, devices: Sequence[int], statistics: Sequence[Any], owner: Any) -> None:
-        self._random, self._owner = RandomState(devices), owner
+    That is the random state, the buffers of the modules in `statistics`, and the numbers and lists
+    that the trainer `owner` keeps.
+    """
+
+    def __init__(
+        self, devices: Sequence[int], statistics: Sequence[torch.nn.Module], owner: object
+    ) -> None:
+        self._random = RandomState(devices)
+        self._owner = owner
         self._buffers = [(b, b.clone()) for module in statistics for b in module.buffers()]
         own = vars(owner) if owner is not None else {}
         self._numbers = {name: v for name, v in own.items() if type(v) in (int, float)}
         self._lengths = {id(log): len(log) for log in self._logs()}
 
-    def _logs(self) -> Iterator[list[Any]]:
-        for holder in (self._owner, type(self._owner)) if self._owner is not None else ():
-            yield from _lists(vars(holder).values(), _DEPTH)
+    def _logs(self) -> Iterator[list[object]]:
+        if self._owner is not None:
+            for holder in (self._owner, type(self._owner)):
+                yield from _lists(vars(holder).values(), _MAX_LOG_DEPTH)
 
     def restore(self, logs: bool = True) -> None:
+        """Put the state back. With `logs`, the owner's lists also lose what they have gained."""
         self._random.restore()
         for buffer, value in self._buffers:
             buffer.copy_(value)
@@ -82,21 +97,23 @@ class StateSnapshot:
             del log[self._lengths.get(id(log), len(log)) :]
 
 
-def _lists(values: Any, depth: int) -> Iterator[list[Any]]:
+def _lists(values: Iterable[Any], depth: int) -> Iterator[list[object]]:
+    """The plain lists among `values`, and inside their small dicts down to `depth`."""
     for value in values:
         kind = type(value)
         if kind is list:
             yield value
-        elif depth and kind in (dict, collections.defaultdict) and len(value) <= _MAX_ENTRIES:
+        elif depth and kind in (dict, collections.defaultdict) and len(value) <= _MAX_LOG_KEYS:
             yield from _lists(value.values(), depth - 1)
 
 
 @contextlib.contextmanager
 def on_update(action: Callable[[], None]) -> Iterator[None]:
-    """Calls `action` before any optimizer's step."""
+    """Inside this block, call `action` before any optimizer's step."""
     with register_optimizer_step_pre_hook(lambda *_: action()):
         yield
 
 
-def refuse_update() -> None:
+def refuse_update() -> NoReturn:
+    """An action for `on_update`, which keeps a trial pass from changing the weights."""
     raise UnsuitableError("split")

@@ -1,4 +1,4 @@
-"""State that a pass reads or changes besides its gradients, so that the pass can be repeated."""
+"""Tools for running a pass again: its errors, its random state, and temporary settings."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ import random
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
+
+from oomcast.common.terms import Technique
 
 _ABSENT = object()
 # cuBLAS, cuDNN and the driver allocate for themselves, and fail with a plain RuntimeError.
@@ -22,7 +23,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(mark in str(error) for mark in _OUT_OF_MEMORY)
 
 
-def discard_gradients(model: Any) -> None:
+def discard_gradients(model: torch.nn.Module) -> None:
     for parameter in model.parameters():
         parameter.grad = None
 
@@ -30,15 +31,18 @@ def discard_gradients(model: Any) -> None:
 class UnsuitableError(RuntimeError):
     """The job did something that a technique cannot keep exact. The step is redone without it."""
 
-    def __init__(self, technique: str) -> None:
-        super().__init__(f"oomcast cannot use its means '{technique}' on this job")
+    def __init__(self, technique: Technique) -> None:
+        super().__init__(f"oomcast cannot use the technique '{technique}' on this job")
         self.technique = technique
 
 
 class RandomState:
-    """Every generator that dropout and augmentation draw from. Reading it does not synchronise."""
+    """The state of every random generator that dropout and augmentation draw from.
 
-    def __init__(self, devices: Sequence[Any]) -> None:
+    Reading it does not wait for the GPU.
+    """
+
+    def __init__(self, devices: Sequence[int]) -> None:
         numpy = sys.modules.get("numpy")
         self._python = random.getstate()
         self._numpy = numpy.random.get_state() if numpy else None
@@ -56,13 +60,13 @@ class RandomState:
 
 @contextlib.contextmanager
 def no_graph() -> Iterator[None]:
-    """Reentrant checkpointing would warn that such a pass gives no gradients."""
+    """`torch.no_grad`, without reentrant checkpointing's warning that there are no gradients."""
     with torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "None of the inputs have requires_grad")
         yield
 
 
-def autocast_dtype(device: str) -> Any:
+def autocast_dtype(device: str) -> torch.dtype | None:
     """What autocast runs matrix products in on this type of device, or None when it is off."""
     if hasattr(torch, "get_autocast_dtype"):
         return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
@@ -71,13 +75,14 @@ def autocast_dtype(device: str) -> Any:
     return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
 
 
-def autocast(device: str, dtype: Any) -> Any:
+def autocast(device: str, dtype: torch.dtype | None) -> torch.autocast:
+    """Autocast to `dtype` on this type of device, or turn autocast off if that is None."""
     return torch.autocast(device, dtype=dtype, enabled=dtype is not None)
 
 
 @contextlib.contextmanager
-def setting(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Sets an attribute of one object for a while, so that it pickles and copies as before."""
+def setting(owner: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute of one object inside this block. Afterwards it pickles as it did before."""
     attributes = vars(owner)
     before = attributes.get(name, _ABSENT)
     attributes[name] = value
@@ -91,8 +96,11 @@ def setting(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def without_noise(model: Any) -> Iterator[None]:
-    """Turns dropout off in training mode, on which checkpointing and auxiliary losses depend."""
+def without_noise(model: torch.nn.Module) -> Iterator[None]:
+    """Turn dropout and other noise off inside this block.
+
+    `model.eval()` would not do, because checkpointing and auxiliary losses need training mode.
+    """
     with contextlib.ExitStack() as stack:
         for module in model.modules():
             for name, value in list(vars(module).items()):
@@ -101,12 +109,12 @@ def without_noise(model: Any) -> Iterator[None]:
         yield
 
 
-def _is_noise(module: Any, name: str, value: Any) -> bool:
+def _is_noise(module: torch.nn.Module, name: str, value: object) -> bool:
     if name == "p":
         return "drop" in type(module).__name__.lower()
     return isinstance(value, float) and ("drop" in name or "noise" in name)
 
 
-def batch_statistics(model: Any) -> list[Any]:
-    """Modules whose output for one row depends on the other rows."""
+def batch_statistics(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The batch norm layers in training mode, whose output for one row depends on the others."""
     return [m for m in model.modules() if "BatchNorm" in type(m).__name__ and m.training]

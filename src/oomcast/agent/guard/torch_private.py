@@ -3,51 +3,63 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
+from typing import Any, TypeVar
 
 import torch
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+T = TypeVar("T")
+S = TypeVar("S", bound=torch.Tensor)
 
-def subclass(kind: type, tensor: Any) -> Any:
+
+def subclass(kind: type[S], tensor: torch.Tensor) -> S:
+    """An instance of a tensor subclass that shares `tensor`'s storage."""
     return torch.Tensor._make_subclass(kind, tensor)
 
 
-def plain_functions() -> Any:
+def plain_functions() -> contextlib.AbstractContextManager[None]:
+    """Inside this block, torch functions do not call a subclass's `__torch_function__`."""
     return torch._C.DisableTorchFunctionSubclass()
 
 
-def map_type(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
-    return _pytree.tree_map_only(kind, function, tree)
+def map_type(kind: type[S], function: Callable[[S], torch.Tensor], tree: T) -> T:
+    """The arguments of a torch function, with `function` applied to each of that `kind`."""
+    mapped: T = _pytree.tree_map_only(kind, function, tree)
+    return mapped
 
 
-def version(tensor: Any) -> int:
-    """Rises with each change in place."""
+def version(tensor: torch.Tensor) -> int:
+    """A counter that rises with each change in place."""
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
-def base(tensor: Any) -> Any:
+def base(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base
 
 
-def updates_in_backward(parameter: Any) -> bool:
+def updates_in_backward(parameter: torch.Tensor) -> bool:
     """Whether something acts on each gradient as it arrives, as LOMO and layer-wise GaLore do."""
     return bool(getattr(parameter, "_post_accumulate_grad_hooks", None))
 
 
 def uses_tf32() -> bool:
+    """Whether fp32 matrix products on a GPU run in TF32."""
     matmul = torch.backends.cuda.matmul
     precision = getattr(matmul, "fp32_precision", None)  # from torch 2.9
     return bool(matmul.allow_tf32 if precision is None else precision == "tf32")
 
 
 def when_cuda_starts(action: Callable[[], None]) -> None:
+    """Call `action` when CUDA is initialised, or now if it has been."""
     torch.cuda._lazy_call(action)
 
 
-def allocator_setters() -> list[tuple[Any, str]]:
+def allocator_setters() -> list[tuple[ModuleType, str]]:
+    """The functions that change the allocator's settings in this torch, the newest first."""
     places = [
         (torch._C, "_accelerator_setAllocatorSettings"),
         (torch.cuda.memory, "_set_allocator_settings"),
@@ -56,23 +68,33 @@ def allocator_setters() -> list[tuple[Any, str]]:
 
 
 def configure_allocator(settings: str) -> None:
-    getattr(*allocator_setters()[0])(settings)
+    """Apply settings that are written as in `PYTORCH_CUDA_ALLOC_CONF`."""
+    owner, name = allocator_setters()[0]
+    getattr(owner, name)(settings)
 
 
-def collectives_issued(excluding: Any) -> int:
+def collectives_issued(excluding: torch.distributed.ProcessGroup | None) -> int:
     """How many collectives this rank has started so far, in all its groups but one."""
     count = 0
     for group in torch.distributed.distributed_c10d._world.pg_map:
         if group is not excluding:
             with contextlib.suppress(RuntimeError):  # a backend that does not count
-                count += group._get_sequence_number_for_group()
+                count += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return count
 
 
 @contextlib.contextmanager
 def refusing_collectives(error: Callable[[], Exception]) -> Iterator[None]:
+    """Inside this block, a collective raises `error()` before any other rank hears of it."""
+
     class Refusal(TorchDispatchMode):
-        def __torch_dispatch__(self, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        def __torch_dispatch__(
+            self,
+            func: torch._ops.OpOverload,
+            types: object,
+            args: Sequence[object] = (),
+            kwargs: Mapping[str, object] | None = None,
+        ) -> object:
             if "c10d" in func.namespace:
                 raise error()
             return func(*args, **(kwargs or {}))
@@ -81,15 +103,16 @@ def refusing_collectives(error: Callable[[], Exception]) -> Iterator[None]:
         yield
 
 
-def shared_store() -> Any:
+def shared_store() -> torch.distributed.Store:
+    """The ranks' key-value store, on a connection of its own where torch allows that."""
     store = torch.distributed.distributed_c10d._get_default_store()
     return store.clone() if hasattr(store, "clone") else store
 
 
 class Reducer:
-    """DDP's gradient reducer."""
+    """Drives DDP's gradient reducer by hand, so that a step can be split or redone."""
 
-    def __init__(self, ddp: Any) -> None:
+    def __init__(self, ddp: Any) -> None:  # torch's types leave out what is used here.
         self._ddp = ddp
 
     @property
@@ -98,25 +121,26 @@ class Reducer:
         return not getattr(self._ddp, "_comm_hooks", None)
 
     def exchange_before_forward(self) -> None:
-        """The collectives that DDP would issue at the start of a step's first forward pass."""
+        """Issue the collectives that DDP would at the start of a step's first forward pass."""
         self._ddp.reducer._rebuild_buckets()
         if self._ddp.will_sync_module_buffers():
             self._ddp._sync_buffers()
 
-    def expect(self, root: Any) -> None:
-        """Makes the backward pass from `root` reduce the gradients."""
+    def expect(self, root: torch.Tensor) -> None:
+        """Make the backward pass from `root` reduce the gradients."""
         self._ddp.reducer.prepare_for_forward()
         self._ddp.reducer.prepare_for_backward([root])
         self._ddp.require_forward_param_sync = True
 
     def complete(self, issued: int) -> None:
-        """Issues, with zeros, the collectives of a backward pass that stopped after `issued`."""
+        """Issue, with zeros, the collectives of a backward pass that stopped after `issued`."""
         reducer = self._ddp.reducer
         buckets = reducer._get_zeros_like_grad_buckets()
-        for micro_batch in [reducer._run_comm_hook(bucket) for bucket in buckets[issued:]]:
-            micro_batch.wait()
+        for future in [reducer._run_comm_hook(bucket) for bucket in buckets[issued:]]:
+            future.wait()
         if self._ddp.find_unused_parameters and issued <= len(buckets):
             self._ddp.process_group.allreduce([reducer._get_local_used_map()]).wait()
 
     def reset(self) -> None:
+        """Forget a backward pass that was expected, or that did not finish."""
         self._ddp.reducer._reset_state()

@@ -1,11 +1,10 @@
-"""How much memory there is, and how much a pass will need, learnt as the job runs."""
+"""Measures the GPU memory that is free, and learns from the job's passes how much one needs."""
 
 from __future__ import annotations
 
 import bisect
 import gc
 import math
-from typing import Any
 
 import torch
 
@@ -13,16 +12,20 @@ from oomcast.agent.guard.splitting.rows import Shape
 from oomcast.agent.guard.techniques.levels import Level, MemoryTechniques
 from oomcast.agent.observe import peaks
 
-_PATIENCE = 25  # clean steps before a shape that failed is tried again; four times more each time
-_MAX_SCALE = 2.5  # times the estimate: what a model with a wide MLP and fp32 norms may hold
-_LEFT_OVER = 0.005  # of the limit
-_LIMIT_AGE = 100  # steps for which the driver's figure of free memory is trusted
+# The steps without a failure before a shape that failed is tried again. Each relapse quadruples it.
+_PATIENCE = 25
+_MAX_SCALE = 2.5  # A model with a wide MLP and fp32 norms may hold so many times the estimate.
+_MAX_LEFT_OVER = 0.005  # the share of the limit that a failed pass may leave without a collection
+_MAX_LIMIT_AGE = 100  # the steps for which the driver's figure of free memory is trusted
 
 
 class MemoryGauge:
-    """The GPU that holds the model's last weight, and so its logits. Nothing on a CPU."""
+    """Reads the memory of the GPU that holds a model's last weight, and therefore its logits.
 
-    def __init__(self, model: Any, cap: int | None) -> None:
+    `cap` is the user's memory limit. On a CPU nothing is ever allocated, and there is no limit.
+    """
+
+    def __init__(self, model: torch.nn.Module, cap: int | None) -> None:
         devices = [p.device for p in model.parameters() if p.device.type == "cuda"]
         devices = devices or ([torch.device("cuda")] if torch.cuda.is_initialized() else [])
         indices = [torch.cuda.current_device() if d.index is None else d.index for d in devices]
@@ -33,20 +36,26 @@ class MemoryGauge:
         self.refresh()
 
     def refresh(self, step: int = 0) -> None:
-        if self._span and step % _LIMIT_AGE == 0:
+        """Ask the driver for the limit again: now, or if `step` is given only now and then."""
+        if self._span and step % _MAX_LIMIT_AGE == 0:
             self.limit = peaks.limit(self._span.device, self._cap)
 
     def allocated(self) -> int:
         return peaks.allocated(self._span.device) if self._span else 0
 
     def release(self, expected: int) -> None:
-        """After a failed pass. Collecting garbage takes a while, so only if some is left over."""
+        """Empty the allocator's cache after a failed pass.
+
+        Collecting garbage is slow, so that is done only if more than `expected` may be allocated.
+        """
         if self._span:
-            if self.allocated() > expected + _LEFT_OVER * self.limit or len(self.devices) > 1:
+            left_over = self.allocated() > expected + _MAX_LEFT_OVER * self.limit
+            if left_over or len(self.devices) > 1:
                 gc.collect()
             torch.cuda.empty_cache()
 
     def room(self) -> float:
+        """The bytes that can still be allocated."""
         return self.limit - self.allocated()
 
     def take(self) -> tuple[int, int]:
@@ -55,25 +64,31 @@ class MemoryGauge:
 
 
 class MemoryModel:
-    """Predicts the bytes that a pass needs at each level, from earlier passes and failures."""
+    """Predicts the bytes that a pass needs at each level, from earlier passes and failures.
+
+    A pass's "size" is the rough estimate of `MemoryTechniques.size`. This class learns, for each
+    level, the curve from that size to the bytes that were really held.
+    """
 
     def __init__(self, techniques: MemoryTechniques) -> None:
         self._techniques = techniques
+        # The (size, bytes held) of the worst pass in each range of sizes, and the same sorted.
         self._points: dict[Level, dict[int, tuple[float, float]]] = {}
         self._curves: dict[Level, list[tuple[float, float]]] = {}
-        self._ceilings: dict[Level, float] = {}  # sizes that failed
-        self._targets: dict[Level, float] = {}  # what parts are kept under since
-        self._patience, self._clean = _PATIENCE / 4, 0
+        self._ceilings: dict[Level, float] = {}  # Sizes from here up are taken to fail.
+        self._targets: dict[Level, float] = {}  # Since a failure, parts are kept below this size.
+        self._patience = _PATIENCE / 4
+        self._clean_steps = 0  # steps since the last failure
 
     def measured(self, level: Level) -> bool:
         return level in self._points
 
     def risky(self, level: Level, shape: Shape) -> bool:
-        """Near a size that failed. That is a reason to divide a batch, but not to slow it down."""
+        """Whether a pass is near a size that failed: a reason to divide it, but not to slow it."""
         return self._techniques.size(level, shape) >= self._targets.get(level, math.inf)
 
     def need(self, level: Level, shape: Shape, cautious: bool = False) -> float:
-        """`cautious` is for a pass that cannot be redone, where a guess must err high."""
+        """The bytes that a pass will need. `cautious` errs high, for one that cannot be redone."""
         size = self._techniques.size(level, shape)
         if size >= self._ceilings.get(level, math.inf):
             return math.inf
@@ -88,6 +103,7 @@ class MemoryModel:
         return size * (_MAX_SCALE if cautious else 1.0)
 
     def observe(self, level: Level, shape: Shape, held: float) -> None:
+        """Learn from a pass that held `held` bytes at its peak."""
         size = self._techniques.size(level, shape)
         points = self._points.setdefault(level, {})
         bucket = round(4 * math.log2(size))
@@ -97,32 +113,34 @@ class MemoryModel:
             self._curves[level] = sorted(points.values())
 
     def failed(self, level: Level, shape: Shape) -> None:
-        """What fails at one level fails at the weaker ones too."""
+        """Learn from a pass that ran out of memory, as it would at any weaker level too."""
         share = 0.8 if self.measured(level) else 0.55
         for weaker in self._techniques.ladder:
             if weaker <= level:
                 size = self._techniques.size(weaker, shape)
                 self._ceilings[weaker] = min(0.95 * size, self._ceilings.get(weaker, math.inf))
                 self._targets[weaker] = min(share * size, self._targets.get(weaker, math.inf))
-        if self._clean or self._patience < _PATIENCE:
+        if self._clean_steps or self._patience < _PATIENCE:
             self._patience *= 4
-        self._clean = 0
+        self._clean_steps = 0
 
     def step_ended(self) -> None:
-        """Another process or a moment's fragmentation may have been the cause, so forget."""
-        self._clean += 1
-        if self._clean >= self._patience:
+        """Forget old failures, which another process or brief fragmentation may have caused."""
+        self._clean_steps += 1
+        if self._clean_steps >= self._patience:
             self._ceilings.clear()
             self._targets.clear()
 
 
 def _interpolate(points: list[tuple[float, float]], size: float) -> float:
+    """The bytes held at `size`, on the line through the measured points on either side of it."""
     place = bisect.bisect_left(points, (size, 0.0))
     if place == len(points):
         (first, least), (last, most) = points[0], points[-1]
         slope = most / last
-        if last > 2 * first and most > least:  # far enough apart to tell the fixed part
+        if last > 2 * first and most > least:  # They are far enough apart to show a fixed cost.
             slope = min(slope, 1.1 * (most - least) / (last - first))
         return most + slope * (size - last)
-    (low, less), (high, more) = points[place - 1] if place else (0.0, 0.0), points[place]
+    low, less = points[place - 1] if place else (0.0, 0.0)
+    high, more = points[place]
     return less + (more - less) * (size - low) / (high - low)

@@ -1,4 +1,4 @@
-"""Chooses, for one micro-batch, its parts and the cheapest level at which each fits."""
+"""Divides a micro-batch into parts, and finds the cheapest level at which each part fits."""
 
 from __future__ import annotations
 
@@ -6,49 +6,62 @@ import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from oomcast.agent.guard.splitting.rows import BatchRows, Shape
+from oomcast.agent.guard.splitting.rows import BatchRows, Shape, Side, rows_of
 from oomcast.agent.guard.techniques.levels import Level
 
-_PASS_COST = 256  # tokens of padding that take about as long as starting one more pass
+_PASS_COST = 256  # Starting one more pass takes about as long as so many tokens of padding.
 
 
 @dataclass
 class Part:
+    """Rows of a micro-batch that run in one pass, and the techniques that the pass uses."""
+
     rows: list[int]
     level: Level
-    shape: Shape
-    smallest: bool = False  # it cannot be divided further
-    filler: bool = False  # run only to keep step with the other ranks
+    shape: Shape  # after trimming
+    smallest: bool = False  # It cannot be divided further.
+    filler: bool = False  # It has no weight, and runs only to match the other ranks' passes.
 
 
 @dataclass
 class PartPlanner:
+    """Plans parts for the memory that is free at one moment. `GuardContext.planner` makes it."""
+
     ladder: list[Level]
-    fits: Callable[[Level, Shape], bool]
-    may_fit: Callable[[Level, Shape], bool]  # worth trying, where the alternative is slower
+    fits: Callable[[Level, Shape], bool]  # It is predicted to fit, and is not near a past failure.
+    may_fit: Callable[[Level, Shape], bool]  # It is worth trying, where the alternative is slower.
+
+    @property
+    def _free_levels(self) -> list[Level]:
+        """The levels that are tried before a batch is divided."""
+        return [level for level in self.ladder if not level.costly and not level.fused]
 
     def cheap(self, shape: Shape) -> Level | None:
         """The level at which a shape fits whole with no loss of speed, if there is one."""
-        free = (level for level in self.ladder if not level.costly and not level.fused)
-        return next((level for level in free if self.fits(level, shape)), None)
+        return next((level for level in self._free_levels if self.fits(level, shape)), None)
 
     def level(self, shape: Shape) -> Level:
-        """For a shape that cannot be divided. The strongest is tried even if it seems hopeless."""
-        free = [level for level in self.ladder if not level.costly and not level.fused]
-        usable = self.ladder[len(free) - 1 :]
+        """The cheapest level for a shape that cannot be divided, or else the strongest."""
+        usable = self.ladder[len(self._free_levels) - 1 :]
         return next((level for level in usable if self.may_fit(level, shape)), self.ladder[-1])
 
     def whole(self, rows: BatchRows) -> Part:
+        """The whole micro-batch as one part."""
         cheap = self.cheap(rows.shape)
         smallest = cheap is None or rows.count == 1
         return Part(list(range(rows.count)), cheap or self.level(rows.shape), rows.shape, smallest)
 
-    def divide(self, rows: BatchRows, units: list[list[int]], trim: Collection[str]) -> list[Part]:
-        """Longest first, cut where the padding saved is worth one more pass."""
+    def divide(self, rows: BatchRows, units: list[list[int]], trim: Collection[Side]) -> list[Part]:
+        """Group `units` of rows into parts that fit, and that take the least time together.
+
+        The units are sorted longest first, and cut wherever the padding that is saved is worth one
+        more pass. Dynamic programming finds the best cuts.
+        """
         order = sorted(units, key=lambda unit: -rows.length(unit, trim))
         lengths = [rows.length(unit, trim) for unit in order]
         levels = [self.level((len(order[0]), length)) for length in lengths]
-        cost, cut = [0.0] * (len(order) + 1), [0] * len(order)
+        cost = [0.0] * (len(order) + 1)  # the least cost, in tokens, of the units from here on
+        cut = [0] * len(order)  # where the part that starts here then ends
         for first in reversed(range(len(order))):
             cost[first] = math.inf
             for end in range(first + 1, len(order) + 1):
@@ -59,19 +72,24 @@ class PartPlanner:
                 total = _PASS_COST + shape[0] * shape[1] + cost[end]
                 if total < cost[first]:
                     cost[first], cut[first] = total, end
-        parts, first = [], 0
+        parts = []
+        first = 0
         while first < len(order):
             parts += self._confirmed(rows, order[first : cut[first]], levels[first], trim)
             first = cut[first]
         return parts
 
     def _joins(self, level: Level, own: Level, shape: Shape) -> bool:
+        """Whether a part at `level` can grow to `shape`, and not slow a unit that needs `own`."""
         return (own == level or not level.costly) and self.fits(level, shape)
 
     def _confirmed(
-        self, rows: BatchRows, units: list[list[int]], level: Level, trim: Collection[str]
+        self, rows: BatchRows, units: list[list[int]], level: Level, trim: Collection[Side]
     ) -> list[Part]:
-        """Rows padded on different sides, or in different fields, are longer together."""
+        """These units as one part, or as several if together they do not fit after all.
+
+        Rows that are padded on different sides, or in different fields, are longer together.
+        """
         part = part_of(rows, units, level, trim)
         if len(units) == 1 or self.fits(level, part.shape):
             return [part]
@@ -79,13 +97,13 @@ class PartPlanner:
         return [part for half in halves for part in self._confirmed(rows, half, level, trim)]
 
 
-def part_of(rows: BatchRows, units: list[list[int]], level: Level, trim: Collection[str]) -> Part:
-    indices = [row for side in zip(*units, strict=True) for row in side]  # chosen, then rejected
+def part_of(rows: BatchRows, units: list[list[int]], level: Level, trim: Collection[Side]) -> Part:
+    indices = rows_of(units)
     return Part(indices, level, (len(indices), rows.length(indices, trim)), len(units) == 1)
 
 
-def stretch(parts: list[Part], count: int, rows: BatchRows, trim: Collection[str]) -> list[Part]:
-    """Exactly `count` parts, by halving the largest, and then by repeating the smallest."""
+def stretch(parts: list[Part], count: int, rows: BatchRows, trim: Collection[Side]) -> list[Part]:
+    """Make `count` parts out of fewer: by halving the largest, and then by adding fillers."""
     parts = list(parts)
     while len(parts) < count:
         part = max(parts, key=lambda part: len(part.rows))
@@ -93,9 +111,10 @@ def stretch(parts: list[Part], count: int, rows: BatchRows, trim: Collection[str
             last = parts[-1]
             parts.append(Part(last.rows, last.level, last.shape, True, filler=True))
             continue
-        middle, place = len(part.rows) // 2, parts.index(part)
+        middle = len(part.rows) // 2
+        place = parts.index(part)
         halves = part.rows[:middle], part.rows[middle:]
         parts[place : place + 1] = [
-            part_of(rows, [[r] for r in h], part.level, trim) for h in halves
+            part_of(rows, [[row] for row in half], part.level, trim) for half in halves
         ]
     return parts

@@ -1,12 +1,12 @@
-"""Checks, on a few uneven rows, that parts give the loss and gradients of the whole."""
+"""Checks, on a few uneven rows, that a split batch gives the whole one's loss and gradients."""
 
 from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn import functional
@@ -14,28 +14,36 @@ from torch.overrides import TorchFunctionMode
 
 from oomcast.agent.guard import nested, torch_private
 from oomcast.agent.guard.splitting.known_losses import SUM
-from oomcast.agent.guard.splitting.rows import IGNORED, SIDES, BatchRows
+from oomcast.agent.guard.splitting.rows import IGNORED, SIDES, BatchRows, Side, rows_of
 from oomcast.agent.guard.state import UnsuitableError
 
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+
+# The size of a sample, in rows, or in pairs of rows.
+_MIN_UNITS = 3
 _MAX_UNITS = 5
-_SLACK = 4  # columns of padding that the sample keeps, so that reading them shows
-_QUIET = 0.01  # a gradient this far below the largest is mostly rounding, as a key bias's is
-FP32_TOLERANCE, HALF_TOLERANCE = 1e-4, 5e-2
+_KEPT_PADDING = 4  # The sample keeps so many columns, so that a model that reads them shows it.
+# A gradient below this share of the largest is mostly rounding error, as a key bias's is.
+_NOISE_FLOOR = 0.01
+FP32_TOLERANCE = 1e-4
+HALF_TOLERANCE = 5e-2
 
 
 @dataclass
 class GradientSketch:
-    """A loss, and a linear image of each gradient that is small enough to keep several of."""
+    """A loss, and a random projection of each gradient, small enough to keep several of."""
 
     loss: float
-    gradients: list[Any]  # on the host
+    gradients: list[torch.Tensor]  # on the host
 
     @classmethod
-    def of(cls, loss: float, gradients: Sequence[Any]) -> GradientSketch:
+    def of(cls, loss: float, gradients: Sequence[torch.Tensor | None]) -> GradientSketch:
         return cls(loss, [_project(gradient) for gradient in gradients])
 
     @classmethod
     def combined(cls, parts: Sequence[GradientSketch], weights: Sequence[float]) -> GradientSketch:
+        """The weighted sum. The projection is linear, so it is the sketch of the summed passes."""
         used = [(part, weight) for part, weight in zip(parts, weights, strict=True) if weight]
         gradients = [
             sum(weight * part.gradients[index] for part, weight in used) + torch.zeros(())
@@ -45,13 +53,14 @@ class GradientSketch:
 
     @property
     def is_conclusive(self) -> bool:
+        """Whether a comparison with it means anything: all is finite, and not all is zero."""
         norms = [float(gradient.norm()) for gradient in self.gradients]
         return math.isfinite(self.loss + sum(norms)) and any(norms)
 
     def error(self, other: GradientSketch) -> float:
         """The worst relative error of the loss, or of any one gradient."""
         norms = [float(gradient.norm()) for gradient in self.gradients]
-        floor = _QUIET * max(norms)
+        floor = _NOISE_FLOOR * max(norms)
         errors = [abs(self.loss - other.loss) / max(abs(self.loss), 1e-3)] + [
             float((mine - theirs).norm()) / max(norm, floor)
             for mine, theirs, norm in zip(self.gradients, other.gradients, norms, strict=True)
@@ -59,7 +68,8 @@ class GradientSketch:
         return max(errors) if math.isfinite(sum(errors)) else math.inf
 
 
-def _project(gradient: Any) -> Any:
+def _project(gradient: torch.Tensor | None) -> torch.Tensor:
+    """[n, ...] to [n, 4], along the same random directions every time. A vector stays whole."""
     if gradient is None:
         return torch.zeros(())
     gradient = gradient.to_dense()
@@ -71,10 +81,10 @@ def _project(gradient: Any) -> Any:
     return gradient.cpu().float()
 
 
-Measure = Callable[[Any], GradientSketch]
+Measure = Callable[[object], GradientSketch]  # It runs forward and backward on a batch.
 
 
-def sample(rows: BatchRows, paired: bool, config: Any, least: int = 3) -> BatchRows:
+def sample(rows: BatchRows, paired: bool, config: PretrainedConfig | None) -> BatchRows:
     """A few short rows that differ in every way in which the batch's rows do."""
     units = sorted(rows.units(paired), key=rows.length)
     chosen = units[:1]
@@ -82,19 +92,18 @@ def sample(rows: BatchRows, paired: bool, config: Any, least: int = 3) -> BatchR
         if len({values[row] for unit in chosen for row in unit}) == 1:
             other = (u for u in units if any(values[row] != values[chosen[0][0]] for row in u))
             chosen.append(next(other))
-    chosen += [unit for unit in units if unit not in chosen][: max(0, least - len(chosen))]
-    indices = [row for side in zip(*chosen[:_MAX_UNITS], strict=True) for row in side]
-    batch = rows.take(indices, SIDES, _SLACK)
+    chosen += [unit for unit in units if unit not in chosen][: max(0, _MIN_UNITS - len(chosen))]
+    batch = rows.take(rows_of(chosen[:_MAX_UNITS]), SIDES, _KEPT_PADDING)
     return BatchRows(
         nested.rebuild(batch, [_thinned(*leaf) for leaf in nested.leaves(batch)]), config
     )
 
 
-def _thinned(name: str, value: Any) -> Any:
-    """Leaves the first row few labels, so that a wrong weighting is far from the right one."""
+def _thinned(name: str, value: object) -> object:
+    """Leave the first row few labels, so that a wrong weighting is far from the right one."""
     if name.endswith("labels") and torch.is_tensor(value) and value.dim() == 2:
         if value.dtype != torch.long or not (value == IGNORED).any():
-            return value  # not known to be read with an ignored index
+            return value  # The loss may not know of an ignored index.
         valid = value[0] != IGNORED
         value[0].masked_fill_(valid.cumsum(0) > valid.sum() // 3 + 2, IGNORED)
     return value
@@ -114,12 +123,11 @@ def weighting_errors(
     paired: bool,
     whole: GradientSketch,
     measure: Measure,
-    trim: frozenset[str] = frozenset(),
+    trim: Collection[Side] = (),
 ) -> dict[str, float]:
     """For each way to weight two parts of the sample, how far their sum is from the whole."""
     units = rows.units(paired)
-    groups = units[:1], units[1:]
-    parts = [[row for side in zip(*group, strict=True) for row in side] for group in groups]
+    parts = [rows_of(units[:1]), rows_of(units[1:])]
     sketches = [measure(rows.take(part, trim)) for part in parts]
     return {
         name: whole.error(GradientSketch.combined(sketches, weights(rows, parts, name)))
@@ -128,29 +136,39 @@ def weighting_errors(
 
 
 class ToleranceMode(TorchFunctionMode):
-    """Watches a check's passes for their precision, and for what a few rows cannot show."""
+    """Watches a check's passes, and sets `tolerance` by the lowest precision that they use.
+
+    It also refuses a loss that a sample cannot vouch for, or that a sample would crash.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.tolerance = FP32_TOLERANCE
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., torch.Tensor],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         if func in (functional.cross_entropy, functional.nll_loss):
             _vet_loss(inspect.signature(func).bind(*args, **kwargs).arguments)
         result = func(*args, **kwargs)
         half = torch.is_tensor(result) and result.dtype in (torch.float16, torch.bfloat16)
-        if half or (func is functional.linear and _is_rough(result)):
+        if half or (func is functional.linear and _used_tf32(result)):
             self.tolerance = HALF_TOLERANCE
         return result
 
 
-def _is_rough(product: Any) -> bool:
-    """TF32 keeps as few bits of each factor as fp16 does."""
+def _used_tf32(product: torch.Tensor) -> bool:
+    """Whether a matrix product ran in TF32, which keeps as few bits of each factor as fp16."""
     return bool(product.is_cuda and torch_private.uses_tf32())
 
 
-def _vet_loss(call: dict[str, Any]) -> None:
+def _vet_loss(call: Mapping[str, Any]) -> None:
+    """Refuse splitting if these arguments of a cross-entropy make the check unsafe."""
     # A mean weighted by class divides by a sum over the rows, which a sample may not show.
     if call.get("weight") is not None and call.get("reduction", "mean") == "mean":
         raise UnsuitableError("split")

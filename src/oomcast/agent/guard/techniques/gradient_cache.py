@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
@@ -27,29 +27,48 @@ from oomcast.agent.guard.state import (
 )
 from oomcast.agent.guard.techniques.deferred import Deferred
 
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+
+# Divides the arguments of one call of the model into parts, each a list of consecutive rows.
 Divide = Callable[[BatchRows], list[list[int]]]
-Monitor = Callable[[BatchRows, list[int]], contextlib.AbstractContextManager[Any]]
+# Measures the memory of one part's forward and backward pass.
+Measure = Callable[[BatchRows, list[int]], contextlib.AbstractContextManager[None]]
 
 
 class GradientCache:
-    def __init__(self, model: Any, config: Any, devices: list[int], vouched: bool) -> None:
-        """`vouched`: the model is known to treat each row by itself."""
-        self._model, self._config, self._devices = model, config, devices
-        self._vouched = vouched
+    """Runs a model in parts while the loss sees the whole batch.
+
+    Run the job's forward and backward pass under `intercepting`, and then call `replay`. Unless
+    `independent` says that the model treats each row by itself, the first call checks that.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        config: PretrainedConfig | None,
+        devices: list[int],
+        independent: bool,
+    ) -> None:
+        self._model = model
+        self._config = config
+        self._devices = devices
+        self._independent = independent
         self._calls: list[_Call] = []
-        self._used: set[int] = set()  # the outputs that this job's loss reads
+        self._used: set[int] = set()  # the indices of the outputs that the job's loss reads
 
     @contextlib.contextmanager
     def intercepting(self, divide: Divide) -> Iterator[None]:
+        """Make each call of the model run in parts, and return outputs that collect gradients."""
         forward = self._model.forward
 
-        def in_parts(*args: Any, **kwargs: Any) -> Any:
+        def in_parts(*args: object, **kwargs: object) -> object:
             rows = BatchRows((args, kwargs), self._config)
             if not torch.is_grad_enabled():
                 return forward(*args, **kwargs)
             if not rows.separable or any(t.requires_grad for t in nested.tensors(rows.batch)):
                 raise UnsuitableError("cached")
-            if not self._vouched and rows.count > 1:
+            if not self._independent and rows.count > 1:
                 self._check_independence(forward, rows)
             self._calls.append(_Call(forward, rows, divide(rows), self._devices, self._used))
             return self._calls[-1].outputs()
@@ -60,57 +79,68 @@ class GradientCache:
         finally:
             self._calls.clear()
 
-    def _check_independence(self, forward: Any, rows: BatchRows) -> None:
-        """The first row's outputs must be the same alone as beside the second."""
-        state, results = RandomState(self._devices), []
-        with no_graph(), without_noise(self._model), comparison.ToleranceMode() as tolerance:
+    def _check_independence(self, forward: Callable[..., object], rows: BatchRows) -> None:
+        """Refuse a model whose outputs for the first row change when the second is beside it."""
+        state = RandomState(self._devices)
+        results = []
+        with no_graph(), without_noise(self._model), comparison.ToleranceMode() as precision:
             for args, kwargs in (rows.take([0]), rows.take([0, 1])):
                 results.append(nested.tensors(forward(*args, **kwargs)))
         state.restore()
         for alone, together in zip(*results, strict=True):
             if not alone.dim() or together.shape != (2 * len(alone), *alone.shape[1:]):
-                continue  # it cannot be joined either, which shows if the loss reads it
+                continue  # It cannot be joined either, which shows if the loss reads it.
             difference = (together[: len(alone)].float() - alone.float()).norm()
-            if not difference <= tolerance.tolerance * alone.float().norm():
+            if not difference <= precision.tolerance * alone.float().norm():
                 raise UnsuitableError("cached")
-        self._vouched = True
+        self._independent = True
 
-    def replay(self, watch: Monitor) -> None:
-        """After the loss's backward pass."""
-        if not self._calls:  # the script calls the model's insides
+    def replay(self, measure: Measure) -> None:
+        """After the loss's backward pass, run each part again to get the weights' gradients."""
+        if not self._calls:  # The script calls the model's submodules, and never the model.
             raise UnsuitableError("cached")
         after = RandomState(self._devices)
         while self._calls:
-            self._calls.pop().replay(watch)
+            self._calls.pop().replay(measure)
         after.restore()
 
 
 class _Call:
+    """One call of the model. Its outputs are known by their index in `nested.leaves`."""
+
     def __init__(
         self,
-        forward: Any,
+        forward: Callable[..., object],
         rows: BatchRows,
         parts: list[list[int]],
         devices: list[int],
         used: set[int],
     ) -> None:
-        self._forward, self._rows, self._parts = forward, rows, parts
-        self._devices, self._used = devices, used
+        self._forward = forward
+        self._rows = rows
+        self._parts = parts
+        self._devices = devices
+        self._used = used
         self._device = nested.tensors(rows.batch)[0].device
         self._dtype = autocast_dtype(self._device.type)
-        self._states: list[RandomState] = []
-        self._values: dict[int, Any] = {}
-        self._gradients: dict[int, Any] = {}
+        self._states: list[RandomState] = []  # before each part
+        self._values: dict[int, torch.Tensor] = {}
+        self._gradients: dict[int, torch.Tensor] = {}
 
-    def _run(self, part: list[int]) -> tuple[Any, list[Any]]:
+    def _run(self, part: list[int]) -> tuple[object, list[object]]:
+        """The model's outputs for one part, both as it returned them and as a flat list."""
         args, kwargs = self._rows.take(part)
         with autocast(self._device.type, self._dtype):
             outputs = self._forward(*args, **kwargs)
         return outputs, [value for _, value in nested.leaves(outputs)]
 
-    def outputs(self) -> Any:
-        """What the model would have returned. A tensor in it is gathered when it is first read."""
-        pieces: dict[int, list[Any]] = {index: [] for index in self._used}
+    def outputs(self) -> object:
+        """What the model would have returned for the whole batch, with deferred tensors in it.
+
+        The outputs that the loss has read before are gathered now. Any other costs one more pass
+        when it is first read.
+        """
+        pieces: dict[int, list[torch.Tensor]] = {index: [] for index in self._used}
         result = None
         for part in self._parts:
             self._states.append(RandomState(self._devices))
@@ -123,10 +153,11 @@ class _Call:
                 result = nested.rebuild(outputs, stand_ins)
             del outputs, values
         self._values = {index: self._join(found) for index, found in pieces.items() if found}
-        torch.clear_autocast_cache()  # weights cast without a graph must not be reused with one
+        torch.clear_autocast_cache()  # Weights cast without a graph must not be reused with one.
         return result
 
-    def _stand_in(self, index: int, value: Any, part: list[int]) -> Any:
+    def _stand_in(self, index: int, value: object, part: list[int]) -> object:
+        """What takes the place of one output for the whole batch, given its value for a part."""
         if not torch.is_tensor(value):
             return value if value is None or isinstance(value, (int, float, str)) else _Unusable()
         shape = (
@@ -137,22 +168,26 @@ class _Call:
         return Deferred.of(gather, (anchor,), shape, value.dtype)
 
     @staticmethod
-    def _piece(value: Any, part: list[int]) -> Any:
+    def _piece(value: object, part: list[int]) -> torch.Tensor:
+        """One part's output, which must have the same number of entries for each of its rows."""
         if not torch.is_tensor(value) or not value.dim() or len(value) % len(part):
             raise UnsuitableError("cached")  # such as a loss that the model made of its rows
         return value.dense() if isinstance(value, Deferred) else value
 
-    def _join(self, pieces: list[Any]) -> Any:
-        if (
-            len({(len(p) // len(r), p.shape[1:]) for p, r in zip(pieces, self._parts, strict=True)})
-            > 1
-        ):
+    def _join(self, pieces: list[torch.Tensor]) -> torch.Tensor:
+        row_shapes = {
+            (len(piece) // len(part), piece.shape[1:])
+            for piece, part in zip(pieces, self._parts, strict=True)
+        }
+        if len(row_shapes) > 1:
             raise UnsuitableError("cached")
         return torch.cat(pieces)
 
-    def value(self, index: int) -> Any:
+    def value(self, index: int) -> torch.Tensor:
+        """Hand over one output for the whole batch, running the parts again if it is new."""
         if index not in self._values:
-            now, pieces = RandomState(self._devices), []
+            now = RandomState(self._devices)
+            pieces = []
             for part, state in zip(self._parts, self._states, strict=True):
                 state.restore()
                 with no_graph():
@@ -163,16 +198,17 @@ class _Call:
             self._used.add(index)
         return self._values.pop(index)
 
-    def collect(self, index: int, gradient: Any) -> None:
+    def collect(self, index: int, gradient: torch.Tensor) -> None:
+        """Keep the loss's gradient for one output until `replay`."""
         earlier = self._gradients.get(index)
         self._gradients[index] = gradient if earlier is None else earlier + gradient
 
-    def replay(self, watch: Monitor) -> None:
+    def replay(self, measure: Measure) -> None:
         self._values.clear()
         for part, state in zip(self._parts, self._states, strict=True):
             if self._gradients:
                 state.restore()
-                with watch(self._rows, part), torch.enable_grad():
+                with measure(self._rows, part), torch.enable_grad():
                     self._backward(part)
         self._gradients.clear()
 
@@ -189,13 +225,16 @@ class _Call:
 
 
 class _Gather(torch.autograd.Function):
+    """Gives the loss one output of a call, and caches its gradient. `anchor` puts it in a graph."""
+
     @staticmethod
-    def forward(ctx: Any, call: _Call, index: int, anchor: Any) -> Any:
-        ctx.call, ctx.index = call, index
+    def forward(ctx: Any, call: _Call, index: int, anchor: torch.Tensor) -> torch.Tensor:
+        ctx.call = call
+        ctx.index = index
         return call.value(index)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Any) -> tuple[None, None, None]:
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None, None]:
         ctx.call.collect(ctx.index, gradient)
         return None, None, None
 
@@ -203,7 +242,7 @@ class _Gather(torch.autograd.Function):
 class _Unusable:
     """Stands for an output that cannot be joined, such as a key-value cache."""
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "dtype" or name.startswith("_"):  # asked of every output by wrappers
+    def __getattr__(self, name: str) -> NoReturn:
+        if name == "dtype" or name.startswith("_"):  # Wrappers ask these of every output.
             raise AttributeError(name)
         raise UnsuitableError("cached")

@@ -1,12 +1,11 @@
-"""Finds a model's output layer, and makes it return lazy logits for a while."""
+"""Finds a model's output layers, and makes them return lazy logits during a pass."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -15,12 +14,16 @@ from oomcast.agent.guard.techniques.chunked_loss import Head
 from oomcast.agent.guard.techniques.logits import Family, LazyLogits
 
 
-def find_heads(model: Any) -> list[Any]:
-    """The plain linear layers that map onto a vocabulary. A fused loss never calls them."""
+def find_heads(model: torch.nn.Module) -> list[torch.nn.Linear]:
+    """The plain linear layers that map hidden states onto a vocabulary.
+
+    A job that has a fused loss of its own never calls them, and so is left as it is.
+    """
     embeddings = [m for m in model.modules() if isinstance(m, torch.nn.Embedding)]
     sizes = {max((m.num_embeddings for m in embeddings), default=0)}
-    with contextlib.suppress(AttributeError, NotImplementedError):
-        sizes.add(model.get_output_embeddings().out_features)
+    if get_output_layer := getattr(model, "get_output_embeddings", None):
+        with contextlib.suppress(AttributeError, NotImplementedError):  # It may have none.
+            sizes.add(get_output_layer().out_features)
     repeated = {
         id(inner)
         for module in model.modules()
@@ -38,19 +41,25 @@ def find_heads(model: Any) -> list[Any]:
     ]
 
 
-def _is_plain(layer: Any) -> bool:
+def _is_plain(layer: torch.nn.Linear) -> bool:
+    """Whether a layer computes what `nn.Linear` does, from an ordinary weight that is present."""
     attributes = vars(layer)
     replaced = "forward" in attributes and "_old_forward" not in attributes
     return not replaced and type(layer.weight) is torch.nn.Parameter and not layer.weight.is_meta
 
 
 @contextlib.contextmanager
-def lazy_heads(heads: list[Any], tile: int, training: bool = True) -> Iterator[list[Family]]:
-    """Logits that outlive the block are made at its end if their weight is going to change."""
+def lazy_heads(
+    heads: Sequence[torch.nn.Linear], tile: int, training: bool = True
+) -> Iterator[list[Family]]:
+    """Make these layers return `LazyLogits`. The list that is yielded gains a family for each call.
+
+    Logits that outlive the block are computed at its end if their weight is going to change.
+    """
     families: list[Family] = []
     returned: list[weakref.ref[LazyLogits]] = []
 
-    def forward(layer: Any, input: Any) -> Any:
+    def forward(layer: torch.nn.Linear, input: torch.Tensor) -> torch.Tensor:
         dtype = autocast_dtype(input.device.type) or input.dtype
         usual = input.dim() > 1 and dtype != torch.float64 and type(input) is torch.Tensor
         if not usual:
@@ -62,7 +71,7 @@ def lazy_heads(heads: list[Any], tile: int, training: bool = True) -> Iterator[l
 
     with contextlib.ExitStack() as stack:
         for layer in heads:
-            # accelerate's device map wraps `forward`, and calls the layer's own by another name
+            # accelerate's device map wraps `forward`, and calls the layer's own by another name.
             name = "_old_forward" if "_old_forward" in vars(layer) else "forward"
             stack.enter_context(setting(layer, name, functools.partial(forward, layer)))
         yield families

@@ -1,12 +1,12 @@
-"""Recomputes layers in backward, and keeps what is still saved on the host."""
+"""Activation checkpointing and activation offloading, applied to a model for one pass."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -14,27 +14,33 @@ from torch.utils.checkpoint import checkpoint
 from oomcast.agent.guard import torch_private
 from oomcast.agent.guard.state import batch_statistics, setting
 
-_WORTH_MOVING = 4096  # elements
+T = TypeVar("T")
+
+_MIN_OFFLOADED_ELEMENTS = 4096
+# The names under which FSDP 1 and torch's checkpoint wrapper hold the module that they wrap.
 _WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
-def find_layers(model: Any) -> list[Any]:
-    """The blocks of each outermost stack of repeated modules."""
-    stack = isinstance(model, (torch.nn.ModuleList, torch.nn.Sequential))
+def find_layers(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """A model's repeated blocks, such as its decoder layers: those of each outermost stack."""
     blocks = [child for child in model.children() if next(child.children(), None) is not None]
-    if stack and len(blocks) > (0 if isinstance(model, torch.nn.ModuleList) else 1):
-        nested = (torch.nn.ModuleList, torch.nn.ModuleDict)  # these have no forward
+    is_list = isinstance(model, torch.nn.ModuleList)
+    is_sequence = isinstance(model, torch.nn.Sequential) and len(blocks) > 1
+    if is_list or is_sequence:
+        containers = (torch.nn.ModuleList, torch.nn.ModuleDict)  # These have no forward.
         return [
             layer
             for block in blocks
-            for layer in (find_layers(block) if isinstance(block, nested) else [block])
+            for layer in (find_layers(block) if isinstance(block, containers) else [block])
         ]
     return [layer for child in blocks for layer in find_layers(child)]
 
 
-def recomputable(layer: Any) -> Any:
-    """The module to recompute, inside any wrapper that gathers its weights. None if the job
-    recomputes it already, or if a second pass would update its running statistics twice."""
+def recomputable(layer: torch.nn.Module) -> torch.nn.Module | None:
+    """The module to checkpoint, which is inside any wrapper that gathers the layer's weights.
+
+    None if the job checkpoints it already, or a second pass would update running statistics twice.
+    """
     while wrapped := next((name for name in _WRAPPED if name in layer._modules), None):
         if "checkpoint" in wrapped:
             return None
@@ -45,7 +51,8 @@ def recomputable(layer: Any) -> Any:
 
 
 @contextlib.contextmanager
-def recomputing(layers: list[Any]) -> Iterator[None]:
+def recomputing(layers: Sequence[torch.nn.Module]) -> Iterator[None]:
+    """Checkpoint these layers: they save only their inputs, and run again in backward."""
     with contextlib.ExitStack() as stack:
         for layer in layers:
             forward = functools.partial(_checkpointed, layer.forward)
@@ -53,14 +60,14 @@ def recomputing(layers: list[Any]) -> Iterator[None]:
         yield
 
 
-def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(forward: Callable[..., object], *args: object, **kwargs: object) -> object:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     # A layer appends to its key-value cache, so the second pass gets the cache as it was.
     before = {name: _frozen(value) for name, value in kwargs.items()}
     passes = 0
 
-    def run(*inputs: Any) -> Any:
+    def run(*inputs: object) -> object:
         nonlocal passes, kwargs
         passes += 1
         if passes == 1:
@@ -74,12 +81,12 @@ def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(run, *args, use_reentrant=False, determinism_check="none")
 
 
-def _is_cache(value: Any) -> bool:
+def _is_cache(value: object) -> bool:
     return any("Cache" in kind.__name__ for kind in type(value).__mro__)
 
 
-def _frozen(value: Any) -> Any:
-    """A copy of a cache that shares its tensors; anything else as it is."""
+def _frozen(value: T) -> T:
+    """A copy of a key-value cache that shares its tensors. Any other value is returned as it is."""
     if not _is_cache(value):
         return value
     twin = copy.copy(value)
@@ -91,16 +98,18 @@ def _frozen(value: Any) -> Any:
     return twin
 
 
-def offloading() -> Any:
-    def pack(tensor: Any) -> tuple[Any, Any]:
+def offloading() -> contextlib.AbstractContextManager[None]:
+    """Keep the activations that are saved for backward in host memory until they are needed."""
+
+    def pack(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.device | None]:
         owner = torch_private.base(tensor)
         activation = not owner.is_leaf and type(tensor) is torch.Tensor
-        if activation and tensor.numel() >= _WORTH_MOVING and 0 not in tensor.stride():
+        if activation and tensor.numel() >= _MIN_OFFLOADED_ELEMENTS and 0 not in tensor.stride():
             return tensor.detach().to("cpu"), tensor.device
         # A weight stays itself: ZeRO 3 frees it by replacing its data, which an alias would keep.
         return tensor if tensor.is_leaf else tensor.detach(), None
 
-    def unpack(packed: tuple[Any, Any]) -> Any:
+    def unpack(packed: tuple[torch.Tensor, torch.device | None]) -> torch.Tensor:
         tensor, device = packed
         return tensor if device is None else tensor.to(device)
 
