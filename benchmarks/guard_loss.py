@@ -88,6 +88,9 @@ def main():
         except ImportError:
             print(f"{name:22} not installed")
             continue
+        except Exception as error:  # The later losses are still worth measuring.
+            print(f"{name:22} FAILED: {error!r}")
+            continue
         memory = "not measured" if held is None else f"{held / 2**20:,.0f} MiB"
         duration = "not measured" if options.virtual else f"{1000 * seconds:,.1f} ms"
         print(f"{name:22} {memory:>14} {duration:>14}")

@@ -9,6 +9,7 @@ one at 200 seeded points of forward and backward passes, with dropout on.
 import gc
 import os
 import sys
+import traceback
 from pathlib import Path
 
 import torch
@@ -65,10 +66,13 @@ def limits():
             limit_to(limit)
             try:
                 guarded = train(job, guarded=True)[0]
-                error = jobs.difference(guarded, plain)
-                result = f"error {error:.1e}  {' '.join(sorted(guarded.kinds))}"
+                worst = jobs.difference(guarded, plain)
+                result = f"error {worst:.1e}  {' '.join(sorted(guarded.kinds))}"
             except torch.cuda.OutOfMemoryError as stopped:
                 result = f"stopped: {str(stopped).splitlines()[0]}"
+            except Exception as error:  # The later jobs are still worth measuring.
+                traceback.print_exc()
+                result = f"FAILED: {type(error).__name__}"
             print(f"{job}: {limit / 2**20:.0f} of {peak / 2**20:.0f} MiB, {result}", flush=True)
     limit_to(float("inf"))
 

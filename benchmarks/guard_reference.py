@@ -51,7 +51,9 @@ def run(name, real, folder):
     outcome = found.get("verdict") or f"{found['steps']} of {case['training']['max_steps']} steps"
     line = f"{outcome:8} {found['cause'] or '-':12} {peak / 2**30:5.1f} of "
     line += f"{case['limit_bytes'] / 2**30:4.1f} GiB  {' '.join(kinds)}"
-    return line, done.stdout + done.stderr if done.returncode else ""
+    # measure.py catches an out-of-memory error, so a real run that failed may exit with 0.
+    unfinished = real and found["steps"] < case["training"]["max_steps"]
+    return line, done.stdout + done.stderr if done.returncode or unfinished else ""
 
 
 def main():
