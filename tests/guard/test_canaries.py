@@ -44,12 +44,12 @@ def test_transformers_attention_still_looks_up_its_kernel_at_each_call():
     model = jobs.build("text", attention="eager")
     layer = model.model.layers[0].self_attn
 
-    class Remote(type(layer)):
+    class RemoteAttention(type(layer)):
         def forward(self, hidden_states):
             return hidden_states
 
     assert attention.swappable_configs(model) == [model.config]
-    layer.__class__ = Remote
+    layer.__class__ = RemoteAttention
     assert attention.swappable_configs(model) == []
 
 

@@ -69,13 +69,13 @@ def _vocabulary() -> int:
     return max((table.num_embeddings for table in tables), default=0)
 
 
-def breakdown(device: int, allocated: int) -> dict[Kind, int]:
+def breakdown(device: int, allocated: int) -> dict[str, int]:
     """The bytes of each kind of tensor that is alive on a GPU.
 
     The part of `allocated` that Python cannot see was saved for backward, so it counts as
     activations. A forecast has its own figure for those, and passes 0.
     """
-    sizes: collections.Counter[Kind] = collections.Counter()
+    sizes: collections.Counter[str] = collections.Counter()
     seen = {}  # It holds each storage, so that no id is used again.
     for kind, tensor in _tensors():
         tensor = getattr(tensor, "_local_tensor", tensor)  # FSDP 2's shard
