@@ -29,7 +29,7 @@ class MicroBatch:
     # returns what `Trainer.prediction_step` does.
     run: Callable[[object, float, bool], Any]
     forward: Callable[[object], torch.Tensor | None]  # It only computes the loss.
-    constant: torch.Tensor | int | None = None  # the step's count of labels, if the loss gets one
+    label_count: object = None  # the whole step's, as a tensor or an int, if the loss is given one
     owner: object = None  # the trainer, on which `run` may keep counters and lists of metrics
     place: int | None = None  # It counts back from -1 among the batches fetched. None in a Trainer.
 

@@ -97,7 +97,7 @@ def depends_on_width(model: torch.nn.Module) -> bool:
 def recognise(
     model: torch.nn.Module,
     rows: BatchRows,
-    label_count: torch.Tensor | int | None,
+    label_count: object,
     compute_loss: Callable[[object], torch.Tensor | None],
 ) -> KnownLoss | None:
     """Run `compute_loss` on one short row, and say whether the result is a known loss.
@@ -166,7 +166,7 @@ def _probe(rows: BatchRows) -> object | None:
 class _Tracer(TorchFunctionMode):
     """Follows the result of each cross-entropy through the casts and scaling that come after it."""
 
-    def __init__(self, label_count: torch.Tensor | int | None) -> None:
+    def __init__(self, label_count: object) -> None:
         super().__init__()
         self.targets: list[torch.Tensor] = []  # for each cross-entropy, which targets counted
         self._label_count = label_count

@@ -129,7 +129,7 @@ class SplitValidator:
         with self._rehearsing(micro_batch, rows):
             try:
                 return known_losses.recognise(
-                    context.model, rows, micro_batch.constant, micro_batch.forward
+                    context.model, rows, micro_batch.label_count, micro_batch.forward
                 )
             except Exception as error:
                 if context.ranks.lockstep and is_out_of_memory(error):
@@ -232,7 +232,7 @@ def _unexpected(error: Exception) -> str | None:
 def _batch_kind(micro_batch: MicroBatch, rows: BatchRows) -> Hashable:
     """Batches share a policy if they have the same fields, and all or none has a label count."""
     names = [name for name, _ in nested.leaves(rows.batch)]
-    return *names, micro_batch.constant is None
+    return *names, micro_batch.label_count is None
 
 
 def _differences(rows: BatchRows) -> frozenset[str]:
