@@ -1,4 +1,4 @@
-"""The commands, for Python callers. Each name here is also an attribute of `oomcast`."""
+"""The commands as Python functions. Each public name here is also an attribute of `oomcast`."""
 
 from __future__ import annotations
 
@@ -30,21 +30,25 @@ File = str | os.PathLike[str]
 
 
 class Answer(dict[str, Any]):
-    """What the command's `--json` gives. A notebook shows it as the HTML report."""
+    """The result of a command, as a dict with the fields of its `--json`.
 
-    def __init__(self, fields: Mapping[str, Any], page: Callable[[], str]) -> None:
+    A notebook shows it as the HTML report.
+    """
+
+    def __init__(self, fields: Mapping[str, object], page: Callable[[], str]) -> None:
         super().__init__(fields)
         self._page = page
 
     def html(self) -> str:
+        """Return the report as one self-contained HTML page."""
         return self._page()
 
     def _repr_html_(self) -> str:
         frame = 'sandbox="allow-scripts" style="width:100%;height:900px;border:0"'
         return f'<iframe {frame} srcdoc="{html.escape(self.html())}"></iframe>'
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Schedulers pass answers between processes, where they arrive as plain dicts."""
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle as a plain dict, so that a scheduler can pass an answer between processes."""
         return dict, (dict(self),)
 
 
@@ -54,7 +58,7 @@ def plan(
     gpu: str | None = None,
     model: str | None = None,
     memory_limit: str | int | None = None,
-    changes: Mapping[str, Any] | None = None,
+    changes: Mapping[str, object] | None = None,
     most: Sequence[str] = (),
     fixes: bool = True,
     guard: bool = False,
@@ -64,7 +68,10 @@ def plan(
     lang: str | None = None,
     **recipe: Any,
 ) -> Answer:
-    """Will it fit? Give a command, or `model` with options such as `lora`, `batch` and `length`."""
+    """Forecast whether a job fits on a GPU.
+
+    Give the job's `command`, or a `model` with options such as `lora`, `batch` and `length`.
+    """
     language, built = _language(lang), Recipe(model or "", **recipe)
     if recipe and not model:
         raise InputError(text("question.needs_model", option=next(iter(recipe))))
@@ -89,7 +96,7 @@ def plan(
 def explain(
     *files: File, log: str | bytes | None = None, model: str | None = None, lang: str | None = None
 ) -> Answer:
-    """Why did it crash? Give logs or snapshots by their paths, or the text itself as `log`."""
+    """Say why a job crashed. Give logs or snapshots by their paths, or the text itself as `log`."""
     language, sources = _language(lang), list[explaining.Source](files)
     if log is not None:
         sources.append(io.BytesIO(log.encode(errors="replace") if isinstance(log, str) else log))
@@ -109,7 +116,10 @@ def scan(
     lang: str | None = None,
     **recipe: Any,
 ) -> Answer:
-    """Which samples are dangerous? With `gpu`, `recipe` says how they would be trained on."""
+    """Measure each row of a dataset in tokens, and find the rows that are dangerous to train on.
+
+    With `gpu`, options such as `lora` and `batch` say how the model would be trained.
+    """
     language, copy = _language(lang), None if output is None else Path(output)
     options = dataset.Options(
         cutoff, gpu, Recipe(model, **recipe), copy, columns or {}, language=language

@@ -25,7 +25,7 @@ SAVED = {
     "crlf": WHOLE.replace("\n", "\r\n"),
     "utf-16 and crlf": WHOLE.replace("\n", "\r\n").encode("utf-16"),
     "colours": re.sub(r"(\d+\.\d+|File|Error)", "\x1b[1;36m\\1\x1b[0m", WHOLE),
-    "backspaces": ("12/99 [==>...]" + "\b" * 60) * 80 + "\n" + WHOLE,
+    "backspaces": ("12/99 [==>...]" + "\b" * 60) * 80 + "\r" + WHOLE,
     "iso time": prefixed("2025-03-01T10:11:12.1234567Z "),
     "bracketed time": prefixed("[2025-03-01 10:11:12,345] "),
     "syslog": prefixed("Mar  1 10:11:12 node7 python[4411]: "),

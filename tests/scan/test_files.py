@@ -16,7 +16,7 @@ from oomcast.common.errors import InputError
 from oomcast.frontend.plan.verdict import Result
 from oomcast.frontend.scan import json_files
 from oomcast.frontend.scan.files import open_data
-from oomcast.frontend.scan.records import ROW_LIMIT
+from oomcast.frontend.scan.records import MAX_ROW_CHARACTERS
 from oomcast.frontend.scan.samples import Layouts
 
 ROWS = [
@@ -172,7 +172,7 @@ def test_bytes_outside_the_named_encoding_spoil_one_row(scan):
 @pytest.mark.parametrize("shape", ["{}\n{}\n{}\n", "[\n{},\n{},\n{}\n]"])
 def test_a_row_past_the_limit_is_refused_without_being_held(scan, tmp_path, shape):
     path = tmp_path / "huge.json"
-    path.write_text(shape.format(GOOD, json.dumps({"text": "a" * 10 * ROW_LIMIT}), GOOD))
+    path.write_text(shape.format(GOOD, json.dumps({"text": "a" * 10 * MAX_ROW_CHARACTERS}), GOOD))
     scan([{"text": "imports are not counted"}])
     tracemalloc.start()
     result = scan(path)
@@ -180,7 +180,7 @@ def test_a_row_past_the_limit_is_refused_without_being_held(scan, tmp_path, shap
     tracemalloc.stop()
     assert result.rows == 2
     assert "4,000,000 characters" in str(result.broken[0].reason)
-    assert peak < 6 * ROW_LIMIT
+    assert peak < 6 * MAX_ROW_CHARACTERS
 
 
 @pytest.mark.parametrize(
@@ -189,7 +189,7 @@ def test_a_row_past_the_limit_is_refused_without_being_held(scan, tmp_path, shap
         ("a.json", b"", "no rows"),
         ("a.json", b"[]", "no rows"),
         ("a.csv", b"prompt,answer\n", "no rows"),
-        ("a.csv", b"text\n" + b"a" * (ROW_LIMIT + 1), "line 2: longer than the limit"),
+        ("a.csv", b"text\n" + b"a" * (MAX_ROW_CHARACTERS + 1), "line 2: longer than the limit"),
         ("a.json.gz", b"\x1f\x8b\x08\x00", "Unpack it"),
         ("a.parquet", b"PAR1 and no more", "Cannot read"),
         ("a.json", b'[{"text": "a"}, {"text": }, {"text": "b"}]', "fix this one first"),

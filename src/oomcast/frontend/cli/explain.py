@@ -1,4 +1,4 @@
-"""`oomcast explain`."""
+"""The `oomcast explain` command, which diagnoses a crash from its log or memory snapshot."""
 
 from __future__ import annotations
 

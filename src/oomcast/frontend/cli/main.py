@@ -1,4 +1,4 @@
-"""The entry point. Errors become a message and an exit code here, and nowhere else."""
+"""The entry point of `oomcast`. It turns errors into a message and an exit code."""
 
 from __future__ import annotations
 
@@ -41,6 +41,7 @@ def _root(
 
 
 def build(names: Sequence[str] = COMMANDS) -> typer.Typer:
+    """Build the command line with these commands. Leaving the others out saves their imports."""
     app = typer.Typer(
         no_args_is_help=True,
         add_completion=len(names) > 1,

@@ -1,4 +1,4 @@
-"""Options that several commands share, and the files that those options name."""
+"""Declares the options that several commands share, and writes the files that they name."""
 
 from __future__ import annotations
 
@@ -23,11 +23,12 @@ _language: Language | None = None
 
 
 def language() -> Language:
-    """The language of this invocation: `--lang`, else the locale's."""
+    """Return the language of this invocation: that of `--lang`, or else the locale's."""
     return _language or locale_language()
 
 
 def choose_language(value: str) -> Language:
+    """Remember the value of `--lang`, so that errors are in that language too."""
     global _language
     _language = next((code for code in LANGUAGES if code == value[:2].lower()), None)
     if value and _language is None:
@@ -65,9 +66,9 @@ Html = Annotated[
 
 
 def check_outputs(*outputs: str | Path | None, inputs: Iterable[str | Path] = ()) -> None:
-    """Refuses, before any work, an output that cannot be written or would destroy an input.
+    """Refuse, before any work, an output that cannot be written or would destroy an input.
 
-    `inputs` may be all the words of a command: those that name no file are passed over.
+    `inputs` may be all the words of a command: those that name no file are ignored.
     """
     named = [str(output) for output in outputs if output is not None]
     if named.count(STANDARD_OUTPUT) > 1:
@@ -102,6 +103,7 @@ def _same_file(first: str, second: str) -> bool:
 
 
 def write_output(target: str | Path, content: str | bytes) -> None:
+    """Write to the file `target`, or to standard output if it is "-"."""
     data = content.encode(errors="replace") if isinstance(content, str) else content
     if str(target) == STANDARD_OUTPUT:
         sys.stdout.flush()
@@ -115,14 +117,17 @@ def write_output(target: str | Path, content: str | bytes) -> None:
 
 
 def write_html(target: str | None, page: str, answer: object) -> None:
-    """Does nothing without a target. `page` is a module of report.html, which is slow to import."""
+    """Write the HTML report, if there is a target.
+
+    `page` names a module of `report.html`, which is slow to import and so is imported only here.
+    """
     if target is not None:
         module = importlib.import_module(f"oomcast.frontend.report.html.{page}")
         write_output(target, module.to_html(answer, language()))
 
 
 def write_json(target: str | Path | None, answer: object) -> None:
-    """Does nothing without a target. Messages become sentences, and dataclasses objects."""
+    """Write the answer as JSON, if there is a target."""
     if target is not None:
         plain = to_plain(answer, language())
         write_output(target, json.dumps(plain, indent=2, ensure_ascii=False, default=str) + "\n")

@@ -1,4 +1,4 @@
-"""`oomcast report`."""
+"""The `oomcast report` command, which shows a capture again."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`oomcast run`."""
+"""The `oomcast run` command, which runs the real job under the guard and the monitor."""
 
 from __future__ import annotations
 
@@ -94,7 +94,10 @@ def _conclude(capture: Capture, json: str | None, language: str) -> None:
 
 
 def _new_capture() -> Path | None:
-    """None where nothing can be kept, such as in a read-only home."""
+    """Make an empty capture file in the cache folder, and delete the old ones there.
+
+    Returns None where nothing can be kept, such as in a read-only home.
+    """
     folder = platformdirs.user_cache_path("oomcast") / "runs"
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -110,7 +113,7 @@ def _new_capture() -> Path | None:
 
 
 def _exit_as(code: int) -> NoReturn:
-    """A job that died of a signal is followed in that, since shells and schedulers can tell."""
+    """End as the job did: with its exit code, or by its signal, since schedulers can tell."""
     if code < 0:
         import resource  # not on Windows, where no exit code is negative
 

@@ -1,4 +1,4 @@
-"""`oomcast scan`."""
+"""The `oomcast scan` command, which measures a dataset in tokens."""
 
 from __future__ import annotations
 
@@ -102,7 +102,7 @@ def _columns(pairs: list[str]) -> dict[str, str]:
 
 
 class _Progress(Live):
-    """A count of rows, which gives way to the bars of the forecasts."""
+    """Shows a count of the rows read so far, and then the progress bars of any forecasts."""
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[Callable[[int], None]]:

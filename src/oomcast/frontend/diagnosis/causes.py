@@ -1,4 +1,4 @@
-"""The causes, and how clues add up to a ranking."""
+"""Defines clues and causes, and adds up clues into a ranking of causes."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ PROOF, STRONG, FAIR, WEAK, FAINT = 100, 8, 4, 2, 1
 
 @dataclass
 class Clue:
+    """One observation that speaks for a cause, and how much it counts."""
+
     cause: CauseId
     weight: int
     text: Text
@@ -29,6 +31,8 @@ class Clue:
 
 @dataclass
 class Cause:
+    """A cause of a failure, with how sure we are and the sentences that support it."""
+
     id: CauseId
     confidence: Confidence
     evidence: list[Text] = field(default_factory=list)
@@ -44,7 +48,7 @@ def cause_tag(cause: CauseId) -> str:
 
 
 def rank(clues: Iterable[Clue]) -> list[Cause]:
-    """Proven causes in ORDER, then the others by the weight of their clues."""
+    """Rank the proven causes first, in `ORDER`, and then the others by their clues' weight."""
     by_cause: dict[CauseId, list[Clue]] = {}
     for clue in sorted(clues, key=lambda clue: -clue.weight):
         by_cause.setdefault(clue.cause, []).append(clue)
@@ -61,7 +65,10 @@ def rank(clues: Iterable[Clue]) -> list[Cause]:
 
 
 def _confidence(score: int, best_clue: int, rival: int) -> Confidence:
-    """High takes a proof, or a strong clue and no close rival. Many small hints are not enough."""
+    """Grade a cause. "high" needs a proof, or a strong clue and no close rival.
+
+    Many small hints are not enough.
+    """
     if score == PROOF or (best_clue >= STRONG and score >= rival + FAIR):
         return "high"
     return "medium" if score >= FAIR and (score > rival or best_clue >= FAIR) else "low"

@@ -1,10 +1,14 @@
-"""What each cause means, as arithmetic. A rule is silent when a figure that it needs is unknown."""
+"""The rules that define each cause, as arithmetic on `Evidence`.
+
+A rule gives no clue when a figure that it needs is unknown.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
 from oomcast.common.messages.text import Text, text
+from oomcast.common.terms import CauseId
 from oomcast.frontend.diagnosis.causes import (
     FAIR,
     PROOF,
@@ -23,11 +27,17 @@ LARGE = 0.2  # of the limit: a part this large is worth naming even when it is n
 
 
 def diagnose(evidence: Evidence, clues: Iterable[Clue] = ()) -> list[Cause]:
-    """Ranks what the figures show together with `clues`, which are read from words and frames."""
+    """Rank the causes that the figures show, together with `clues` read from a log's text."""
     return rank([*(clue for rule in RULES for clue in rule(evidence)), *clues])
 
 
-def _clue(facts: Evidence, cause: str, words: Text, source: str, estimate: int = STRONG) -> Clue:
+def _clue(
+    facts: Evidence, cause: CauseId, words: Text, source: str, estimate: int = STRONG
+) -> Clue:
+    """Make a clue that is a proof if the figures were measured, and is worth `estimate` if not.
+
+    `source` names the field of `facts` that it rests on, so that the log's line can be quoted.
+    """
     if source in facts.sources:
         words = text("causes.sourced", finding=words, source=facts.sources[source])
     return Clue(cause, PROOF if facts.measured else estimate, words)
@@ -64,6 +74,7 @@ def _optimizer(facts: Evidence) -> Iterator[Clue]:
 
 
 def _leaked(facts: Evidence) -> int:
+    """Return the bytes leaked by the failing step, or 0 if they are too few to matter."""
     total = facts.growth * max((facts.step or 1) - 1, 0)
     return total if total >= MATERIAL * facts.limit else 0
 
@@ -96,6 +107,7 @@ def _long_batch(facts: Evidence) -> Iterator[Clue]:
 
 
 def _would_fit(facts: Evidence) -> bool:
+    """Whether all the tensors of the failing step would fit, had there been no fragmentation."""
     return 0 < facts.step_needs <= facts.limit
 
 

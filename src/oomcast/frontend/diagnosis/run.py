@@ -1,4 +1,4 @@
-"""A capture, forecast or real, as evidence."""
+"""Diagnoses the failure in a capture, whether of a forecast or of a real run."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from oomcast.frontend.diagnosis.causes import TRANSIENT, Cause
 from oomcast.frontend.diagnosis.evidence import Evidence
 from oomcast.frontend.diagnosis.rules import diagnose
 
-WIDEST_GRADIENT = 4  # bytes
+MAX_GRADIENT_BYTES = 4  # for each parameter
 
 
 def diagnose_run(capture: Capture) -> list[Cause]:
-    """Why the first failure happened: the cause, then those that contribute. Empty if none did."""
+    """Return the first failure's cause, then those that contribute. Empty if nothing failed."""
     failure = capture.first_failure()
     if failure is None:
         return []
@@ -26,9 +26,9 @@ def diagnose_run(capture: Capture) -> list[Cause]:
 def _evidence(capture: Capture, failure: Failure) -> Evidence:
     setup, moment = capture.setup(), failure.moment
     usage, leak = capture.usage_of(failure.gpu), capture.leak_of(failure.gpu)
-    most = _most_by_kind(capture, failure, usage)
+    peaks = _peaks_by_kind(capture, failure, usage)
     if setup.parallelism == "data-parallel" and setup.trainable:  # the rest are its own copies
-        most["gradients"] = min(most["gradients"], setup.trainable * WIDEST_GRADIENT)
+        peaks["gradients"] = min(peaks["gradients"], setup.trainable * MAX_GRADIENT_BYTES)
     return Evidence(
         limit=usage.limit if usage else moment.reserved,
         phase=moment.phase,
@@ -36,35 +36,40 @@ def _evidence(capture: Capture, failure: Failure) -> Evidence:
         requested=failure.requested,
         allocated=moment.allocated,
         reserved=moment.reserved,
-        weights=most["weights"],
-        state=most["gradients"] + most["optimizer"],
+        weights=peaks["weights"],
+        state=peaks["gradients"] + peaks["optimizer"],
         building_state=_building_state(failure, setup),
         step_needs=failure.step_needs,
         typical_needs=usage.typical_allocated if usage else 0,
         length=moment.batch.length if moment.batch else 0,
         typical_length=usage.typical_length if usage else 0,
         growth=leak.bytes_per_step if leak else 0,
-        growing=_grower(leak) if leak else None,
-        transient={kind: most[kind] for kind in TRANSIENT} if moment.phase != "setup" else {},
+        growing=_leak_source(leak) if leak else None,
+        transient={kind: peaks[kind] for kind in TRANSIENT} if moment.phase != "setup" else {},
         parallelism=setup.parallelism,
         other_gpus=[other.needed_allocated for other in capture.usages() if other is not usage],
     )
 
 
-def _grower(leak: Leak) -> str | None:
+def _leak_source(leak: Leak) -> str | None:
     return leak.holder or (leak.tensor.site if leak.tensor else None)
 
 
 def _building_state(failure: Failure, setup: Setup) -> bool:
-    """DeepSpeed, FSDP and DDP make optimizer state and gradient buckets before the first step."""
-    kinds = ["gradients", "optimizer", *(["buffers"] if setup.world_size > 1 else [])]
+    """Whether the job had begun to allocate gradients or optimizer state.
+
+    DeepSpeed, FSDP and DDP make optimizer state and gradient buckets before the first step.
+    """
+    kinds = ["gradients", "optimizer"]
+    if setup.world_size > 1:
+        kinds.append("buffers")
     if failure.tensor and failure.tensor.kind in kinds:
         return True
     return any(failure.moment.breakdown.get(kind) for kind in ("gradients", "optimizer"))
 
 
-def _most_by_kind(capture: Capture, failure: Failure, usage: Usage | None) -> dict[str, int]:
-    """Kinds peak at different moments, so each one's own peak is taken."""
+def _peaks_by_kind(capture: Capture, failure: Failure, usage: Usage | None) -> dict[str, int]:
+    """Return the peak of each kind of tensor. The kinds peak at different moments."""
     at_failure = dict(failure.moment.breakdown)
     if failure.tensor:
         at_failure[failure.tensor.kind] = at_failure.get(failure.tensor.kind, 0) + failure.requested

@@ -1,4 +1,4 @@
-"""What `explain` finds."""
+"""The result of `explain`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from oomcast.frontend.diagnosis.causes import Cause
 
 @dataclass
 class Facts:
-    """What the failure's own message says; None for what it omits."""
+    """The figures in the failure's own message. Those that it omits are None."""
 
     backend: str | None = None
     device: int | None = None
@@ -30,7 +30,7 @@ class Fix(NamedTuple):
 
 
 class Holding(NamedTuple):
-    """The tensors of a snapshot that one line made."""
+    """The live tensors in a snapshot that one line of code made."""
 
     site: str
     kind: str
@@ -40,7 +40,7 @@ class Holding(NamedTuple):
 
 @dataclass
 class Diagnosis:
-    """One failure, however many ranks printed it."""
+    """The explanation of one failure, however many ranks printed it."""
 
     headline: Text
     facts: Facts
@@ -64,5 +64,7 @@ class Diagnosis:
 
 @dataclass
 class Explanation:
+    """Every failure that was found, and notes on what was left unread."""
+
     failures: list[Diagnosis]
     notes: list[Text] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""A log's figures as the evidence that the rules take."""
+"""Turns a log's figures into the `Evidence` that the rules of diagnosis take."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def evidence_of(logged: LoggedFailure) -> Evidence:
 
 
 def elsewhere(logged: LoggedFailure) -> int:
-    """What others hold, if the request would have fitted without them."""
+    """Return the bytes that other processes hold, if the request would have fitted without them."""
     if logged.capped or logged.size("allocated") + logged.size("requested") > logged.size(
         "capacity"
     ):
@@ -45,14 +45,14 @@ def elsewhere(logged: LoggedFailure) -> int:
 
 
 def siblings(logged: LoggedFailure) -> list[int]:
-    """Ids of the processes on the GPU, where they look like ranks of one job that fill it."""
+    """Return the ids of the processes that fill the GPU, if they look like ranks of one job."""
     large = sorted(pid for pid, size in logged.message.processes if size > OVERHEAD)
     together = len(large) > 1 and large[-1] - large[0] <= SIBLING_GAP * (len(large) - 1)
     return large if together and elsewhere(logged) > 0.15 * logged.size("capacity") else []
 
 
 def memory_of(logged: LoggedFailure) -> dict[str, int]:
-    """Where the GPU's memory was."""
+    """Break down where the GPU's memory was at the failure, in bytes."""
     if not logged.size("allocated"):
         return {}
     parts = {
@@ -72,7 +72,10 @@ def memory_of(logged: LoggedFailure) -> dict[str, int]:
 
 
 def _estimate_model(logged: LoggedFailure, evidence: Evidence) -> None:
-    """Lower bounds from the model's size, left out where the log does not say how it is spread."""
+    """Add lower bounds for the weights and the optimizer state, from the model's size.
+
+    They are left out if the log does not say how the model is spread over the GPUs.
+    """
     job, parameters = logged.job, logged.model.parameters
     spread = (
         job.on("device_map") or logged.marked("device_map") or (job.visible > 1 and not job.ranks)

@@ -1,4 +1,4 @@
-"""Tells logs from snapshots, and explains them together."""
+"""Opens `explain`'s inputs, tells logs from snapshots, and explains them together."""
 
 from __future__ import annotations
 
@@ -22,16 +22,18 @@ _CAPTURE = b'{"format":"oomcast-capture"'
 
 
 def explain(sources: Sequence[Source], model: str | None = None) -> Explanation:
-    """Logs are read as one, so a config in one file speaks for a failure in another."""
+    """Explain the failures in logs and snapshots.
+
+    The logs are read as one, so a config in one file applies to a failure in another.
+    """
     dimensions = given_model(model) if model else None
     explanation, lines = Explanation([]), list[Line]()
     for source in sources:
         with _opened(source) as (file, head, name):
             if head.startswith(_CAPTURE):
                 raise InputError(text("explain.capture", name=name))
-            if (head[:1] == b"\x80" and head[1:2] in b"\2\3\4\5") or name.endswith(
-                (".pickle", ".pkl")
-            ):
+            is_pickle = head[:1] == b"\x80" and head[1:2] in b"\2\3\4\5"
+            if is_pickle or name.endswith((".pickle", ".pkl")):
                 # Imported here so that a log does not wait for `pickle`.
                 from oomcast.frontend.explain.snapshot.analysis import explain_snapshot
                 from oomcast.frontend.explain.snapshot.reader import read_snapshot
@@ -41,7 +43,8 @@ def explain(sources: Sequence[Source], model: str | None = None) -> Explanation:
                 excerpt = read_excerpt(file, head, name)
                 label = _label(name, sources)
                 lines += read_lines(excerpt.runs, label, len(lines))
-                explanation.notes += [text("explain.overflowed", name=name)] * excerpt.overflowed
+                if excerpt.overflowed:
+                    explanation.notes.append(text("explain.overflowed", name=name))
     logged = explain_lines(lines, dimensions)
     explanation.failures += logged.failures
     explanation.notes += logged.notes
@@ -51,7 +54,7 @@ def explain(sources: Sequence[Source], model: str | None = None) -> Explanation:
 
 
 def _label(name: str, sources: Sequence[Source]) -> str:
-    """What a quote calls its file: nothing if it is alone, and its path if names repeat."""
+    """Name a file for quotes: not at all if it is alone, and by its path if names repeat."""
     names = [os.path.basename(s) for s in sources if isinstance(s, (str, os.PathLike))]
     short = os.path.basename(name)
     return "" if len(sources) == 1 else name if names.count(short) > 1 else short
@@ -59,7 +62,7 @@ def _label(name: str, sources: Sequence[Source]) -> str:
 
 @contextmanager
 def _opened(source: Source) -> Iterator[tuple[IO[bytes], bytes, str]]:
-    """The file, unzipped if need be; its first block; and its name."""
+    """Open a source, unzipping it if need be. Gives the file, its first block and its name."""
     name = os.fspath(source) if isinstance(source, (str, os.PathLike)) else "stdin"
     try:
         with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""From the lines of a log to a diagnosis of each failure in it."""
+"""Diagnoses each failure in the lines of a log."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from oomcast.frontend.explain.model import Dimensions, model_of
 from oomcast.frontend.explain.next_step import next_step
 from oomcast.frontend.explain.notes import notes_of
 from oomcast.frontend.explain.parse import prose
-from oomcast.frontend.explain.parse.failures import LoggedFailure, find_cases
+from oomcast.frontend.explain.parse.failures import LoggedFailure, find_failures
 from oomcast.frontend.explain.parse.job import job_of
 from oomcast.frontend.explain.parse.lines import Line
 from oomcast.frontend.explain.parse.messages import find_messages
@@ -23,18 +23,19 @@ from oomcast.frontend.explain.parse.settings import read_settings
 from oomcast.frontend.explain.remedies import fixes_for
 from oomcast.frontend.explain.shapes import decode
 
-MAX_FAILURES, MAX_CAUSES = 8, 3
+MAX_FAILURES = 8
+MAX_CAUSES = 3
 
 
 def explain_lines(lines: Sequence[Line], model: Dimensions | None) -> Explanation:
-    logged_failures = find_cases(lines, find_messages(lines))
+    """Explain the failures in `lines`. `model` overrides the model that the log names."""
+    logged_failures = find_failures(lines, find_messages(lines))
     settings = read_settings(lines) if logged_failures else []
     explanation = Explanation([])
     failing = {seen.message.line.file for logged in logged_failures for seen in logged.occurrences}
     for logged in logged_failures[:MAX_FAILURES]:
-        others = failing - {
-            seen.message.line.file for seen in logged.occurrences
-        }  # other jobs' logs
+        own_files = {seen.message.line.file for seen in logged.occurrences}
+        others = failing - own_files  # the logs of other jobs
         own = [line for line in lines if line.file not in others]
         given = [setting for setting in settings if setting.line.file not in others]
         logged.job = job_of(own, given, logged.message.line, logged.frames)

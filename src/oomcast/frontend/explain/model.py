@@ -1,4 +1,4 @@
-"""The dimensions of the model that a log names."""
+"""Finds the dimensions of the model that a log names, from which tensors' sizes follow."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from oomcast.common.catalog.models import MODELS, find_model, nearest_models
 from oomcast.common.errors import InputError
@@ -40,12 +39,12 @@ _NAMED = re.compile(
     r"[-_ ]?[\dv][a-z0-9._-]{0,30}"
 )
 _BILLIONS = re.compile(r"(?<![a-z\d.])(\d{1,3}(?:\.\d)?)b(?![a-z])")
-LARGEST_CONFIG = 2**24
+MAX_CONFIG_BYTES = 2**24
 
 
 @dataclass
 class Dimensions:
-    """0 stands for what is unknown."""
+    """A model's size and shape. What is unknown is 0."""
 
     name: str = ""
     parameters: int = 0
@@ -57,13 +56,13 @@ class Dimensions:
 
 
 def given_model(name: str) -> Dimensions:
-    """From `--model`: a name, a folder, or a config.json."""
+    """Read the value of `--model`, which is a name, a folder or a config.json."""
     path = Path(name)
     try:
         config = path / "config.json" if path.is_dir() else path
         if config.is_file():
             with config.open("rb") as file:
-                values = json.loads(file.read(LARGEST_CONFIG))
+                values = json.loads(file.read(MAX_CONFIG_BYTES))
             values = {**values, **(values.get("text_config") or values.get("llm_config") or {})}
             keys = ("hidden_size", "intermediate_size", "num_attention_heads")
             hidden, intermediate, heads = (_count(values, key, 0) for key in keys)
@@ -80,7 +79,7 @@ def given_model(name: str) -> Dimensions:
     return found
 
 
-def _count(config: dict[str, Any], key: str, default: int | None = None) -> int:
+def _count(config: dict[str, object], key: str, default: int | None = None) -> int:
     value = config.get(key) or default
     if not re.fullmatch(r"\d{1,9}(?:\.0)?", str(value)):
         raise ValueError(f"{key} = {str(value)[:40]}")
@@ -88,6 +87,7 @@ def _count(config: dict[str, Any], key: str, default: int | None = None) -> int:
 
 
 def model_of(job: Job, lines: Sequence[Line], frames: Sequence[Frame]) -> Dimensions:
+    """Find the model in a log: by its settings, by a name in its text, or by its traceback."""
     named = [_by_name(setting.value) for setting in job.all("model")]
     found = max(named, key=lambda d: (d.vocabulary > 0, d.parameters > 0), default=Dimensions())
     if not (found.vocabulary or found.parameters):
@@ -116,6 +116,7 @@ def _by_name(name: str) -> Dimensions:
 
 
 def _mentioned(lines: Sequence[Line]) -> Dimensions | None:
+    """Return the known model that the text names most often."""
     names = Counter(name for line in lines[:2000] for name in _NAMED.findall(line.text.lower()))
     found = [(_by_name(name), count) for name, count in names.most_common(6)]
     votes: Counter[str] = Counter()
@@ -128,7 +129,7 @@ def _mentioned(lines: Sequence[Line]) -> Dimensions | None:
 
 
 def _by_family(frames: Sequence[Frame]) -> Dimensions:
-    """A model's file gives its family, and most families have one vocabulary, near enough."""
+    """Guess the vocabulary from a `modeling_*.py` frame: most families have about one size."""
     for frame in frames:
         family = frame.path.rpartition("/modeling_")[2].removesuffix(".py").removesuffix("_vl")
         sizes = [model.vocabulary for model in MODELS if model.model_type == family]

@@ -1,4 +1,4 @@
-"""Things that the person probably does not know about their own job."""
+"""Notes what a log shows that the user probably does not know about their own job."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from oomcast.frontend.diagnosis.causes import Cause
 from oomcast.frontend.explain.parse.failures import LoggedFailure
 from oomcast.frontend.explain.parse.lines import Line
 from oomcast.frontend.explain.parse.prose import says_it_grows
-from oomcast.frontend.explain.shapes import SMALLEST, Shape
+from oomcast.frontend.explain.shapes import STANDARD_SEGMENT, Shape
 
 _DEFAULTS_OFF = ("plain", "trainer")  # the other frameworks choose a precision or checkpointing
 
@@ -31,7 +31,7 @@ def _message(logged: LoggedFailure) -> Iterator[Text]:
     requested = logged.size("requested")
     if logged.message.sizes.keys() == {"requested"} and logged.message.backend == "cuda":
         yield text("notes.cut_short")
-    if requested in (SMALLEST, SMALLEST // 10):
+    if requested in (STANDARD_SEGMENT, STANDARD_SEGMENT // 10):
         yield text("notes.standard_segment", size=requested)
     if logged.capped and logged.size("allowed") < logged.size("capacity"):
         yield text("notes.capped", allowed=logged.size("allowed"), capacity=logged.size("capacity"))

@@ -1,10 +1,10 @@
-"""Decodes "Tried to allocate" into the tensors that have that size."""
+"""Works out which tensor a failed request was for, from the size after "Tried to allocate"."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from oomcast.common.catalog.models import MODELS
 from oomcast.common.messages.text import Text, text
@@ -12,8 +12,8 @@ from oomcast.frontend.explain.model import Dimensions
 from oomcast.frontend.explain.parse.failures import MIB, SMALL, LoggedFailure
 
 SEGMENT = 2 * MIB  # a large request is rounded up to a multiple of this
-SMALLEST = 20 * MIB  # up to here, the printed size is a standard segment and hides the request
-WIDTHS = ((4, "fp32"), (2, "16-bit"))
+STANDARD_SEGMENT = 20 * MIB  # up to here, the printed size is a segment's and not the request's
+WIDTHS = ((4, "fp32"), (2, "16-bit"))  # bytes in an element, and their name
 COMMON_VOCABULARIES = {
     32000: "Llama 2, Mistral",
     128256: "Llama 3",
@@ -27,16 +27,21 @@ _PAIRED = ("dpo", "rm", "orpo", "simpo", "cpo", "ipo")  # a chosen and a rejecte
 
 
 class Shape(NamedTuple):
-    kind: str  # logits, attention, activations or weights
+    """A tensor that has the size of the failed request."""
+
+    kind: Literal["logits", "attention", "activations", "weights"]
     text: Text
     exact: bool  # it needs no free length, or its length is one that the log gives
     length: int = 0
 
 
 def decode(logged: LoggedFailure) -> list[Shape]:
-    """The likeliest first. Nearly any size fits some length, so few of these are evidence."""
+    """List the tensors of the requested size, the likeliest first.
+
+    Nearly any size fits some sequence length, so few of these count as evidence.
+    """
     requested, rounding = logged.size("requested"), logged.message.rounding
-    if requested <= SMALLEST or logged.message.backend == "cpu":
+    if requested <= STANDARD_SEGMENT or logged.message.backend == "cpu":
         return []
     most = (requested + rounding) // SEGMENT * SEGMENT
     least = -((rounding - requested) // SEGMENT) * SEGMENT - SEGMENT + 1
@@ -47,7 +52,9 @@ def decode(logged: LoggedFailure) -> list[Shape]:
     weighty = logged.phase[0] in ("setup", "optimizer", "checkpoint")
     if weighty or logged.marked("gathering") or logged.marked("piling"):
         found = [*_weights(logged.model, sizes), *_shard(logged)][:2]
-        return found or list(_logits(logged, sizes))[: framed == "logits"]
+        if not found and framed == "logits":
+            return list(_logits(logged, sizes))[:1]
+        return found
     shapes = [*_attention(logged, sizes), *_logits(logged, sizes), *_activations(logged, sizes)]
     if requested.bit_count() == 1 and not (_batch(logged) or framed):
         shapes = []  # a power of two, which any number of shapes have
@@ -68,6 +75,7 @@ def _likeliest(logged: LoggedFailure, shapes: list[Shape]) -> list[Shape]:
 
 
 def _batch(logged: LoggedFailure) -> int | None:
+    """Return the rows in a micro-batch, if the log gives the batch size."""
     batch = (
         logged.job.number("eval_batch_size")
         if logged.phase[0] == "evaluation"
@@ -77,7 +85,10 @@ def _batch(logged: LoggedFailure) -> int | None:
 
 
 def _length(logged: LoggedFailure, lengths: range, unit: int) -> tuple[int, bool]:
-    """The configured length if it fits, or a round one if so few fit that it is hardly chance."""
+    """Pick one of the lengths that fit, and say whether that is more than chance.
+
+    It is more if it is the configured length, or a round one among very few.
+    """
     configured = logged.job.max_length or 0
     for length in (configured, configured - 1):
         if length in lengths:
@@ -91,13 +102,20 @@ def _length(logged: LoggedFailure, lengths: range, unit: int) -> tuple[int, bool
 
 
 def _too_long(logged: LoggedFailure, length: int) -> bool:
-    """Images and templates add tokens after a row is cut, but seldom several times as many."""
+    """Whether a length is too far above the configured one to be believed.
+
+    Images and templates add tokens after a row is cut, but seldom several times as many.
+    """
     return length > 4 * (logged.job.max_length or 2**17)
 
 
 def _rows(
     logged: LoggedFailure, sizes: range, width: int, each: int
 ) -> tuple[str, int, bool] | None:
+    """Fit a [batch, length, width] tensor of `each` bytes an element to the requested size.
+
+    Returns its shape in words, its length, and whether that length is more than chance.
+    """
     batch = _batch(logged)
     row = (batch or 1) * width * each
     lengths = range(-(-sizes.start // row), (sizes.stop - 1) // row + 1)
@@ -176,15 +194,15 @@ def _weights(named: Dimensions, sizes: range) -> Iterator[Shape]:
 
 
 def _shard(logged: LoggedFailure) -> Iterator[Shape]:
-    """ZeRO and FSDP keep each rank's share of all the parameters in one flat fp32 tensor."""
+    """Yield the flat fp32 tensor in which ZeRO and FSDP keep a rank's share of the parameters."""
     whole, ranks = 4 * logged.model.parameters, logged.job.ranks or logged.job.visible
     if whole and ranks and abs(whole / ranks / logged.size("requested") - 1) < 0.1:
         yield Shape("weights", text("shapes.shard", ranks=ranks), False)
 
 
 def weight_sized(logged: LoggedFailure) -> bool:
-    """The request is exactly one MLP matrix of a well-known model, and no mere power of two."""
+    """Whether the request is exactly one MLP matrix of a known model, and no power of two."""
     requested = logged.size("requested")
     sizes = {model.hidden * model.intermediate * each for model in MODELS for each, _ in WIDTHS}
-    rounded = {-(-size // SEGMENT) * SEGMENT for size in sizes if size > 3 * SMALLEST}
+    rounded = {-(-size // SEGMENT) * SEGMENT for size in sizes if size > 3 * STANDARD_SEGMENT}
     return requested in rounded and requested.bit_count() > 1

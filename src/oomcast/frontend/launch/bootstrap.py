@@ -1,4 +1,8 @@
-"""Copied to `sitecustomize.py`, and so run by every Python that the job starts, however old."""
+"""Starts the agent in each Python process of the job.
+
+This file is copied to `sitecustomize.py`, so every Python runs it, however old. That is why its
+types are in comments.
+"""
 
 import os
 import sys
@@ -51,7 +55,7 @@ def _mark_process():  # type: () -> None
 
 
 def _import_our_package():  # type: () -> None
-    """By its real path, so that tracebacks name files that outlive the scratch folder."""
+    """Import oomcast by its real path, so that tracebacks outlive the scratch folder."""
     from importlib.util import module_from_spec, spec_from_file_location
 
     entry = os.path.join(os.path.realpath(os.path.join(SITE, "oomcast")), "__init__.py")

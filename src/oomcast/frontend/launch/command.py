@@ -15,6 +15,7 @@ from oomcast.frontend.launch.sandbox.path_shims import ELSEWHERE
 
 
 def check_command(command: list[str], env: Mapping[str, str], folder: Path, dry: bool) -> None:
+    """Raise `InputError`, with the way to mend it, if the command cannot be launched."""
     if os.name != "posix":
         raise InputError(text("launch.windows"))
     if not command or not command[0]:
@@ -44,7 +45,7 @@ def _not_found(command: list[str], folder: Path) -> InputError:
 
 
 def _isolating(arguments: list[str]) -> str | None:
-    """The interpreter option, if any, that makes Python skip our `sitecustomize`."""
+    """Return the interpreter option, if any, that makes Python skip our `sitecustomize`."""
     words = iter(arguments)
     for word in words:
         options = re.match(r"-([^-cmWX]*)([cmWX]?)(.*)", word)

@@ -39,20 +39,24 @@ def dry_run(
     request: Request,
     show_output: bool,
 ) -> Ended:
+    """Run the command behind the write barrier until its forecast is complete.
+
+    `follow` returns the capture, with the records that have been added since it was last called.
+    """
     env, caches = environment.for_dry_run(env, scratch, cwd, request.language)
     order = {"command": command, "env": env, "cwd": str(cwd), "caches": caches}
     with handling(("SIGTERM", "SIGHUP"), _exit):
         supervisor = _Supervisor({**order, "scratch": str(scratch.root)}, show_output)
         try:
             _wait(supervisor, follow, patience=request.time_budget)
-            exit_code = int(supervisor.news.get("exit", "0"))
+            exit_code = int(supervisor.reports.get("exit", "0"))
         finally:
             supervisor.stop()
     tail = supervisor.tail.decode(errors="replace")
-    if "unstartable" in supervisor.news:
-        reason = supervisor.news["unstartable"]
+    if "unstartable" in supervisor.reports:
+        reason = supervisor.reports["unstartable"]
         raise InputError(text("launch.cannot_start", program=command[0], reason=reason))
-    if "stopped" not in supervisor.news:
+    if "stopped" not in supervisor.reports:
         raise OomcastError(text("launch.warden_failed", output=tail[-1000:]))
     return Ended(exit_code, output_tail=tail)
 
@@ -62,18 +66,26 @@ def _exit(number: int) -> NoReturn:
 
 
 def _wait(supervisor: _Supervisor, follow: Callable[[], Capture], patience: float) -> None:
-    """Until the forecast is complete or the job is gone. It may outlive its command: `job &`."""
+    """Wait until the forecast is complete or the job is gone.
+
+    The job may outlive its command, as with `python train.py &`.
+    """
     state, since = None, time.monotonic()
     while supervisor.listen(POLL_SECONDS):
-        capture, exit_code = follow(), supervisor.news.get("exit")
-        if state != (state := (len(capture.all(Coverage)), exit_code)):
-            since = time.monotonic()
+        capture, exit_code = follow(), supervisor.reports.get("exit")
+        latest = (len(capture.all(Coverage)), exit_code)
+        if latest != state:
+            state, since = latest, time.monotonic()
         if time.monotonic() - since >= _worth_waiting(capture, exit_code, patience):
             return
 
 
 def _worth_waiting(capture: Capture, exit_code: str | None, patience: float) -> float:
-    """Seconds without news. A script may prepare data with one process and train with the next."""
+    """Return how many seconds to wait without progress before stopping the job.
+
+    One finished process is not always the end: a script may prepare data with one process and train
+    with the next.
+    """
     coverage = capture.last(Coverage)
     if exit_code not in (None, "0") or (exit_code and capture.all(Crash)):
         return 0
@@ -87,10 +99,10 @@ def _worth_waiting(capture: Capture, exit_code: str | None, patience: float) -> 
 
 
 class _Supervisor:
-    """Our end of `warden.py`, whose docstring has the protocol."""
+    """Starts and talks to `sandbox/supervisor.py`, whose docstring has the protocol."""
 
     def __init__(self, order: dict[str, object], show_output: bool) -> None:
-        self.news: dict[str, str] = {}
+        self.reports: dict[str, str] = {}
         self.tail = b""
         self._show_output = show_output
         pipe = subprocess.PIPE
@@ -102,17 +114,20 @@ class _Supervisor:
             start_new_session=True,
         )
         assert self._process.stdout and self._process.stderr
-        self._reports, self._output = self._process.stdout.fileno(), self._process.stderr.fileno()
-        self._open = [self._reports, self._output]
+        self._report_pipe, self._output_pipe = (
+            self._process.stdout.fileno(),
+            self._process.stderr.fileno(),
+        )
+        self._open = [self._report_pipe, self._output_pipe]
         self._send(json.dumps(order))
 
     def listen(self, seconds: float) -> bool:
-        """Take in what arrives for a while. False once the supervisor has gone."""
+        """Read reports and output for `seconds`. Returns False once the supervisor has gone."""
         deadline = time.monotonic() + seconds
         while self._open and (left := deadline - time.monotonic()) > 0:
             for source in select.select(self._open, [], [], left)[0]:
                 self._read(source)
-        return self._reports in self._open
+        return self._report_pipe in self._open
 
     def stop(self) -> None:
         self._send("stop")
@@ -125,8 +140,8 @@ class _Supervisor:
         data = os.read(source, 65_536)
         if not data:
             self._open.remove(source)
-        elif source == self._reports:
-            self.news.update(line.partition(" ")[::2] for line in data.decode().splitlines())
+        elif source == self._report_pipe:
+            self.reports.update(line.partition(" ")[::2] for line in data.decode().splitlines())
         else:
             self.tail = (self.tail + data)[-TAIL_BYTES:]
             if self._show_output:

@@ -1,4 +1,4 @@
-"""The environment variables of a launched job."""
+"""Builds the environment variables of a launched job."""
 
 from __future__ import annotations
 
@@ -42,6 +42,7 @@ DRIVERS = ("libcuda.so.1", "libnvidia-ml.so.1")
 
 
 def with_agent(env: dict[str, str], scratch: Scratch) -> dict[str, str]:
+    """Put the agent in the scratch folder, and return `env` changed so that Python loads it."""
     scratch.site.mkdir()
     shutil.copyfile(Path(__file__).with_name("bootstrap.py"), scratch.site / "sitecustomize.py")
     (scratch.site / "oomcast").symlink_to(Path(oomcast.__file__).parent)
@@ -55,7 +56,7 @@ def with_agent(env: dict[str, str], scratch: Scratch) -> dict[str, str]:
 def for_dry_run(
     env: dict[str, str], scratch: Scratch, cwd: Path, language: str
 ) -> tuple[dict[str, str], list[str]]:
-    """The variables, and the folders outside scratch that the job may really write to."""
+    """Return a dry run's variables, and the folders outside scratch that it may write to."""
     env = {**env, **QUIET, "PYTHONDONTWRITEBYTECODE": "1", "PYTHONUNBUFFERED": "1"}
     env.update({name: str(scratch.folder(path)) for name, path in PRIVATE_FOLDERS.items()})
     env["MLFLOW_TRACKING_URI"] = scratch.folder("mlflow").as_uri()
@@ -97,7 +98,10 @@ def _hub_cache(env: dict[str, str]) -> str:
 
 
 def _holds_only_downloads(folder: Path) -> bool:
-    """People also point the Hub's cache at a folder of their own work, which must stay shut."""
+    """Whether the Hub's cache holds nothing but what the Hub put there.
+
+    People also point it at a folder of their own work, which a dry run must not write to.
+    """
     ours = ("models--", "datasets--", "spaces--", "kernels--", ".", "version", "CACHEDIR", "tmp")
     try:
         return all(name.startswith(ours) or name == "blobs" for name in os.listdir(folder))

@@ -1,4 +1,4 @@
-"""One launch: from the command to its finished capture."""
+"""Launches one job, as a dry run or for real, and returns its finished capture."""
 
 from __future__ import annotations
 
@@ -139,6 +139,7 @@ def _started(command: list[str], request: Request, folder: Path) -> Started:
 
 
 def _notes(scratch: Scratch, end: Ended, dry: bool) -> list[Note]:
+    """Note what weakens the answer: no write barrier, a refused write, or a job with no agent."""
     notes = []
     if dry and (warning := barrier_warning()):
         notes.append(Note("assumption", warning))

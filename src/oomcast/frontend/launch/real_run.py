@@ -1,4 +1,4 @@
-"""A real run: the job has our terminal, our files and our signals."""
+"""Runs the real job, which shares our terminal and files and receives our signals."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ POLL_SECONDS = 0.2
 def real_run(
     command: list[str], env: dict[str, str], cwd: Path, follow: Callable[[], object]
 ) -> int:
+    """Run the command to its end, calling `follow` as it goes. Returns its exit code."""
     received: list[int] = []
     with handling(FORWARDED, received.append), contextlib.closing(_SignalSentinel()) as sentinel:
         try:
@@ -38,7 +39,10 @@ def real_run(
 
 @contextlib.contextmanager
 def handling(names: Iterable[str], handler: Callable[[int], object]) -> Iterator[None]:
-    """Signals that are ignored, as under nohup, stay so: the job inherits that."""
+    """Handle the named signals for the length of the block.
+
+    A signal that is ignored, as under nohup, stays ignored, so that the job inherits that.
+    """
     previous = {}
     if threading.current_thread() is threading.main_thread():
         for number in (getattr(signal, name) for name in names):
@@ -66,6 +70,7 @@ class _SignalSentinel:
         return subprocess.Popen(["/bin/sh", "-c", "ulimit -c 0; read _"], stdin=subprocess.PIPE)
 
     def saw(self, number: int) -> bool:
+        """Whether this signal went to the whole group, so that the job has it already."""
         try:
             code = self._process.wait(0.1)
         except subprocess.TimeoutExpired:

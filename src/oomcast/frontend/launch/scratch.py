@@ -10,6 +10,8 @@ from pathlib import Path
 
 
 class Scratch:
+    """The temporary folder of one launch, and the paths of the files in it."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.request = root / "request.json"
@@ -25,6 +27,7 @@ class Scratch:
         return path
 
     def overlaid(self) -> bool:
+        """Whether the job's writes went to an overlay mount."""
         return self.barrier.exists() and bool(json.loads(self.barrier.read_text())["overlaid"])
 
     def remove(self) -> None:

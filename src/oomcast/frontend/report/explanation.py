@@ -1,9 +1,9 @@
-"""`explain`'s answer as JSON, and as sections that the terminal, Markdown and HTML lay out."""
+"""Turns `explain`'s answer into JSON, and into sections for the terminal, Markdown and HTML."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from oomcast.common.messages.text import Text, text
 from oomcast.frontend.diagnosis.causes import Cause, title
@@ -12,26 +12,30 @@ from oomcast.frontend.report.terminal import clean
 
 
 class Item(NamedTuple):
+    """One entry of a section: a sentence, the points under it, and lines to copy."""
+
     words: str
     details: Sequence[str] = ()
     code: Sequence[str] = ()
 
 
 class Section(NamedTuple):
+    """One part of an explanation, such as its causes or its fixes, already in one language."""
+
     name: str
     heading: str
     items: list[Item]
     numbered: bool = False
 
 
-def to_json(explanation: Explanation, language: str) -> dict[str, Any]:
-    """The first failure at the top level, and every failure under `failures`."""
+def to_json(explanation: Explanation, language: str) -> dict[str, object]:
+    """Return the first failure's fields at the top level, and every failure under `failures`."""
     failures = [_failure_json(failure, language) for failure in explanation.failures]
     remarks = [note.render(language) for note in explanation.notes]
     return {**failures[0], "failures": failures, "remarks": remarks}
 
 
-def _failure_json(failure: Diagnosis, language: str) -> dict[str, Any]:
+def _failure_json(failure: Diagnosis, language: str) -> dict[str, object]:
     def each(texts: Sequence[Text]) -> list[str]:
         return [words.render(language) for words in texts]
 
@@ -57,6 +61,7 @@ def _failure_json(failure: Diagnosis, language: str) -> dict[str, Any]:
 
 
 def headline(explanation: Explanation, number: int, language: str) -> str:
+    """Return the first line for the failure at index `number`."""
     failure, count = explanation.failures[number], len(explanation.failures)
     words = failure.headline
     if failure.place:
@@ -105,7 +110,7 @@ def sections(failure: Diagnosis, language: str) -> list[Section]:
 
 
 def _title(cause: Cause) -> Text:
-    """Nothing is called a leak without evidence of growth, nor said to be none without proof."""
+    """Word a cause's title. A leak is neither claimed nor ruled out without proof."""
     if cause.id == "leak" and cause.confidence == "low":
         return text("explain.leak_unproven")
     if cause.id == "long-batch" and cause.confidence != "high":

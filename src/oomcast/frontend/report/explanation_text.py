@@ -1,4 +1,4 @@
-"""`explain`'s answer for a terminal, or as Markdown to paste into a thread."""
+"""Lays out `explain`'s answer for a terminal, or as Markdown to paste into a thread."""
 
 from __future__ import annotations
 
@@ -41,6 +41,7 @@ def _terminal_section(section: Section, width: int) -> Iterator[Styled]:
 
 
 def to_markdown(explanation: Explanation, language: str) -> str:
+    """Lay out the answer as Markdown, with home folders and secrets removed."""
     lines: list[str] = []
     for number, failure in enumerate(explanation.failures):
         lines += [f"### {_escape(headline(explanation, number, language))}", ""]
@@ -62,7 +63,7 @@ def _markdown_items(section: Section) -> Iterator[str]:
 
 
 def _escape(words: str) -> str:
-    """Outside code spans, nothing from a log may become a link, a tag or a mention."""
+    """Escape Markdown outside code spans, so that no log text becomes a link, tag or mention."""
     parts = re.split(r"(`[^`]+`)", redact(clean(words)).replace("\n", " "))
     parts[::2] = [
         re.sub(r"([\\`*_\[\]<>|~#&])", r"\\\1", part).replace("@", "@\u200b") for part in parts[::2]

@@ -1,4 +1,4 @@
-"""The table of GPUs."""
+"""Prints the table of `oomcast gpus`."""
 
 from __future__ import annotations
 
@@ -14,8 +14,10 @@ from oomcast.frontend.report.terminal import console
 def print_gpus(gpu_specs: Sequence[GpuSpec], language: str) -> None:
     table = Table(box=None, pad_edge=False)
     for name in ("option", "capacity", "overhead", "rank_overhead", "capability", "figures"):
-        side = name in ("option", "figures")
-        table.add_column(text(f"gpus.{name}").render(language), justify="left" if side else "right")
+        is_words = name in ("option", "figures")
+        table.add_column(
+            text(f"gpus.{name}").render(language), justify="left" if is_words else "right"
+        )
     for gpu_spec in gpu_specs:
         table.add_row(
             option_name(gpu_spec),
@@ -29,5 +31,4 @@ def print_gpus(gpu_specs: Sequence[GpuSpec], language: str) -> None:
     screen.print(table)
     screen.print("\n" + text("gpus.footer").render(language))
     example = option_name(gpu_specs[0]) if len(gpu_specs) == 1 else "4090"
-    screen.print(f"  oomcast plan --gpu {example}"
-                 " --model Qwen3-8B --lora 16")  # fmt: skip
+    screen.print(f"  oomcast plan --gpu {example} --model Qwen3-8B --lora 16")

@@ -1,4 +1,4 @@
-"""A forecast on the terminal: the verdict first, and a command last."""
+"""Prints a forecast on the terminal: the verdict first, and a command to run next last."""
 
 from __future__ import annotations
 
@@ -15,21 +15,29 @@ from oomcast.common.capture.advice import Fix, MaxFit, Searched
 from oomcast.common.capture.job import Crash, Ended
 from oomcast.common.capture.memory import TensorInfo, Usage
 from oomcast.common.messages.text import Text, format_size, text
+from oomcast.common.terms import Verdict
 from oomcast.frontend.plan.max_fit import gpus_that_would_do
 from oomcast.frontend.plan.verdict import Result
 from oomcast.frontend.report import plan_sentences as words
 from oomcast.frontend.report.terminal import chinese_lines, clean, console
 
-COLOURS = {
+COLOURS: dict[Verdict, str] = {
     "fits": "bold green",
     "tight": "bold yellow",
     "oom": "bold red",
     "unknown": "bold yellow",
 }
-MARGIN, BAR, TENSORS, TAIL, GPU_ROWS, ALIKE = 9, 24, 3, 14, 8, 3
+MARGIN = 9  # cells, for the sections' labels
+BAR_WIDTH = 24
+MAX_TENSORS = 3
+MAX_OUTPUT_LINES = 14
+MAX_GPU_ROWS = 8
+MAX_ALIKE = 3  # copies of one remark
 
 
 class Printer:
+    """Prints the parts of a forecast one at a time, so that each shows as soon as it is known."""
+
     def __init__(self, language: str) -> None:
         self._language, self._screen = language, console()
         self._fixes = 0
@@ -42,6 +50,7 @@ class Printer:
         return [self._say(sentence) for sentence in _few(sentences)]
 
     def _section(self, label: str, parts: Sequence[RenderableType]) -> None:
+        """Print `parts` one under another, with the label in the margin beside the first."""
         grid = Table.grid()
         grid.add_column(width=MARGIN, style="bold", no_wrap=True)
         grid.add_column(overflow="fold")
@@ -57,11 +66,12 @@ class Printer:
             self._screen.print(styled, soft_wrap=True)
 
     def _verbatim(self, lines: Iterable[str], style: str = "", margin: int = MARGIN) -> None:
-        """Never wrapped by us, so that it can be copied."""
+        """Print lines without wrapping them, so that they can be copied."""
         for line in lines:
             self._screen.print(" " * margin + clean(line), style=style, soft_wrap=True)
 
     def verdict(self, result: Result) -> None:
+        """Print all that the first forecast showed."""
         self._screen.print(
             self._say(words.headline(result)), style=COLOURS[result.verdict], soft_wrap=True
         )
@@ -87,14 +97,16 @@ class Printer:
             self._gpus(result)
 
     def _output(self, result: Result) -> None:
+        """Print the last lines of a job that crashed or never used a GPU."""
         crash, ended = result.crash, result.capture.last(Ended)
         failed = crash is not None or (ended and (ended.exit_code or not result.needs))
         output = (crash and _frames(crash)) or (ended.output_tail if ended and failed else "")
-        if lines := [line for line in output.splitlines() if line.strip()][-TAIL:]:
+        if lines := [line for line in output.splitlines() if line.strip()][-MAX_OUTPUT_LINES:]:
             self._section("output", [self._say(text("plan.last_lines"))])
             self._verbatim((line[:300] for line in lines), "dim")
 
     def _peak(self, result: Result, usage: Usage) -> None:
+        """Print what the fullest GPU holds at its peak, as bars and as its largest tensors."""
         assert usage.peak is not None
         parts = words.breakdown(usage, result)
         outside = [(kind, parts.pop(kind)) for kind in ("cached", "overhead")]
@@ -106,7 +118,8 @@ class Printer:
         for kind, size in rows:
             if size >= longest / 1000:
                 bar = Styled(
-                    "█" * round(BAR * size / longest) or "▏", "cyan" if kind in parts else "dim"
+                    "█" * round(BAR_WIDTH * size / longest) or "▏",
+                    "cyan" if kind in parts else "dim",
                 )
                 grid.add_row(self._say(text(f"plan.kind_{kind}")), bar, format_size(size))
         moment = text(
@@ -118,13 +131,12 @@ class Printer:
         self._section("peak", [self._say(moment, *self._reserved(result, usage)), grid])
         transient = [tensor for tensor in usage.peak.tensors if tensor.kind != "weights"]
         tensors = sorted(transient or usage.peak.tensors, key=lambda t: -t.size * t.count)
-        self._section("largest", [_hanging(map(_tensor, tensors[:TENSORS]))] if tensors else [])
-        if len({format_size(gpu_spec.needed_allocated) for gpu_spec in result.usages}) > 1:
-            fullest = sorted(result.usages, key=lambda gpu_spec: -gpu_spec.needed_allocated)[
-                :GPU_ROWS
-            ]
+        self._section("largest", [_hanging(map(_tensor, tensors[:MAX_TENSORS]))] if tensors else [])
+        if len({format_size(gpu.needed_allocated) for gpu in result.usages}) > 1:
+            by_need = sorted(result.usages, key=lambda gpu: -gpu.needed_allocated)
             each = (
-                f"GPU {c.gpu} {format_size(c.needed_allocated + result.overhead)}" for c in fullest
+                f"GPU {gpu.gpu} {format_size(gpu.needed_allocated + result.overhead)}"
+                for gpu in by_need[:MAX_GPU_ROWS]
             )
             self._section("each", [", ".join(each)])
 
@@ -139,13 +151,14 @@ class Printer:
         ]
 
     def _gpus(self, result: Result) -> None:
+        """Print the GPUs on which the job would fit, grouped by size."""
         assert result.fullest is not None
         comfortable = result.fullest.needed_reserved + result.overhead
         grid = Table.grid(padding=(0, 2))
         sizes = itertools.groupby(
             gpus_that_would_do(result), lambda gpu_spec: round(gpu_spec.capacity / 2**32)
         )
-        for _, group in itertools.islice(sizes, GPU_ROWS // 2):
+        for _, group in itertools.islice(sizes, MAX_GPU_ROWS // 2):
             alike = list(group)
             outlook = "plan.would_do" if alike[0].capacity >= comfortable else "plan.might_do"
             names = ", ".join(gpu_spec.name for gpu_spec in alike)
@@ -155,6 +168,7 @@ class Printer:
         )
 
     def found(self, record: Fix | MaxFit | Searched) -> None:
+        """Print a fix, an answer to `--max`, or that the search for fixes found none."""
         if isinstance(record, Fix):
             self._fix(record)
         elif isinstance(record, MaxFit):
@@ -177,6 +191,7 @@ class Printer:
         self._verbatim(fix.paste, "green", MARGIN + 3)
 
     def finish(self, result: Result) -> None:
+        """Print the command to run next."""
         label, command = words.next_command(result)
         self._screen.print()
         self._screen.print(self._say(label))
@@ -184,13 +199,13 @@ class Printer:
 
 
 def _frames(crash: Crash) -> str:
-    """The message has been shown already, and a long one would push the frames out of sight."""
+    """Return a traceback without its message, which was shown already and may be long."""
     before, message, _ = crash.traceback.rpartition(crash.message.strip() or "\0")
     return before.rstrip(": ") if message else crash.traceback
 
 
 def _hanging(rows: Iterable[tuple[str, RenderableType]], gap: int = 2) -> Table:
-    """Two columns, so that a wrapped line stays under its own start."""
+    """Lay out two columns, so that a wrapped line stays under its own start."""
     grid = Table.grid(padding=(0, gap))
     grid.add_column(justify="right", no_wrap=True)
     grid.add_column(overflow="fold")
@@ -200,21 +215,21 @@ def _hanging(rows: Iterable[tuple[str, RenderableType]], gap: int = 2) -> Table:
 
 
 def _few(sentences: Sequence[Text]) -> list[Text]:
-    """A script may set off the same remark at dozens of lines."""
+    """Keep only the first few of each remark. A script may set one off at dozens of lines."""
     seen = collections.Counter[str]()
     kept = []
     for sentence in sentences:
         inner = sentence.values.get("what")  # a remark that is wrapped with its file and line
         kind = inner if isinstance(inner, Text) else sentence
         seen[kind.id] += 1
-        if seen[kind.id] <= ALIKE:
+        if seen[kind.id] <= MAX_ALIKE:
             kept.append(sentence)
     more = len(sentences) - len(kept)
     return [*kept, text("plan.more_alike", count=more)] if more else kept
 
 
 def _tensor(tensor: TensorInfo) -> tuple[str, str]:
-    """Short enough for one line. The JSON has the whole of each name."""
+    """Describe a tensor in one line: its size, and what it is. The JSON has the full names."""
     size = (f"{tensor.count} x " if tensor.count > 1 else "") + format_size(tensor.size)
     site = tensor.site and "/".join(tensor.site.split("/")[-2:])
     module = re.sub(r"^.*\.\d+\.|^(base_model\.|model\.|module\.)+", "", tensor.module)
@@ -222,7 +237,7 @@ def _tensor(tensor: TensorInfo) -> tuple[str, str]:
 
 
 def print_result(result: Result, language: str) -> None:
-    """All at once, as from a capture."""
+    """Print a whole forecast at once, as `oomcast report` does."""
     printer = Printer(language)
     printer.verdict(result)
     searched = result.capture.all(Searched)

@@ -1,8 +1,6 @@
-"""A forecast as JSON. docs/formats.md describes each field."""
+"""Turns a forecast into JSON. docs/formats.md describes each field."""
 
 from __future__ import annotations
-
-from typing import Any
 
 from oomcast.common.capture.job import HostMemory
 from oomcast.common.capture.memory import Failure, Leak, Usage
@@ -13,7 +11,7 @@ from oomcast.frontend.report import plan_sentences
 from oomcast.frontend.report.json_values import plain_fields
 
 
-def to_json(result: Result, language: str = "en") -> dict[str, Any]:
+def to_json(result: Result, language: str = "en") -> dict[str, object]:
     host = result.capture.last(HostMemory)
     answer = {
         "verdict": result.verdict,
@@ -46,7 +44,7 @@ def to_json(result: Result, language: str = "en") -> dict[str, Any]:
     return plain_fields(answer, language)
 
 
-def _failure(failure: Failure) -> dict[str, Any]:
+def _failure(failure: Failure) -> dict[str, object]:
     return {
         "steps_done": failure.steps_done,
         "gpu": failure.gpu,
@@ -59,7 +57,7 @@ def _failure(failure: Failure) -> dict[str, Any]:
     }
 
 
-def _usage(usage: Usage, result: Result) -> dict[str, Any]:
+def _usage(usage: Usage, result: Result) -> dict[str, object]:
     parts = dict.fromkeys(KINDS, 0) | plan_sentences.breakdown(usage, result)
     return {
         **{name: value for name, value in vars(usage).items() if name != "peak"},

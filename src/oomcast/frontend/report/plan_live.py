@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from rich import progress
 
+from oomcast.common.capture.advice import Fix, MaxFit, Searched
 from oomcast.common.capture.file import Capture
 from oomcast.common.capture.memory import Coverage
 from oomcast.common.messages.text import Text
@@ -18,6 +17,11 @@ from oomcast.frontend.report.terminal import clean, console
 
 
 class Live(Listener):
+    """The command line's listener to a forecast.
+
+    `quiet` leaves out the answer, and `bar=False` the progress bar.
+    """
+
     def __init__(self, language: str, quiet: bool = False, bar: bool = True) -> None:
         self._language, self._printer = language, None if quiet else Printer(language)
         self._bar: progress.Progress | None = None
@@ -66,7 +70,7 @@ class Live(Listener):
         if self._printer:
             self._printer.verdict(result)
 
-    def found(self, record: Any) -> None:
+    def found(self, record: Fix | MaxFit | Searched) -> None:
         self._hide()
         if self._printer:
             self._printer.found(record)

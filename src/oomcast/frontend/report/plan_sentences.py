@@ -1,4 +1,4 @@
-"""What a forecast says, in sentences that the terminal, JSON and HTML share."""
+"""Words a forecast, in the sentences that the terminal, JSON and HTML reports share."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from oomcast.common.capture.guard import GuardEvent
 from oomcast.common.capture.memory import Failure, Leak, Usage
 from oomcast.common.catalog.gpus import GpuSpec, option_name
 from oomcast.common.messages.text import Text, text
+from oomcast.common.terms import NoteKind
 from oomcast.frontend.diagnosis import title
 from oomcast.frontend.diagnosis.causes import TRANSIENT
 from oomcast.frontend.plan.max_fit import gpus_that_would_do
@@ -22,6 +23,7 @@ _ONE_PROCESS = {"data-parallel": "plan.data_parallel", "device-map": "plan.devic
 
 
 def describe_gpus(result: Result) -> Text:
+    """Name the GPUs of the forecast, with their number, size and any memory limit."""
     gpu_spec, limit = result.gpu_spec, result.started.memory_limit
     name, size = (gpu_spec.name, gpu_spec.capacity) if gpu_spec else ("GPU", result.room)
     kind = "plan.cards" if result.gpus > 1 else "plan.card"
@@ -48,6 +50,7 @@ def headline(result: Result) -> Text:
 
 
 def why(result: Result) -> list[Text]:
+    """Give the causes of an OOM, or the reasons why the verdict is tight or unknown."""
     if result.failure is None or not result.causes:
         return result.reasons
     first, *others = result.causes
@@ -83,7 +86,10 @@ def size_of(shape: list[int]) -> str:
 
 
 def breakdown(usage: Usage, result: Result) -> dict[str, int]:
-    """At the peak. What is cached is left out of a job that fails: it would have been released."""
+    """Return a GPU's bytes at its peak: by kind of tensor, in the cache, and outside PyTorch.
+
+    Cache beyond the limit is left out, since the allocator would have released it.
+    """
     if usage.peak is None:
         return {}
     cached = max(min(usage.peak.reserved, usage.limit) - usage.peak.allocated, 0)
@@ -91,7 +97,7 @@ def breakdown(usage: Usage, result: Result) -> dict[str, int]:
 
 
 def findings(result: Result) -> list[Text]:
-    """What ran otherwise than the person may think."""
+    """List the ways in which the job runs differently from what the user may think."""
     setup, leak = result.setup, result.capture.last(Leak)
     found = []
     if setup.parallelism in _ONE_PROCESS:
@@ -103,7 +109,8 @@ def findings(result: Result) -> list[Text]:
         found.append(text("plan.slow_leak", size=leak.bytes_per_step, where=where))
         if leak.fatal_step:
             found.append(text("plan.slow_leak_fatal", step=leak.fatal_step))
-    kinds = ("finding",) if result.verdict == "unknown" else ("finding", "guess")
+    # Under an unknown verdict the guesses have been given already, as its reasons.
+    kinds: list[NoteKind] = ["finding"] if result.verdict == "unknown" else ["finding", "guess"]
     return found + [located(note) for kind in kinds for note in result.notes(kind)]
 
 
@@ -120,6 +127,7 @@ def assumptions(result: Result) -> list[Text]:
 
 
 def as_it_ran(result: Result) -> list[Text | str]:
+    """List the settings that the job really had, such as its dtype and attention kernel."""
     setup = result.setup
     if not setup.versions:
         return []
@@ -148,6 +156,7 @@ def as_it_ran(result: Result) -> list[Text | str]:
 
 
 def covered(result: Result) -> list[Text]:
+    """Say which steps and phases of the run were forecast."""
     coverage = result.coverage
     kind = "steps_of" if coverage.total_steps else "steps" if coverage.steps else "no_steps"
     replayed = text("plan.replayed", ran=coverage.executed)
@@ -165,6 +174,7 @@ def covered(result: Result) -> list[Text]:
 
 
 def host_memory(result: Result) -> Text | None:
+    """Say how much RAM a node needs, if it has several ranks or the job offloads."""
     if not result.node_ram or not (result.setup.ranks_per_node > 1 or result.setup.offload):
         return None
     stages = [text(f"plan.host_{stage}", size=size) for stage, size in result.node_ram.items()]
@@ -172,7 +182,7 @@ def host_memory(result: Result) -> Text | None:
 
 
 def guard_techniques(result: Result) -> list[Text]:
-    """What `oomcast run` would have to do: the first event of each kind."""
+    """Say what `oomcast run` would have to do, by the first event of each kind."""
     first = {event.kind: event.text for event in reversed(result.capture.all(GuardEvent))}
     return [words for words in reversed(first.values()) if words not in result.reasons]
 
@@ -195,7 +205,7 @@ def max_fit_sentences(most: MaxFit) -> list[Text]:
 
 
 def next_command(result: Result) -> tuple[Text, str]:
-    """A label, and a command that the reader can run."""
+    """Choose the command that the reader should run next. Returns its label, and the command."""
     asked = result.asked
     if too_old(result.setup):
         return text("plan.next_recipe"), "oomcast plan --model Qwen3-8B --lora 16 --batch 4"
@@ -225,6 +235,10 @@ def next_command(result: Result) -> tuple[Text, str]:
 def _plan(
     result: Result, more: Sequence[str] = (), gpu_spec: GpuSpec | None = None, changes: bool = True
 ) -> str:
+    """Write the `oomcast plan` command of this forecast, with `more` options.
+
+    `changes=False` leaves out its `--set` options.
+    """
     started, asked, words = result.started, result.asked, ["oomcast", "plan"]
     if gpu_spec := gpu_spec or started.gpu_spec:
         words += ["--gpu", option_name(gpu_spec, started.gpus)]

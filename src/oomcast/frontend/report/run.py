@@ -1,4 +1,4 @@
-"""What `oomcast run` prints: events as they happen, and a summary once the job has gone."""
+"""Reports on a real run: its events as they happen, and then a summary or JSON."""
 
 from __future__ import annotations
 
@@ -19,12 +19,16 @@ from oomcast.frontend.diagnosis.causes import cause_tag
 from oomcast.frontend.report.sizes import exact_size
 from oomcast.frontend.report.terminal import clean
 
+# The techniques that are counted by step. The allocator's setting holds for the whole run.
 TECHNIQUES = ("chunked", "split", "cached", "fused", "recompute", "offload", "evaluation", "host")
-_PER_RANK = ("redo", "skipped", "fault")  # the rest is said once for all ranks
-_MAX_ROWS, _MAX_EVENTS = 8, 100
+_PER_RANK = ("redo", "skipped", "fault")  # the rest is said once, for all ranks
+_MAX_ROWS = 8
+_MAX_EVENTS = 100
 
 
 class Follower:
+    """Tells the user the guard's and the monitor's new events, each time that it is called."""
+
     def __init__(self, say: Callable[[Text], None]) -> None:
         self._say = say
         self._read = {GuardEvent: 0, Growth: 0}
@@ -54,12 +58,16 @@ def exit_code(capture: Capture) -> int:
 
 
 def ran_out(capture: Capture) -> bool:
+    """Whether the job ended for lack of GPU memory."""
     stopped = any(event.out_of_memory for event in capture.events("stopped"))
     return exit_code(capture) != 0 and (stopped or capture.first_failure() is not None)
 
 
 def counts(capture: Capture) -> dict[str, int]:
-    """For each means the most steps of any rank, and the redos and skips of all ranks."""
+    """Count the guard's work over all ranks.
+
+    A technique counts the most steps in which any rank used it. Other events are added up.
+    """
     found: collections.Counter[str] = collections.Counter()
     for totals in {totals.rank: totals for totals in capture.all(GuardTotals)}.values():
         for name, count in totals.counts.items():
@@ -68,15 +76,17 @@ def counts(capture: Capture) -> dict[str, int]:
 
 
 def blamed_rows(capture: Capture) -> list[int]:
+    """Return the dataset's rows in the micro-batch that failed, longest first."""
     named = [row for event in capture.events("stopped") for row in event.rows]
     failure = capture.first_failure()
-    transient = failure and failure.moment.phase in ("forward", "backward", "evaluation")
-    return named or (
-        failure.moment.batch.rows if failure and transient and failure.moment.batch else []
-    )
+    if named or failure is None or failure.moment.batch is None:
+        return named
+    in_batch = failure.moment.phase in ("forward", "backward", "evaluation")
+    return failure.moment.batch.rows if in_batch else []
 
 
 def summary(capture: Capture) -> list[Text]:
+    """Say how the job ended and why, its peak memory, and what the guard did."""
     if capture.last(Ended) is None:
         return [text("report.unfinished", steps=capture.last_step())]
     guesses = [note.text for note in capture.notes("guess")]
@@ -92,7 +102,7 @@ def headline(capture: Capture) -> Text:
 
 
 def sections(capture: Capture) -> Iterator[tuple[Text, list[Text]]]:
-    """The summary under its headline, and all that was said on the way."""
+    """Yield the HTML page's sections: the summary after its headline, and then every event."""
     said = [growth.text for growth in capture.all(Growth)]
     said += [event.text for event in capture.all(GuardEvent)]
     once = list({str(message): message for message in said}.values())[:_MAX_EVENTS]
@@ -109,6 +119,7 @@ def print_summary(capture: Capture, language: str, file: TextIO | None = None) -
 
 
 def _ending(capture: Capture) -> list[Text]:
+    """Say how a job ended that did not run out of memory."""
     code, steps = exit_code(capture), capture.last_step()
     if code == 0 and (not steps or capture.events("fault")):
         return [text("run.finished_unseen")]
@@ -138,6 +149,7 @@ def _diagnosis(capture: Capture) -> list[Text]:
 
 
 def _help_given(capture: Capture) -> list[Text]:
+    """Say what the guard did for the job, or why it did nothing."""
     started, used, lines = capture.last(Started), counts(capture), []
     if not started or not started.guard or capture.events("aside"):
         return [event.text for event in capture.events("aside")[:1]]
@@ -155,6 +167,7 @@ def _help_given(capture: Capture) -> list[Text]:
 
 
 def next_step(capture: Capture) -> tuple[Text, str] | None:
+    """Choose the command that the reader should run next. Returns its label, and the command."""
     started = capture.last(Started)
     if ran_out(capture) and started:
         words = ["oomcast", "plan"]
@@ -168,7 +181,7 @@ def next_step(capture: Capture) -> tuple[Text, str] | None:
     return None
 
 
-def to_json(capture: Capture) -> dict[str, Any]:
+def to_json(capture: Capture) -> dict[str, object]:
     failure = capture.first_failure() if ran_out(capture) else None
     causes = diagnose_run(capture) if failure else []
     oom = failure and {

@@ -1,10 +1,9 @@
-"""A scan, for the terminal and as JSON."""
+"""Reports on a scan, for the terminal and as JSON."""
 
 from __future__ import annotations
 
 import shlex
 from collections.abc import Iterator
-from typing import Any
 
 from rich.table import Table
 from rich.text import Text as Styled
@@ -14,8 +13,8 @@ from oomcast.frontend.report.json_values import plain_fields
 from oomcast.frontend.report.terminal import chinese_lines, clean, console
 from oomcast.frontend.scan.result import Fit, Row, Rows, Scan, place
 
-SHOWN = 5
-BAR = 30
+MAX_SHOWN = 5
+BAR_WIDTH = 30
 Section = tuple[str, list[Text | str]]
 LABEL_WIDTH = 10  # four Chinese characters, and the gap
 
@@ -28,7 +27,7 @@ def headline(result: Scan) -> Text:
 
 
 def sections(result: Scan) -> Iterator[Section]:
-    """Each is the name of a label in the catalog, and its lines."""
+    """Yield each section as its name, which completes `scan.label_...`, and its lines."""
     if result.broken_count:
         lines = [text("scan.at", place=row.place, what=row.reason) for row in result.broken]
         count = text("scan.broken", count=result.broken_count)
@@ -52,8 +51,8 @@ def sections(result: Scan) -> Iterator[Section]:
 
 
 def _first(lines: list[Text], count: int) -> list[Text | str]:
-    more = [text("scan.more", count=count - SHOWN)] if count > SHOWN else []
-    return [*lines[:SHOWN], *more]
+    more = [text("scan.more", count=count - MAX_SHOWN)] if count > MAX_SHOWN else []
+    return [*lines[:MAX_SHOWN], *more]
 
 
 def _row(row: Row) -> Text:
@@ -61,18 +60,18 @@ def _row(row: Row) -> Text:
     return text("scan.at", place=place(row.index, row.line), what=size)
 
 
-def _rows(message: str, rows: Rows, **values: Any) -> list[Text | str]:
+def _rows(message: str, rows: Rows, **values: object) -> list[Text | str]:
     opening = text(message, count=rows.count, above=rows.above, **values)
-    return [opening, *_first([_row(row) for row in rows.rows[:SHOWN]], rows.count)]
+    return [opening, *_first([_row(row) for row in rows.rows[:MAX_SHOWN]], rows.count)]
 
 
 def _histogram(result: Scan) -> list[Text | str]:
     highest = max(bin.rows for bin in result.histogram)
     width = len(f"{result.histogram[-1].high:,}")
-    lines: list[Text | str] = [
-        f"≤ {bin.high:>{width},}  {'█' * -(-BAR * bin.rows // highest):<{BAR}}  {bin.rows:,}"
-        for bin in result.histogram
-    ]
+    lines: list[Text | str] = []
+    for bin in result.histogram:
+        bar = "█" * -(-BAR_WIDTH * bin.rows // highest)  # rounded up, so that one row shows
+        lines.append(f"≤ {bin.high:>{width},}  {bar:<{BAR_WIDTH}}  {bin.rows:,}")
     if result.media_tokens:
         lines.append(text("scan.media_share", share=result.media_tokens / result.lengths.total))
     return lines
@@ -95,6 +94,7 @@ def _fit(fit: Fit) -> list[Text | str]:
 
 
 def next_step(result: Scan) -> str:
+    """Write the `oomcast plan` command that forecasts the longest row that is kept."""
     longest = result.copy.limit if result.copy else result.lengths.max
     if result.fit:
         return f"{result.fit.command} --length {longest}"
@@ -119,5 +119,5 @@ def show(result: Scan, language: str) -> None:
     screen.print(f"\n{say(text('scan.next', command=next_step(result)))}", soft_wrap=True)
 
 
-def to_json(result: Scan, language: str = "en") -> dict[str, Any]:
+def to_json(result: Scan, language: str = "en") -> dict[str, object]:
     return plain_fields({"summary": headline(result), **vars(result)}, language)

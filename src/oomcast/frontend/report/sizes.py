@@ -1,4 +1,4 @@
-"""Sizes as people type them."""
+"""Reads and writes sizes of memory as people type them on the command line."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ MIN_SIZE = 2**20
 
 
 def parse_size(size: str | int) -> int:
-    """`24GiB`, `24G` or a number of bytes. GB means 2**30, as it does on a GPU's box."""
+    """Read `24GiB`, `24G` or a number of bytes. GB means 2**30, as it does on a GPU's box."""
     match = _SIZE.fullmatch(str(size).strip())
     if match is None:
         raise InputError(text("cli.size", value=str(size)))

@@ -1,4 +1,4 @@
-"""A capture in PyTorch's snapshot format, which https://pytorch.org/memory_viz opens.
+"""Exports a capture in PyTorch's snapshot format, which https://pytorch.org/memory_viz opens.
 
 A capture keeps the deciding step as bytes by kind at sampled points, and not tensor by tensor. So
 each rise of a kind is one block here, and the kind stands where PyTorch puts a stack.
@@ -34,7 +34,7 @@ def to_snapshot(result: Result) -> bytes:
 
 
 class _GpuTrace:
-    """Each kind is a stack of blocks, and each block has a segment to itself."""
+    """Builds one GPU's events. Each kind is a stack of blocks, each in a segment of its own."""
 
     def __init__(self, gpu: int) -> None:
         self.gpu, self.trace = gpu, list[Record]()

@@ -1,4 +1,4 @@
-"""Printing in which people's own text stays text: no markup, and no escape codes."""
+"""Helps to print people's own text as text, so that no markup or escape code in it is obeyed."""
 
 from __future__ import annotations
 
@@ -22,12 +22,15 @@ _NO_BREAK_BEFORE = "，。；：、）？！"
 
 
 def clean(words: str) -> str:
-    """Drops what would move the cursor, set a colour or turn the text round."""
+    """Remove what would move the cursor, set a colour or reverse the direction of the text."""
     return _UNSAFE.sub("", words)
 
 
 def console(stderr: bool = False) -> Console:
-    """Square brackets and colons mean nothing to it. Style with `rich.text.Text` or `style=`."""
+    """Make a rich console that reads no markup or emoji codes.
+
+    Style its output with `rich.text.Text` or `style=`.
+    """
     from rich.console import Console  # slow to import, and a dry run's supervisor does without
 
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
@@ -44,7 +47,10 @@ def _cells(words: str) -> int:
 
 
 def wrap(words: str, lead: str, indent: str, width: int) -> Iterator[str]:
-    """Chinese breaks between any two characters, each of which is two cells wide."""
+    """Break text into lines of `width` cells. The first starts with `lead`, the others `indent`.
+
+    Chinese may break between any two characters, each of which is two cells wide.
+    """
     line = lead
     for piece in re.findall(r" *[!-~]+(?: [KMG]iB[!-~]*)?| *.", words):
         full = _cells(line + piece) > width and piece not in _NO_BREAK_BEFORE
@@ -56,6 +62,6 @@ def wrap(words: str, lead: str, indent: str, width: int) -> Iterator[str]:
 
 
 def chinese_lines(words: str, width: int) -> str:
-    """rich breaks lines only at spaces, of which Chinese has few."""
+    """Wrap Chinese text, which rich cannot do: it breaks lines only at spaces."""
     width -= 2  # closing punctuation may hang past it
     return "\n".join(line for part in words.split("\n") for line in wrap(part, "", "", width))

@@ -1,4 +1,4 @@
-"""Starts the process that holds the tokenizer, and talks to it."""
+"""Starts the child process that holds the tokenizer, and exchanges samples and lengths with it."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ main()
 
 
 def interpreter(python: str | None) -> str:
-    """The one named, else ours if it has transformers, else that of the active environment."""
+    """Choose the child's Python: the one named, or else one that has transformers."""
     if python is not None:
         if found := shutil.which(python):
             return found
@@ -44,6 +44,7 @@ def interpreter(python: str | None) -> str:
 
 @contextlib.contextmanager
 def start(settings: Settings, python: str | None = None) -> Iterator[Measurer]:
+    """Run the child during the block, and give a function that has it measure samples."""
     command = [interpreter(python), "-c", _BOOTSTRAP, oomcast.__file__]
     env = {"TOKENIZERS_PARALLELISM": "true", **os.environ, "CUDA_VISIBLE_DEVICES": ""}
     with tempfile.TemporaryFile() as log:

@@ -1,4 +1,4 @@
-"""Answers one `scan`."""
+"""Carries out one scan: reads the file, measures its rows, and puts the result together."""
 
 from __future__ import annotations
 
@@ -26,11 +26,13 @@ from oomcast.frontend.scan.tally import Tally, batches
 from oomcast.recipes.scan.protocol import Settings
 
 BATCH_SIZES = (2, 4, 8, 16, 32, 64)
-LONGEST = 10
+MAX_LONGEST = 10  # rows that the result names as the longest
 
 
 @dataclass
 class Options:
+    """The options of `oomcast scan`."""
+
     cutoff: int | None = None
     gpu: str | None = None
     recipe: Recipe | None = None  # how the model would be trained on `gpu`
@@ -52,7 +54,10 @@ def scan(
     on_rows: Callable[[int], None] | None = None,
     listener: Listener | None = None,
 ) -> Scan:
-    """`on_rows` hears how many rows are done, and `listener` the forecasts that `gpu` takes."""
+    """Scan a data file with the tokenizer of `model`.
+
+    `on_rows` is told how many rows are done, and `listener` follows the forecasts that `gpu` needs.
+    """
     options, path = options or Options(), Path(data)
     _check(model, options)
     layouts = Layouts(options.columns)
@@ -80,7 +85,7 @@ def scan(
 
 
 def _check(model: str, options: Options) -> None:
-    """Refuses now what would otherwise be refused after the whole file was read."""
+    """Refuse bad options now, and not after the whole file has been read."""
     numbers = {"--cutoff": options.cutoff, "--max-pixels": options.max_pixels, "--fps": options.fps}
     for option, value in numbers.items():
         if value is not None and not 0 < value < 2**31:
@@ -113,7 +118,10 @@ def _settings(path: Path, model: str, options: Options) -> Settings:
 
 
 def hub_name(model: str) -> str:
-    """Adds the publisher to a short name, and no more: models of one shape differ in template."""
+    """Add the publisher to a known model's short name.
+
+    The name is not changed otherwise, since models of one shape differ in their chat template.
+    """
     known = None if "/" in model or os.path.isdir(model) else find_model(model, exact=True)
     if known is None or not model.lower().startswith(known.short_name.lower()):
         return model
@@ -160,7 +168,7 @@ def _result(
         rows=counts.total(),
         lengths=lengths.summary(counts),
         histogram=lengths.histogram(counts),
-        longest=tally.lengths.above(-1).rows[:LONGEST],
+        longest=tally.lengths.above(-1).rows[:MAX_LONGEST],
         outliers=tally.lengths.above(lengths.outlier_fence(counts)),
         padding=[lengths.padding(counts, size, cutoff) for size in sizes],
         media_tokens=tally.media_tokens,
@@ -182,7 +190,10 @@ def _adapt_recipe(result: Scan, recipe: Recipe) -> None:
 
 
 def _copy(result: Scan, reader: Reader, tally: Tally, target: Path) -> Copy | None:
-    """Nothing is written while it is unknown which rows fit, or when none would be left."""
+    """Write the file without its broken and overlong rows.
+
+    Nothing is written if it is unknown which rows fit, or if none would be left.
+    """
     if result.fit and result.fit.too_long is None:
         result.assumptions.append(text("scan.no_copy"))
         return None

@@ -1,4 +1,4 @@
-"""Chooses the reader for a data file."""
+"""Chooses the reader for a data file, and writes the filtered copy."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ _ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"\xd
 def open_data(
     path: Path, encoding: str | None, known: Callable[[Sequence[str]], bool]
 ) -> tuple[Reader, str | None]:
-    """Returns the reader and the encoding. JSON is told by content: its suffix is often wrong."""
+    """Return a file's reader and its encoding, which is None for Parquet.
+
+    `known` says whether some column names make up a layout that we know.
+    """
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise InputError(text("scan.not_a_file", path=str(path)))
@@ -52,6 +55,7 @@ def _codec_named(encoding: str) -> str:
 
 
 def _text_reader(path: Path, encoding: str, known: Callable[[Sequence[str]], bool]) -> Reader:
+    """Choose among the text formats. JSON is told by its content: its suffix is often wrong."""
     with open_text(path, encoding) as file:
         head = file.read(2**16).lstrip()
     suffix = path.suffix.lower()
@@ -79,6 +83,7 @@ def _is_json(line: str) -> bool:
 
 
 def check_new(target: Path) -> None:
+    """Refuse a target that exists already, or whose folder does not."""
     if os.path.lexists(target):
         raise InputError(text("scan.output_exists", path=str(target)))
     if not target.parent.is_dir():
@@ -87,7 +92,7 @@ def check_new(target: Path) -> None:
 
 
 def write_copy(reader: Reader, keep: Iterable[bool], target: Path) -> None:
-    """The copy appears whole or not at all, and never in place of another file."""
+    """Write the rows to keep. The copy appears whole or not at all, and replaces no file."""
     try:
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".oomcast-") as folder:
             draft = Path(folder, target.name)

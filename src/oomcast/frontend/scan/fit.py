@@ -1,4 +1,4 @@
-"""The longest row that a GPU can train on, found by forecasting the built-in recipe."""
+"""Finds the longest row that a GPU can train on, by forecasting the built-in recipe."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""JSON Lines, JSON arrays and lines of text, each read a row at a time."""
+"""Reads JSON Lines, JSON arrays and lines of text, a row at a time."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import Text, text
 from oomcast.frontend.scan.records import (
-    ROW_LIMIT,
+    MAX_ROW_CHARACTERS,
     TOO_LARGE,
     Record,
     bounded_lines,
@@ -35,6 +35,8 @@ def _invalid(error: Exception) -> Text:
 
 @dataclass
 class Lines:
+    """Reads a file that has one row on each line, as JSON or as plain text."""
+
     path: Path
     encoding: str
     format: str  # "jsonl" or "text"
@@ -48,7 +50,7 @@ class Lines:
                 elif (raw := line.lstrip("\ufeff").rstrip("\n")).strip():
                     yield Record(number, self._parse(raw), raw)
 
-    def _parse(self, raw: str) -> Any:
+    def _parse(self, raw: str) -> object:
         try:
             return json.loads(raw) if self.format == "jsonl" else raw
         except (ValueError, RecursionError) as error:
@@ -61,7 +63,7 @@ class Lines:
 
 @dataclass
 class Values:
-    """The elements of an array, or objects that follow each other over several lines each."""
+    """Reads the elements of a JSON array, or a series of objects that span several lines each."""
 
     path: Path
     encoding: str
@@ -106,7 +108,7 @@ class Values:
 
 
 class _Window:
-    """The part of a file that is being read, and the line that it is on."""
+    """A sliding window over a file's text, which keeps count of the line that it is on."""
 
     def __init__(self, file: TextIO) -> None:
         self._file = file
@@ -120,6 +122,7 @@ class _Window:
         return bool(more)
 
     def move(self, to: int) -> None:
+        """Move on to the offset `to` in `text`."""
         passed = self.text[self.at : to]
         self.at, self.line = to, self.line + passed.count("\n")
         _, newline, last = passed.rpartition("\n")
@@ -127,33 +130,35 @@ class _Window:
         self.indent = None if before is None or last.strip() else before + last
 
     def skip_gap(self) -> str:
-        """Returns the next character that matters, or nothing at the end."""
+        """Skip spaces and commas. Returns the next character, or "" at the end of the file."""
         while True:
             gap = _GAP.match(self.text, self.at)
             self.move(gap.end() if gap else self.at)
             if self.at < len(self.text) or not self._extend():
                 return self.text[self.at : self.at + 1]
 
-    def decode(self) -> tuple[Any, str]:
+    def decode(self) -> tuple[object, str]:
+        """Parse the next value, and return it with its text. A `Text` says why it failed."""
         while True:
             try:
                 value, end = _decoder.raw_decode(self.text, self.at)
             except json.JSONDecodeError as error:
                 cut = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
-                if cut and len(self.text) - self.at > ROW_LIMIT:
+                if cut and len(self.text) - self.at > MAX_ROW_CHARACTERS:
                     return TOO_LARGE, ""
                 if not (cut and self._extend()):
                     return _invalid(error), ""
             except (ValueError, RecursionError) as error:
                 return _invalid(error), ""
             else:
-                if end - self.at > ROW_LIMIT:
+                if end - self.at > MAX_ROW_CHARACTERS:
                     return TOO_LARGE, ""
                 raw = self.text[self.at : end]
                 self.move(end)
                 return value, raw
 
     def skip_to_line(self, start: str) -> None:
+        """Skip to the next line that begins with `start`, to go on after a broken row."""
         while (found := self.text.find(f"\n{start}", self.at)) < 0:
             self.move(max(self.at, len(self.text) - len(start)))
             if not self._extend():

@@ -1,4 +1,4 @@
-"""Statistics from a count of rows by length, which stays small however many rows there are."""
+"""Computes statistics from a count of rows by length, which stays small for any number of rows."""
 
 from __future__ import annotations
 
@@ -23,13 +23,16 @@ def summary(counts: Counter[int]) -> Summary:
 
 
 def outlier_fence(counts: Counter[int]) -> int:
-    """Tukey's far-out fence, and no less than twice the median, for data that is nearly even."""
+    """Return the length above which a row is an outlier.
+
+    It is Tukey's far-out fence, but at least twice the median, for data that is nearly even.
+    """
     low, median, high = (quantile(counts, share) for share in (0.25, 0.5, 0.75))
     return max(high + 3 * (high - low), 2 * median)
 
 
 def histogram(counts: Counter[int]) -> list[Bin]:
-    """Each bin ends on a power of two, as cut-offs do."""
+    """Count the rows in bins that end on powers of two, as cut-offs usually do."""
     bins: Counter[int] = Counter()
     for length, rows in counts.items():
         bins[max(length - 1, 1).bit_length()] += rows
@@ -40,7 +43,7 @@ def histogram(counts: Counter[int]) -> list[Bin]:
 
 
 def padding(counts: Counter[int], batch: int, cutoff: int | None) -> Padding:
-    """The exact expectation for shuffled batches that are padded to their longest row."""
+    """Compute the expected padding of shuffled batches that are padded to their longest row."""
     capped: Counter[int] = Counter()
     for length, rows in counts.items():
         capped[min(length, cutoff or length)] += rows
@@ -56,6 +59,7 @@ def padding(counts: Counter[int], batch: int, cutoff: int | None) -> Padding:
 
 
 def _all_among(some: int, total: int, drawn: int) -> float:
+    """Return the chance that `drawn` random rows of `total` are all among `some` given ones."""
     if some < drawn:
         return 0.0
     ways = math.lgamma(some + 1) - math.lgamma(some - drawn + 1)

@@ -1,20 +1,26 @@
-"""What a scan found. Lengths are tokens."""
+"""The result of a scan. Lengths are in tokens, and the fields' names are those of the JSON."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from oomcast.common.messages.text import Text, text
 
-LISTED = 1000
+MAX_LISTED = 1000
+# How a row is arranged: instruction and output, a conversation, a preference pair, or plain text.
+Layout = Literal["alpaca", "messages", "preference", "text"]
 
 
 def place(index: int, line: int | None) -> Text:
+    """Say where a row is: by its line, or by its index if the file has no lines."""
     return text("scan.row" if line is None else "scan.line", index=index, line=line)
 
 
 @dataclass
 class Row:
+    """A row that was measured, and where it is in the file."""
+
     index: int  # counted from 0, as in `dataset[index]`
     line: int | None  # where the row starts, counted from 1; None in Parquet
     length: int
@@ -23,7 +29,7 @@ class Row:
 
 @dataclass
 class Rows:
-    """The rows that are longer than `above`. At most LISTED are named, the longest first."""
+    """The rows that are longer than `above`. At most `MAX_LISTED` are named, the longest first."""
 
     above: int
     count: int
@@ -32,6 +38,8 @@ class Rows:
 
 @dataclass
 class BrokenRow:
+    """A row that could not be measured, and why."""
+
     index: int
     line: int | None
     reason: Text
@@ -43,6 +51,8 @@ class BrokenRow:
 
 @dataclass
 class Summary:
+    """The statistics of the rows' lengths."""
+
     min: int
     median: int
     p90: int
@@ -54,6 +64,8 @@ class Summary:
 
 @dataclass
 class Bin:
+    """One bin of the histogram of lengths."""
+
     low: int
     high: int  # included
     rows: int
@@ -61,6 +73,8 @@ class Bin:
 
 @dataclass
 class Padding:
+    """The expected padding at one batch size."""
+
     batch: int
     length: int  # of the average batch
     waste: float  # the share of its tokens that are padding
@@ -68,14 +82,18 @@ class Padding:
 
 @dataclass
 class Fit:
+    """Which rows fit on the GPU that `--gpu` named."""
+
     gpu: str
-    command: str  # the forecast, but for its length
+    command: str  # the `oomcast plan` command, without its `--length`
     too_long: Rows | None  # `above` was seen to fit, and is 0 if nothing did; None if unknown
     reasons: list[Text] = field(default_factory=list)  # why it is unknown
 
 
 @dataclass
 class Copy:
+    """The filtered copy that `--output` wrote. `limit` is the length of its longest row."""
+
     path: str
     kept: int
     dropped: int
@@ -84,11 +102,13 @@ class Copy:
 
 @dataclass
 class Scan:
+    """Everything that a scan found."""
+
     path: str
     model: str
     format: str  # json, jsonl, csv, parquet, text
     encoding: str | None
-    layout: str  # alpaca, messages, preference, text
+    layout: Layout
     rows: int  # measured; broken rows are not among them
     lengths: Summary
     histogram: list[Bin]
@@ -97,9 +117,9 @@ class Scan:
     padding: list[Padding]
     media_tokens: int = 0
     broken_count: int = 0
-    broken: list[BrokenRow] = field(default_factory=list)  # the first LISTED
+    broken: list[BrokenRow] = field(default_factory=list)  # the first MAX_LISTED
     over_cutoff: Rows | None = None
-    regrown: Rows | None = None  # with their lengths after the round trip
+    regrown: Rows | None = None  # over the cut-off again once cut, decoded and tokenized
     fit: Fit | None = None
     copy: Copy | None = None
     assumptions: list[Text] = field(default_factory=list)
@@ -110,4 +130,6 @@ class Scan:
             return 2
         if self.fit is None:
             return 0
-        return 3 if self.fit.too_long is None else int(self.fit.too_long.count > 0)
+        if self.fit.too_long is None:
+            return 3
+        return 1 if self.fit.too_long.count else 0

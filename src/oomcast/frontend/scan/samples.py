@@ -11,7 +11,8 @@ from typing import Any
 
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import text
-from oomcast.recipes.scan.protocol import Media, Message, RowError, Sample
+from oomcast.frontend.scan.result import Layout
+from oomcast.recipes.scan.protocol import Media, Message, RowError, Sample, Tool
 
 # Each field, and the names that LLaMA-Factory, ms-swift, TRL, axolotl and Dolly give its column.
 FIELDS = {
@@ -42,30 +43,30 @@ ROLES = {
 }
 _MEDIA_PARTS = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
 _PLACEHOLDER = re.compile("(<image>|<video>)")
-_EMPTY: tuple[Any, ...] = (None, "", [])
+_EMPTY: tuple[object, ...] = (None, "", [])
 
 
-def _plain(name: Any) -> str:
+def _normal_name(name: object) -> str:
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
 
 
 class Layouts:
-    """Reads rows, and counts the layouts and the columns that it met."""
+    """Turns rows into samples, and keeps count of the layouts and the columns that it has met."""
 
     def __init__(self, columns: Mapping[str, str] | None = None) -> None:
         self._names = dict(FIELDS)
         for name, column in (columns or {}).items():
             if name not in FIELDS:
                 raise InputError(text("scan.no_such_field", field=name, known=list(FIELDS)))
-            self._names[name] = (_plain(column),)
+            self._names[name] = (_normal_name(column),)
         self._known: dict[tuple[str, ...], list[tuple[str, str]]] = {}
-        self.seen: Counter[str] = Counter()
+        self.seen: Counter[Layout] = Counter()
         self.ignored: dict[str, None] = {}
-        self.missing = dict(columns or {})  # named by the person, and in no row so far
+        self.missing = dict(columns or {})  # named by the user, and in no row so far
 
     def _fields(self, columns: Iterable[str]) -> list[tuple[str, str]]:
-        """Pairs of field and column, with the preferred column of each field last."""
-        spelled = {_plain(column): column for column in columns}
+        """Match columns to fields. Of several columns for a field, the preferred one is last."""
+        spelled = {_normal_name(column): column for column in columns}
         return [
             (field, spelled[name])
             for field, names in self._names.items()
@@ -74,9 +75,11 @@ class Layouts:
         ]
 
     def knows(self, columns: Iterable[str]) -> bool:
+        """Whether these column names make up a layout that we know."""
         return _layout(dict(self._fields(columns))) is not None
 
-    def sample(self, value: Any) -> Sample:
+    def sample(self, value: object) -> Sample:
+        """Turn one parsed row into a sample. Raises `RowError` if it has no known layout."""
         if not isinstance(value, dict):
             if not isinstance(value, (str, list)):
                 raise RowError(text("scan.not_a_row"))
@@ -95,6 +98,7 @@ class Layouts:
         return sample
 
     def _learn(self, columns: tuple[str, ...]) -> list[tuple[str, str]]:
+        """Match a new set of columns to fields, and remember the result."""
         fields = self._fields(columns)
         for field, _ in fields:
             self.missing.pop(field, None)
@@ -105,7 +109,7 @@ class Layouts:
         return fields
 
 
-def _layout(row: Mapping[str, Any]) -> str | None:
+def _layout(row: Mapping[str, object]) -> Layout | None:
     if "rejected" in row:
         return "preference"
     if "messages" in row:
@@ -117,7 +121,7 @@ def _layout(row: Mapping[str, Any]) -> str | None:
     return "alpaca" if "instruction" in row else None
 
 
-def _sample(layout: str, row: dict[str, Any]) -> Sample:
+def _sample(layout: Layout, row: Mapping[str, object]) -> Sample:
     if "audios" in row:
         raise RowError(text("scan.audio"))
     has_media = "images" in row or "videos" in row
@@ -145,14 +149,14 @@ def _sample(layout: str, row: dict[str, Any]) -> Sample:
     return list(chats), _tools(row["tools"]) if "tools" in row else None, media
 
 
-def _chat(row: dict[str, Any]) -> list[Message]:
+def _chat(row: Mapping[str, object]) -> list[Message]:
     chat = _messages(row["messages"]) if "messages" in row else _alpaca(row)
     if "system" in row and not (chat and chat[0]["role"] == "system"):
         chat.insert(0, {"role": "system", "content": _string(row["system"])})
     return chat
 
 
-def _alpaca(row: dict[str, Any]) -> list[Message]:
+def _alpaca(row: Mapping[str, object]) -> list[Message]:
     chat = _messages(row["history"]) if "history" in row else []
     instruction = _structured(row.get("instruction"))
     if isinstance(instruction, list):
@@ -166,7 +170,8 @@ def _alpaca(row: dict[str, Any]) -> list[Message]:
     return chat
 
 
-def _answered(prompt: list[Message], answer: Any) -> list[Message]:
+def _answered(prompt: list[Message], answer: object) -> list[Message]:
+    """Join a preference pair's prompt to one of its two answers."""
     if answer is None:
         return prompt
     if isinstance(answer, (list, dict)):
@@ -179,12 +184,12 @@ def _answered(prompt: list[Message], answer: Any) -> list[Message]:
     return (prompt[:-1] if prompt and prompt[-1]["role"] == "assistant" else prompt) + turns
 
 
-def _string(value: Any) -> str:
+def _string(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _literal(value: Any) -> Any:
-    """A list in a CSV cell is JSON, or what Python prints when pandas wrote it."""
+def _literal(value: object) -> object:
+    """Parse a cell that holds a list or a dict: as JSON, or as Python, if pandas wrote it."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for parse in (json.loads, ast.literal_eval):
             try:
@@ -194,27 +199,28 @@ def _literal(value: Any) -> Any:
     return value
 
 
-def _structured(value: Any) -> Any:
-    """Messages where the value holds messages, and otherwise text."""
+def _structured(value: object) -> object:
+    """Return the value as a list of messages if it holds messages, and otherwise as text."""
     if value is None or (isinstance(value, str) and not value.startswith(("[{", "{"))):
         return value
     parsed = _literal(value)
     first = parsed[0] if isinstance(parsed, list) and parsed else parsed
     if isinstance(first, dict):
-        keys = {_plain(key) for key in first}
+        keys = {_normal_name(key) for key in first}
         if {"role", "content"} <= keys or {"from", "value"} <= keys:
             return parsed if isinstance(parsed, list) else [parsed]
     return _string(value)
 
 
-def _messages(value: Any) -> list[Message]:
+def _messages(value: object) -> list[Message]:
     value = _literal(value)
     if not isinstance(value, list):
         raise RowError(text("scan.not_messages"))
     return [message for item in value for message in _turns(item)]
 
 
-def _turns(item: Any) -> list[Message]:
+def _turns(item: object) -> list[Message]:
+    """Turn one element of a conversation into messages: one turn, or a question and its answer."""
     if isinstance(item, dict):
         item = {str(key).lower(): value for key, value in item.items() if value is not None}
         role = item.pop("role", None) or item.pop("from", None)
@@ -234,26 +240,29 @@ def _turns(item: Any) -> list[Message]:
     raise RowError(text("scan.not_messages"))
 
 
-def _tools(value: Any) -> list[dict[str, Any]] | None:
+def _tools(value: object) -> list[Tool] | None:
     tools = _literal(value)
     tools = [_literal(tool) for tool in tools] if isinstance(tools, list) else [tools]
-    if not all(isinstance(tool, dict) for tool in tools):
+    schemas = [tool for tool in tools if isinstance(tool, dict)]
+    if len(schemas) < len(tools):
         raise RowError(text("scan.bad_tools"))
-    return tools or None
+    return schemas or None
 
 
-def _place_media(chat: list[Message], row: dict[str, Any]) -> tuple[list[Message], list[Media]]:
-    """Gives every message a list of parts, and lists the files in the order of their parts."""
+def _place_media(
+    chat: list[Message], row: Mapping[str, object]
+) -> tuple[list[Message], list[Media]]:
+    """Give every message a list of parts, and list the files in the order of their parts."""
     waiting = {}
     for kind in ("image", "video"):
         listed = _literal(row.get(f"{kind}s", []))
         waiting[kind] = list(listed) if isinstance(listed, list) else [listed]
-    marked = any(waiting.values())
+    placeholders = any(waiting.values())
     media: list[Media] = []
     placed = []
     for message in chat:
         parts = []
-        for kind, content in _parts(message["content"], marked):
+        for kind, content in _parts(message["content"], placeholders):
             if kind == "text":
                 parts.append({"type": kind, "text": content})
                 continue
@@ -269,14 +278,18 @@ def _place_media(chat: list[Message], row: dict[str, Any]) -> tuple[list[Message
     return placed, rest + media
 
 
-def _parts(content: str | list[Any], marked: bool) -> Iterable[tuple[str, Any]]:
+def _parts(content: str | list[Any], placeholders: bool) -> Iterable[tuple[str, object]]:
+    """Yield each part of a message as its kind and its text or file.
+
+    With `placeholders`, `<image>` and `<video>` in the text are parts too, whose file is None.
+    """
     parts: list[Any] = [content] if isinstance(content, str) else content
     for part in parts:
         kind = part.get("type", "text") if isinstance(part, dict) else "text"
         if kind == "text":
             words = _string(part.get("text") or "" if isinstance(part, dict) else part)
-            for piece in filter(None, _PLACEHOLDER.split(words) if marked else [words]):
-                is_media = marked and _PLACEHOLDER.fullmatch(piece)
+            for piece in filter(None, _PLACEHOLDER.split(words) if placeholders else [words]):
+                is_media = placeholders and _PLACEHOLDER.fullmatch(piece)
                 yield (piece[1:-1], None) if is_media else ("text", piece)
         elif isinstance(kind, str) and kind in _MEDIA_PARTS:
             yield _MEDIA_PARTS[kind], part.get(kind) or part.get("url") or part.get("path")

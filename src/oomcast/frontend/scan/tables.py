@@ -1,4 +1,4 @@
-"""CSV and Parquet."""
+"""Reads CSV and Parquet files, a row at a time."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import Text, text
 from oomcast.frontend.scan.records import (
-    ROW_LIMIT,
+    MAX_ROW_CHARACTERS,
     TOO_LARGE,
     Record,
     bounded_lines,
@@ -21,12 +21,18 @@ from oomcast.frontend.scan.records import (
     open_text,
 )
 
+if TYPE_CHECKING:
+    from pyarrow import RecordBatch
+    from pyarrow.parquet import ParquetFile
+
 DELIMITERS = ",;\t|"
 _TITLE_LINES = 20
 _BATCH = 256
 
 
 class Csv:
+    """Reads a delimited text file, finding its delimiter and its header by itself."""
+
     format = "csv"
 
     def __init__(self, path: Path, encoding: str, known: Callable[[Sequence[str]], bool]) -> None:
@@ -47,7 +53,7 @@ class Csv:
         self.width = len([name for name in self.columns if name])
 
     def records(self) -> Iterator[Record]:
-        csv.field_size_limit(max(csv.field_size_limit(), 2 * ROW_LIMIT))
+        csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARACTERS))
         with open_text(self.path, self.encoding, newline="") as file:
             taken: list[str] = []
             line = self.header_line + 1
@@ -70,7 +76,10 @@ class Csv:
     def _lines(self, file: TextIO, taken: list[str]) -> Iterator[str]:
         size = 0
         for line in itertools.islice(bounded_lines(file), self.header_line, None):
-            if isinstance(line, Text) or (size := (size if taken else 0) + len(line)) > ROW_LIMIT:
+            if isinstance(line, Text):
+                raise OverflowError
+            size = size + len(line) if taken else len(line)  # of the row so far
+            if size > MAX_ROW_CHARACTERS:
                 raise OverflowError
             taken.append(line)
             yield line.rstrip("\r\n") + "\n"
@@ -90,17 +99,19 @@ class Csv:
 
 @dataclass
 class Parquet:
+    """Reads a Parquet file in small batches. It needs pyarrow."""
+
     path: Path
     format: str = "parquet"
 
-    def _open(self) -> Any:
+    def _open(self) -> ParquetFile:
         try:
             import pyarrow.parquet
         except ImportError as error:
             raise InputError(text("scan.needs_pyarrow")) from error
         return pyarrow.parquet.ParquetFile(self.path, buffer_size=2**20, pre_buffer=False)
 
-    def _batches(self) -> Iterator[Any]:
+    def _batches(self) -> Iterator[RecordBatch]:
         try:
             yield from self._open().iter_batches(_BATCH, use_threads=False)
         except (OSError, ValueError, NotImplementedError) as error:
@@ -112,7 +123,7 @@ class Parquet:
         for batch in self._batches():
             size = batch.nbytes
             for row in batch.to_pylist():
-                large = size > ROW_LIMIT and _characters(row) > ROW_LIMIT
+                large = size > MAX_ROW_CHARACTERS and _characters(row) > MAX_ROW_CHARACTERS
                 yield Record(None, TOO_LARGE if large else row, size=size // batch.num_rows)
 
     def copy(self, keep: Iterable[bool], target: Path) -> None:
@@ -124,7 +135,7 @@ class Parquet:
                 writer.write_batch(batch.filter(list(itertools.islice(choices, batch.num_rows))))
 
 
-def _characters(value: Any) -> int:
+def _characters(value: object) -> int:
     if isinstance(value, (dict, list)):
         return sum(map(_characters, value.values() if isinstance(value, dict) else value))
     return len(value) if isinstance(value, str) else 0

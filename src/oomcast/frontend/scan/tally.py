@@ -12,7 +12,7 @@ from typing import IO
 from oomcast.common.messages.text import Text, text
 from oomcast.frontend.scan.child import Measurer
 from oomcast.frontend.scan.records import UNDECODABLE, Record
-from oomcast.frontend.scan.result import LISTED, BrokenRow, Row, Rows
+from oomcast.frontend.scan.result import MAX_LISTED, BrokenRow, Row, Rows
 from oomcast.frontend.scan.samples import Layouts
 from oomcast.recipes.scan.protocol import Measure, Reply, RowError, Sample
 
@@ -24,7 +24,7 @@ Batch = list[tuple[int | None, Sample | Text]]
 
 
 class Longest:
-    """The LISTED longest rows; of equal ones, the first."""
+    """Counts rows by length, and remembers the longest ones. Of equal rows, the first are kept."""
 
     def __init__(self) -> None:
         self._heap: list[tuple[int, int, int | None, int]] = []
@@ -32,7 +32,7 @@ class Longest:
 
     def add(self, index: int, line: int | None, length: int, media: int) -> None:
         self.counts[length] += 1
-        if len(self._heap) < LISTED:
+        if len(self._heap) < MAX_LISTED:
             heapq.heappush(self._heap, (length, -index, line, media))
         elif length > self._heap[0][0]:
             heapq.heapreplace(self._heap, (length, -index, line, media))
@@ -48,8 +48,10 @@ class Longest:
 
 
 class Tally:
+    """The running totals of a scan."""
+
     def __init__(self, spool: IO[bytes], cutoff: int | None) -> None:
-        """`spool` takes each row's length, for the filtered copy."""
+        """Each row's length is written to `spool`, from which the filtered copy is made."""
         self._spool, self._cutoff = spool, cutoff
         self.rows = self.broken_count = self.media_tokens = 0
         self.lengths, self.regrown = Longest(), Longest()
@@ -63,7 +65,7 @@ class Tally:
         worker: Executor,
         on_progress: Callable[[int], None] | None,
     ) -> None:
-        """The next batch is parsed while the tokenizer works on this one."""
+        """Measure all the batches. The next one is parsed while the tokenizer works on this one."""
         pending: list[tuple[Batch, Future[Reply] | None]] = []
         for batch in batches:
             samples = [sample for _, sample in batch if not isinstance(sample, Text)]
@@ -87,7 +89,7 @@ class Tally:
     def _add_row(self, line: int | None, measure: Measure | Text) -> int:
         if isinstance(measure, Text):
             self.broken_count += 1
-            if len(self.broken) < LISTED:
+            if len(self.broken) < MAX_LISTED:
                 self.broken.append(BrokenRow(self.rows, line, measure))
             return _BROKEN
         length, media, regrown = measure
@@ -98,12 +100,14 @@ class Tally:
         return length
 
     def within(self, limit: int) -> Iterator[bool]:
+        """Yield, for each row of the file, whether it is sound and no longer than `limit`."""
         self._spool.seek(0)
         while chunk := self._spool.read(_LENGTH.size * 2**14):
             yield from (_BROKEN < length <= limit for (length,) in _LENGTH.iter_unpack(chunk))
 
 
 def batches(records: Iterable[Record], layouts: Layouts) -> Iterator[Batch]:
+    """Group a file's rows into batches for the tokenizer, limited in rows and in characters."""
     batch: Batch = []
     size = 0
     for record in records:

@@ -1,1 +1,1 @@
-"""The half of `scan` that needs transformers: it is sent samples, and answers with lengths."""
+"""The child process of `scan`, which needs transformers. It turns samples into lengths."""

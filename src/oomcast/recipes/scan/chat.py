@@ -1,15 +1,20 @@
-"""Applies a chat template, and keeps in the count whatever the template would drop."""
+"""Applies a model's chat template, and keeps in the count whatever the template would drop."""
 
 from __future__ import annotations
 
 import functools
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from oomcast.common import debug
 from oomcast.common.messages.text import Text, text
-from oomcast.recipes.scan.protocol import Message, RowError
+from oomcast.recipes.scan.protocol import Message, RowError, Tool
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+Content = str | list[dict[str, str]]  # a message's text, or its parts
 
 _MARK = "oomcastmark"
 _USUAL = ("system", "user", "assistant")
@@ -18,7 +23,7 @@ _ANSWER = {"role": "assistant", "content": "b"}
 _CALL = {"id": "a" * 9, "type": "function", "function": {"name": _MARK, "arguments": {}}}
 _TOOL = {"name": _MARK, "description": "a", "parameters": {"type": "object", "properties": {}}}
 # A conversation for each feature, which shows the mark only if the template renders that feature.
-_PROBES: dict[str, tuple[list[Any], list[Any] | None]] = {
+_PROBES: dict[str, tuple[list[Message], list[Tool] | None]] = {
     "system": ([{"role": "system", "content": _MARK}, _QUESTION, _ANSWER], None),
     "tool_calls": ([_QUESTION, {**_ANSWER, "tool_calls": [_CALL]}], None),
     "tools": ([_QUESTION, _ANSWER], [{"type": "function", "function": _TOOL}]),
@@ -26,8 +31,15 @@ _PROBES: dict[str, tuple[list[Any], list[Any] | None]] = {
 
 
 class Template:
-    def __init__(self, owner: Any, assume: Callable[[Text], None]) -> None:
-        """`owner` is a tokenizer, or a processor, whose templates want content in parts."""
+    """A model's chat template, with what probing has shown that it cannot render."""
+
+    def __init__(
+        self, owner: PreTrainedTokenizerBase | ProcessorMixin, assume: Callable[[Text], None]
+    ) -> None:
+        """`owner` is a tokenizer, or a processor, whose template wants content in parts.
+
+        `assume` is told each assumption that rendering has to make.
+        """
         self._owner, self._assume = owner, assume
         self._wants_parts = hasattr(owner, "tokenizer")
         self.exists = bool(getattr(owner, "chat_template", None))
@@ -37,14 +49,15 @@ class Template:
     def _probe_role(self, role: str) -> bool:
         return self._shows([_QUESTION, _ANSWER, {"role": role, "content": _MARK}, _ANSWER], None)
 
-    def _shows(self, chat: list[Message], tools: list[Any] | None) -> bool:
+    def _shows(self, chat: list[Message], tools: list[Tool] | None) -> bool:
         try:
             return _MARK in self._apply([chat], tools)[0]
         except Exception as error:  # templates refuse by raising anything
             debug.caught("probing what the chat template supports", error)
             return False
 
-    def render(self, chats: list[list[Message]], tools: list[Any] | None = None) -> list[str]:
+    def render(self, chats: list[list[Message]], tools: list[Tool] | None = None) -> list[str]:
+        """Render each conversation as text. Raises `RowError` if the template refuses one."""
         if not self.exists:
             self._assume(text("scan.no_template"))
         chats = [self._adapt(chat, tools) for chat in chats]
@@ -55,7 +68,7 @@ class Template:
         except Exception as error:
             raise RowError(text("scan.template_refused", reason=str(error)[:200])) from error
 
-    def _apply(self, chats: list[list[Message]], tools: list[Any] | None) -> list[str]:
+    def _apply(self, chats: list[list[Message]], tools: list[Tool] | None) -> list[str]:
         if not self.exists:
             return ["\n".join(self._flat(m["content"]) for m in chat) for chat in chats]
         shape = _as_parts if self._wants_parts else self._flat
@@ -68,7 +81,7 @@ class Template:
             return rendered
         return [apply(chat, tokenize=False, **options) for chat in chats]
 
-    def _flat(self, content: str | list[dict[str, Any]]) -> str:
+    def _flat(self, content: Content) -> str:
         if isinstance(content, str):
             return content
         return "".join(
@@ -78,11 +91,15 @@ class Template:
             for part in content
         )
 
-    def _adapt(self, chat: list[Message], tools: list[Any] | None) -> list[Message]:
-        """Training frameworks write such parts into ordinary turns, so they do take tokens."""
+    def _adapt(self, chat: list[Message], tools: list[Tool] | None) -> list[Message]:
+        """Move tools, system prompts and roles that the template lacks into ordinary turns.
+
+        Training frameworks do the same, so these parts do take tokens.
+        """
         if tools and self._lacking("tools"):
             first = chat[0] if chat[0]["role"] == "system" else {"role": "system", "content": ""}
-            chat = [_joined(first, first["content"], _json(tools)), *chat[first is chat[0] :]]
+            rest = chat[1:] if first is chat[0] else chat
+            chat = [_joined(first, first["content"], _json(tools)), *rest]
         if chat[0]["role"] == "system" and len(chat) > 1 and self._lacking("system"):
             chat = [_joined(chat[1], chat[0]["content"], chat[1]["content"]), *chat[2:]]
         if any(m["role"] not in _USUAL or "tool_calls" in m for m in chat):
@@ -105,15 +122,15 @@ class Template:
         return feature in self._lacks
 
 
-def _json(value: Any) -> str:
+def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _as_parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _as_parts(content: Content) -> list[dict[str, str]]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _joined(message: Message, first: Any, second: Any) -> Message:
+def _joined(message: Message, first: Content, second: Content) -> Message:
     if isinstance(first, str) and isinstance(second, str):
         return {**message, "content": f"{first}\n\n{second}" if first else second}
     return {**message, "content": _as_parts(first) + _as_parts(second)}

@@ -1,26 +1,32 @@
-"""The sizes of images and videos, from their headers alone."""
+"""Reads the sizes of images and videos from their headers, without decoding them."""
 
 from __future__ import annotations
 
 import base64
 import io
 import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from oomcast.common.messages.text import text
 from oomcast.recipes.scan.protocol import RowError
 
-_ORIENTATION = 0x0112
+_ORIENTATION = 0x0112  # the EXIF tag; values 5 to 8 swap width and height
 
 
 class Shape(NamedTuple):
+    """The size of an image or a video. An image has one frame."""
+
     height: int
     width: int
     frames: int = 1
     fps: float | None = None  # None: the frames were chosen already
 
 
-def read_shape(kind: str, source: Any, folders: list[str]) -> Shape:
+def read_shape(kind: str, source: object, folders: list[str]) -> Shape:
+    """Read the size of `source`, which is a path, bytes, a data URL or a list of frames.
+
+    Relative paths are looked for in each of `folders`.
+    """
     if kind == "video" and isinstance(source, list) and source:
         return read_shape("image", source[0], folders)._replace(frames=len(source))
     if isinstance(source, dict):
@@ -34,10 +40,10 @@ def read_shape(kind: str, source: Any, folders: list[str]) -> Shape:
         raise RowError(text("scan.bad_media", name=name, reason=str(error)[:200])) from error
 
 
-def _locate(source: Any, folders: list[str]) -> str | io.BytesIO:
+def _locate(source: object, folders: list[str]) -> str | io.BytesIO:
     if isinstance(source, bytes):
         return io.BytesIO(source)
-    if source is None or not isinstance(source, str):
+    if not isinstance(source, str):
         raise RowError(text("scan.no_media", name=str(source)[:200]))
     if source.startswith("data:"):
         return io.BytesIO(base64.b64decode(source.partition(",")[2]))

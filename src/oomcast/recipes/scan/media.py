@@ -1,11 +1,11 @@
-"""How many tokens an image or a video becomes, by the model's own processor."""
+"""Counts the tokens that an image or a video becomes, with the model's own processor."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from oomcast.common import debug
 from oomcast.common.messages.text import Text, text
@@ -13,19 +13,26 @@ from oomcast.recipes.scan.chat import Template
 from oomcast.recipes.scan.headers import Shape, read_shape
 from oomcast.recipes.scan.protocol import Media, RowError, Settings
 
+if TYPE_CHECKING:
+    from transformers import ProcessorMixin
+
 # What LLaMA-Factory and qwen-vl-utils take when the processor would keep every frame.
 DEFAULT_FPS = 2.0
 _PROBES = (Shape(60, 90), Shape(480, 640), Shape(1300, 500), Shape(1100, 1500))
 
 
 class Expansion:
-    def __init__(self, processor: Any, settings: Settings, assume: Callable[[Text], None]) -> None:
+    """Measures how many tokens a processor puts in place of each image or video placeholder."""
+
+    def __init__(
+        self, processor: ProcessorMixin, settings: Settings, assume: Callable[[Text], None]
+    ) -> None:
         self._processor, self._settings, self._assume = processor, settings, assume
         self.template = Template(processor, assume)
         self._tokens = functools.lru_cache(2**16)(self._measure)
 
     def added(self, media: list[Media]) -> int:
-        """The tokens that the processor adds to a text that has one placeholder for each."""
+        """Return the tokens that the media add to a text that has one placeholder for each."""
         folders = self._settings.media_folders
         return sum(
             self._tokens(kind, self._shrunk(read_shape(kind, source, folders)))
@@ -56,7 +63,10 @@ class Expansion:
 
     @functools.cached_property
     def _offset(self) -> int | None:
-        """Many processors can count without pixels. That is trusted if real calls agree."""
+        """The gap between the processor's quick count, which needs no pixels, and real calls.
+
+        None if it has no such count, or the gap varies with the size, so that it cannot be trusted.
+        """
         try:
             offsets = {self._image(shape) - self._counted(shape) for shape in _PROBES}
         except Exception as error:  # only speed is lost: each size is then really processed
@@ -81,7 +91,11 @@ class Expansion:
             raise RowError(text("scan.no_video"))
         fps = shape.fps or DEFAULT_FPS
         frames = shape.frames
-        metadata = {"total_num_frames": frames, "fps": fps, "duration": frames / fps}
+        metadata: dict[str, object] = {
+            "total_num_frames": frames,
+            "fps": fps,
+            "duration": frames / fps,
+        }
         own_rule = shape.fps is not None and self._settings.fps is None
         own_rule = own_rule and bool(getattr(videos, "do_sample_frames", False))
         if not own_rule:
@@ -90,13 +104,14 @@ class Expansion:
                 self._assume(text("scan.sampled", fps=rate))
                 frames = max(1, min(frames, int(frames / fps * rate)))
             step = (shape.frames - 1) / max(1, frames - 1)
-            metadata["frames_indices"] = [round(index * step) for index in range(frames)]  # type: ignore[assignment]
+            metadata["frames_indices"] = [round(index * step) for index in range(frames)]
         video = torch.empty(frames, 3, shape.height, shape.width, dtype=torch.uint8, device="meta")
         return self._growth(
             "video", videos=[video], video_metadata=[metadata], do_sample_frames=own_rule
         )
 
-    def _growth(self, kind: str, **media: Any) -> int:
+    def _growth(self, kind: str, **media: object) -> int:
+        """Run the processor on one blank image or video, and count the tokens that it adds."""
         parts = [{"type": kind}, {"type": "text", "text": "a"}]
         prompt = self.template.render([[{"role": "user", "content": parts}]])
         before = self._processor.tokenizer(prompt)["input_ids"][0]

@@ -1,7 +1,7 @@
-"""What passes, pickled, between `scan` and the process that it starts.
+"""Defines the values that are pickled between `scan` and its child process.
 
-`Settings` go first. Then each list of samples is answered by a `Reply`, or by a Text that says why
-no sample can be measured.
+`Settings` go first. Then each list of samples is answered by a `Reply`, or by a `Text` that says
+why no sample can be measured.
 """
 
 from __future__ import annotations
@@ -11,16 +11,19 @@ from typing import Any
 
 from oomcast.common.messages.text import Text
 
-Message = dict[str, Any]
-Media = tuple[str, Any]  # "image" or "video", and the file as the row gives it
+Message = dict[str, Any]  # one turn, as the dataset has it
+Tool = dict[str, object]  # the JSON schema of a function
+Media = tuple[str, object]  # "image" or "video", and the file as the row gives it
 # The texts or conversations (two for a preference pair), the tools, and the media.
-Sample = tuple[list[Any], list[dict[str, Any]] | None, list[Media]]
+Sample = tuple[list[Any], list[Tool] | None, list[Media]]
 # The length, the part of it that is media, and the length after a cut and a round trip.
 Measure = tuple[int, int, int]
 
 
 @dataclass
 class Settings:
+    """The options of a scan that the child needs."""
+
     model: str
     trust_remote_code: bool = False
     cutoff: int | None = None
@@ -31,12 +34,14 @@ class Settings:
 
 @dataclass
 class Reply:
+    """A measure, or the reason why there is none, for each sample; and all assumptions so far."""
+
     measures: list[Measure | Text]
     assumptions: list[Text]
 
 
 class RowError(Exception):
-    """One row cannot be measured. The others can."""
+    """An error that keeps one row from being measured. The scan goes on with the others."""
 
     def __init__(self, reason: Text) -> None:
         super().__init__(reason)

@@ -1,17 +1,18 @@
-"""The child's loop: samples come on standard input, and lengths leave on standard output."""
+"""The child's main loop, which reads samples on standard input and answers on standard output."""
 
 from __future__ import annotations
 
 import os
 import pickle
 import sys
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from oomcast.common.errors import InputError
-from oomcast.common.messages.text import text
+from oomcast.common.messages.text import Text, text
+from oomcast.recipes.scan.protocol import Reply
 from oomcast.recipes.scan.tokens import Meter
 
-PACKAGES = {"PIL": "pillow"}
+PACKAGES = {"PIL": "pillow"}  # modules whose package has another name
 
 
 def main() -> None:
@@ -29,6 +30,6 @@ def main() -> None:
         _send(text("scan.needs", package=package, python=sys.executable), replies)
 
 
-def _send(reply: Any, file: BinaryIO) -> None:
+def _send(reply: Reply | Text, file: BinaryIO) -> None:
     pickle.dump(reply, file)
     file.flush()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from oomcast.common import debug
 from oomcast.common.errors import InputError
@@ -13,13 +13,24 @@ from oomcast.recipes.scan.chat import Template
 from oomcast.recipes.scan.media import Expansion
 from oomcast.recipes.scan.protocol import Measure, Reply, RowError, Sample, Settings
 
+if TYPE_CHECKING:
+    from tokenizers import Encoding
+
 _SLICE = 512
 _MAX_ASSUMPTIONS = 20
-# A sample's texts, whether the tokenizer adds its special tokens, and what media will add.
-Rendered = tuple[list[str], bool, int]
+
+
+class Rendered(NamedTuple):
+    """A sample after its chat template, ready for the tokenizer."""
+
+    texts: list[str]  # two for a preference pair
+    add_special_tokens: bool
+    media_tokens: int = 0
 
 
 class Meter:
+    """Loads a model's tokenizer, and measures batches of samples with it."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._assumptions: list[Text] = []
@@ -60,7 +71,7 @@ class Meter:
 
     @functools.cached_property
     def _text_template(self) -> Template:
-        """A vision model may keep its only template in the processor."""
+        """The template for rows without media. A vision model's may be in its processor."""
         if not self._template.exists:
             try:
                 return self._expansion.template
@@ -85,7 +96,7 @@ class Meter:
             try:
                 template = self._text_template
                 texts = template.render([chats[0] for chats, _, _ in samples])
-                return [([words], not template.exists, 0) for words in texts]
+                return [Rendered([words], not template.exists) for words in texts]
             except RowError:
                 pass  # rendering them one by one finds the row at fault
         return [self._render_one(sample) for sample in samples]
@@ -93,52 +104,65 @@ class Meter:
     def _render_one(self, sample: Sample) -> Rendered | Text:
         sequences, tools, media = sample
         if isinstance(sequences[0], str):
-            return sequences, True, 0
+            return Rendered(sequences, True)
         try:
             template = self._expansion.template if media else self._text_template
             texts = template.render(sequences, tools)
             if not media:
-                return texts, not template.exists, 0
+                return Rendered(texts, not template.exists)
             begun = texts[0].startswith(self._tokenizer.bos_token or "\0")
-            return texts, not begun, self._expansion.added(media)
+            return Rendered(texts, not begun, self._expansion.added(media))
         except RowError as error:
             return error.reason
 
     def _count(self, rows: list[Rendered | Text]) -> list[Measure | Text]:
+        """Tokenize the rows. A preference pair is as long as its longer side."""
         try:
             encoded = {special: iter(self._encode_rows(rows, special)) for special in (False, True)}
         except (TypeError, ValueError) as error:  # half of a surrogate pair, for one
             if len(rows) > 1:
                 return [measure for row in rows for measure in self._count([row])]
             return [text("scan.untokenizable", reason=str(error)[:200])]
-        longest = [
-            row if isinstance(row, Text) else max([next(encoded[row[1]]) for _ in row[0]], key=len)
-            for row in rows
-        ]
+        longest = {
+            index: max([next(encoded[row.add_special_tokens]) for _ in row.texts], key=len)
+            for index, row in enumerate(rows)
+            if not isinstance(row, Text)
+        }
         regrown = self._round_trip(longest) if self._settings.cutoff else {}
-        return [
-            row if isinstance(row, Text) else (len(ids) + row[2], row[2], regrown.get(index, 0))  # type: ignore[arg-type]
-            for index, (row, ids) in enumerate(zip(rows, longest, strict=True))
-        ]
+        measures: list[Measure | Text] = []
+        for index, row in enumerate(rows):
+            if isinstance(row, Text):
+                measures.append(row)
+            else:
+                length = len(longest[index]) + row.media_tokens
+                measures.append((length, row.media_tokens, regrown.get(index, 0)))
+        return measures
 
-    def _encode_rows(self, rows: list[Rendered | Text], special: bool) -> list[Any]:
-        chosen = (row for row in rows if not isinstance(row, Text) and row[1] == special)
-        return self._encode([words for row in chosen for words in row[0]], special)
+    def _encode_rows(
+        self, rows: list[Rendered | Text], special: bool
+    ) -> list[Encoding | list[int]]:
+        chosen = (
+            row for row in rows if not isinstance(row, Text) and row.add_special_tokens == special
+        )
+        return self._encode([words for row in chosen for words in row.texts], special)
 
-    def _encode(self, texts: list[str], special: bool) -> list[Any]:
+    def _encode(self, texts: list[str], special: bool) -> list[Encoding | list[int]]:
         if not texts:
             return []
         if self._encode_fast:  # skips the offsets, and the lists of ids
             return list(self._encode_fast(texts, add_special_tokens=special))
         return list(self._tokenizer(texts, add_special_tokens=special)["input_ids"])
 
-    def _round_trip(self, encoded: list[Any]) -> dict[int, int]:
-        """Cuts, decodes and tokenizes again the rows that reach half of the cut-off."""
+    def _round_trip(self, encoded: dict[int, Encoding | list[int]]) -> dict[int, int]:
+        """Cut, decode and tokenize again the rows that reach half of the cut-off.
+
+        Returns their new lengths, by index. A row can grow past the cut-off that way.
+        """
         cutoff = self._settings.cutoff or 0
         cut = {
             index: getattr(ids, "ids", ids)[:cutoff]
-            for index, ids in enumerate(encoded)
-            if not isinstance(ids, Text) and 2 * len(ids) >= cutoff
+            for index, ids in encoded.items()
+            if 2 * len(ids) >= cutoff
         }
         again = self._encode([self._tokenizer.decode(ids) for ids in cut.values()], special=False)
         return dict(zip(cut, map(len, again), strict=True))

@@ -1,4 +1,4 @@
-"""What words, frames and progress suggest, beyond what a log's figures prove."""
+"""Finds the clues in a log's wording, frames and progress, beyond what its figures prove."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from oomcast.frontend.explain.shapes import Shape
 
 
 def causes_of(logged: LoggedFailure, shapes: Sequence[Shape]) -> list[Cause]:
-    """Ranked. Once one cause is sure, those that are only guessed at are left out."""
+    """Rank the causes of a logged failure. If one is sure, mere guesses are left out."""
     clues, guesses, evidence = list(wording.wording(logged)), list[Clue](), Evidence()
     if logged.on_gpu:
         evidence = evidence_of(logged)

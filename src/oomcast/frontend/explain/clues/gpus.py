@@ -1,4 +1,4 @@
-"""Clues in who shares the GPU, and how the job uses several."""
+"""Finds clues in who else uses the GPU, and in how the job uses several GPUs."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from oomcast.frontend.explain.parse.failures import MIB, OVERHEAD, LoggedFailure
 
 
 def sharing(logged: LoggedFailure) -> Iterator[Clue]:
+    """Yield the clues that other processes, or other ranks, hold this GPU's memory."""
     message, others = logged.message, evidence.elsewhere(logged)
     crowded = others > 0.15 * logged.size("capacity")
     strays = [
@@ -37,6 +38,7 @@ def sharing(logged: LoggedFailure) -> Iterator[Clue]:
 
 
 def several_gpus(logged: LoggedFailure) -> Iterator[Clue]:
+    """Yield the clues that `nn.DataParallel` or a device map loads the GPUs unevenly."""
     replica = logged.marked("replica")
     piling = logged.marked("piling")
     in_piling = piling is not None and any(frame is piling for frame in logged.frames[-3:])
@@ -52,6 +54,7 @@ def several_gpus(logged: LoggedFailure) -> Iterator[Clue]:
 
 
 def _wrapped_by_trainer(logged: LoggedFailure) -> bool:
+    """Whether Trainer would use `nn.DataParallel`: one process sees several GPUs."""
     job = logged.job
     spread = job.on("device_map") or logged.marked("device_map") or job.on("deepspeed")
     trainer = job.framework in ("trainer", "trl")

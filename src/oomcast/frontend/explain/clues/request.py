@@ -1,4 +1,4 @@
-"""Clues in the request that failed: its size, its frame and its shape."""
+"""Finds clues in the allocation that failed: its size, its frame and its shape."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from oomcast.frontend.explain.shapes import Shape, weight_sized
 
 
 def tensor(logged: LoggedFailure, shapes: Sequence[Shape]) -> Iterator[Clue]:
-    """The last frame names the last request, which is the cause only if it is a large one."""
+    """Yield the clues about which tensor was being made.
+
+    The last frame names only the last request, which is the cause only if it is large.
+    """
     (kind, frame), size = logged.tensor, logged.size("requested")
     if kind and size:
         # The loss holds about three copies of the logits, so a smaller one counts for as much.
@@ -32,7 +35,7 @@ def tensor(logged: LoggedFailure, shapes: Sequence[Shape]) -> Iterator[Clue]:
 
 
 def guesses(logged: LoggedFailure) -> Iterator[Clue]:
-    """With little else to go on: what kinds of failure ask for this much."""
+    """Yield weak clues from the request's size alone, for a log that has little else."""
     size, phase = logged.size("requested"), logged.phase[0]
     if not size:
         return
@@ -50,8 +53,10 @@ def guesses(logged: LoggedFailure) -> Iterator[Clue]:
         framed = phase == "forward" and any(frame.source for frame in logged.frames[-2:])
         yield clue("activations", FAIR if framed else WEAK, "large_request", None, **values)
         if not framed:
-            yield clue("logits", WEAK + (phase == "backward"), "logits_sized", None, **values)
-        yield clue("attention", WEAK + (logged.share >= HUGE), "attention_sized", None, **values)
+            weight = WEAK + FAINT if phase == "backward" else WEAK
+            yield clue("logits", weight, "logits_sized", None, **values)
+        weight = WEAK + FAINT if logged.share >= HUGE else WEAK
+        yield clue("attention", weight, "attention_sized", None, **values)
     else:
         yield clue("activations", FAINT, "maybe_activations", None)
     if not logged.settled and logged.progress.done != 0:
@@ -59,13 +64,13 @@ def guesses(logged: LoggedFailure) -> Iterator[Clue]:
 
 
 def _resident(logged: LoggedFailure, early: bool) -> Iterator[Clue]:
+    """Yield the clues that the weights or the optimizer state had filled the GPU."""
     idle = logged.reserved - logged.size("allocated")
     if early and "reserved" in logged.message.sizes and idle < 0.002 * logged.limit:
         yield clue("weights", WEAK, "no_cache", None, idle=idle)
     if logged.phase[0] != "forward" and weight_sized(logged):
-        yield clue(
-            "optimizer", FAINT + WEAK * (logged.phase[0] == "backward"), "weight_sized", None
-        )
+        weight = WEAK + FAINT if logged.phase[0] == "backward" else FAINT
+        yield clue("optimizer", weight, "weight_sized", None)
         if early:
             yield clue("weights", WEAK, "weight_sized", None)
     if frame := logged.marked("gathering"):

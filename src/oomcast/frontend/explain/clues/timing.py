@@ -1,16 +1,20 @@
-"""Clues in what the job was doing, and how far it had got."""
+"""Finds clues in what the job was doing when it failed, and how far it had got."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
+from oomcast.common.terms import CauseId
 from oomcast.frontend.diagnosis.causes import FAINT, FAIR, STRONG, WEAK, Clue
 from oomcast.frontend.explain.clues.clue import clue
 from oomcast.frontend.explain.parse.failures import SMALL, LoggedFailure
 
+# The setting that says how often each of these happens.
+_INTERVALS: dict[CauseId, str] = {"evaluation": "eval_steps", "checkpoint": "save_steps"}
+
 
 def activity(logged: LoggedFailure) -> Iterator[Clue]:
-    """What the job was doing, where the frames do not say or say only part."""
+    """Yield the clues about what the job was doing, where the frames do not say all of it."""
     progress, phase = logged.progress, logged.phase[0]
     functions = {frame.function for frame in logged.frames}
     in_step = phase in ("backward", "optimizer") or "training_step" in functions
@@ -37,14 +41,17 @@ def activity(logged: LoggedFailure) -> Iterator[Clue]:
     if logged.occasion and not in_step and phase in (None, "forward"):
         yield clue(logged.occasion[0], STRONG - 1, f"said_{logged.occasion[0]}", logged.occasion[1])
     if phase is None and progress.done and progress.done > 1:
-        for cause, name in (("evaluation", "eval_steps"), ("checkpoint", "save_steps")):
+        for cause, name in _INTERVALS.items():
             every = logged.job.number(name) or 0
             if progress.done == progress.total or (every > 4 and progress.done % every == 0):
                 yield clue(cause, FAIR + WEAK, f"due_{cause}", progress.line, step=progress.done)
 
 
 def late(logged: LoggedFailure) -> Iterator[Clue]:
-    """Many good steps prove that the model, the optimizer and a typical batch all fit."""
+    """Yield the clues in a failure that came after good steps.
+
+    Many good steps prove that the model, the optimizer and a typical batch all fit.
+    """
     progress, growth = logged.progress, logged.growth
     if repeats := logged.repeated_at:
         first, second = sorted(repeats, key=lambda seen: seen.line.index if seen.line else 0)[:2]

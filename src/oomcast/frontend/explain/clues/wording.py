@@ -1,10 +1,11 @@
-"""Clues in how a failure is worded."""
+"""Finds clues in how a failure's message is worded."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
 
+from oomcast.common.terms import CauseId
 from oomcast.frontend.diagnosis.causes import FAINT, FAIR, ORDER, STRONG, WEAK, Clue, cause_tag
 from oomcast.frontend.explain.clues.clue import clue
 from oomcast.frontend.explain.parse.failures import ABSURD, LoggedFailure
@@ -13,7 +14,7 @@ from oomcast.frontend.explain.parse.lines import OURS, Line
 _USE = re.compile(r"(\d{3,6}) ?(?:MiB)? / +(\d{4,6}) ?Mi?B")
 
 # What a failure with no figures suggests, by its kind in formats.FORMATS.
-WITHOUT_FIGURES: dict[str, dict[str, int]] = {
+WITHOUT_FIGURES: dict[str, dict[CauseId, int]] = {
     "absurd": {"not-oom": 4 * STRONG},
     "assertion": {"not-oom": 4 * STRONG},
     "illegal": {"not-oom": 4 * STRONG},
@@ -65,7 +66,7 @@ def wording(logged: LoggedFailure) -> Iterator[Clue]:
 
 
 def _full_gpu(logged: LoggedFailure) -> Line | None:
-    """In pasted output of nvidia-smi or gpustat."""
+    """Find a line that shows a nearly full GPU, in pasted output of nvidia-smi or gpustat."""
     for line in (*logged.message.lead, *logged.message.trail):
         if (use := _USE.search(line.text)) and int(use[1]) > 0.9 * int(use[2]):
             return line
@@ -73,7 +74,10 @@ def _full_gpu(logged: LoggedFailure) -> Line | None:
 
 
 def _measured(logged: LoggedFailure) -> Iterator[Clue]:
-    """`oomcast run` ends a log with the cause that it measured, before any that contribute."""
+    """Yield the cause that `oomcast run` measured and printed at the end of the log.
+
+    That is the first one that it printed. The others only contribute.
+    """
     for line in logged.message.trail:
         for cause in ORDER if line.text.startswith(OURS) else ():
             if cause_tag(cause) in line.text:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from oomcast.common.terms import Phase
 from oomcast.frontend.explain.model import Dimensions
 from oomcast.frontend.explain.parse import frame_patterns
 from oomcast.frontend.explain.parse.frames import Frame, frames_after, frames_of
@@ -13,18 +14,21 @@ from oomcast.frontend.explain.parse.job import Job
 from oomcast.frontend.explain.parse.lines import Line
 from oomcast.frontend.explain.parse.messages import Message
 from oomcast.frontend.explain.parse.progress import Growth, Progress, progress_of
+from oomcast.frontend.explain.parse.prose import Occasion
 
 MIB = 2**20
 # The most that a process usually holds outside the allocator: the CUDA context, NCCL, kernels.
 OVERHEAD = 1400 * MIB
 SETTLED = 3  # after this many steps the weights, the optimizer and some batches are known to fit
-SMALL, LARGE, HUGE = 0.02, 0.04, 0.25  # a request, as a part of the room
+SMALL, LARGE, HUGE = 0.02, 0.04, 0.25  # a request, as a share of the limit
 ABSURD = 2**41  # more than any GPU or common host has
 _TITLE = 3  # lines at the top of a thread, where its title may quote the message
 
 
 @dataclass
 class Occurrence:
+    """One printing of a failure, with its traceback and the lines that led up to it."""
+
     message: Message
     frames: list[Frame]
     progress: Progress
@@ -33,20 +37,22 @@ class Occurrence:
 
 @dataclass
 class LoggedFailure:
+    """One distinct failure in a log, with all that the log says about it and its job."""
+
     occurrences: list[Occurrence]
     job: Job = field(default_factory=Job)
     model: Dimensions = field(default_factory=Dimensions)
     growth: Growth | None = None
-    occasion: tuple[str, Line] | None = None  # when the person says that it fails
+    occasion: tuple[Occasion, Line] | None = None  # when the user says that it fails
 
     @cached_property
     def message(self) -> Message:
-        """The most complete copy."""
+        """The copy of the message that has the most figures."""
         return max((seen.message for seen in self.occurrences), key=lambda m: len(m.sizes))
 
     @cached_property
     def first(self) -> Message:
-        """A thread's title, which quotes part of the message, gives way to its body."""
+        """The first copy of the message, unless that is only a thread's title quoting it."""
         first, *others = (seen.message for seen in self.occurrences)
         titled = first.line.index < _TITLE and first.line.speaker and others
         return max(others, key=lambda m: len(m.sizes)) if titled and len(first.sizes) < 3 else first
@@ -61,29 +67,32 @@ class LoggedFailure:
         return next(known, Progress())
 
     @cached_property
-    def phase(self) -> tuple[str | None, Frame | None]:
+    def phase(self) -> tuple[Phase | None, Frame | None]:
         found = frame_patterns.phase_of(self.frames)
         return found if found[0] else frame_patterns.phase_of(frames_after(self.message))
 
     @cached_property
-    def tensor(self) -> tuple[str | None, Frame | None]:
+    def tensor(self) -> tuple[frame_patterns.LargeTensor | None, Frame | None]:
         return frame_patterns.tensor_of(self.frames)
 
-    def marked(self, mark: str) -> Frame | None:
-        return frame_patterns.marked(self.frames, mark)
+    def marked(self, name: str) -> Frame | None:
+        """Return the innermost frame that matches `frame_patterns.PATTERNS[name]`."""
+        return frame_patterns.marked(self.frames, name)
 
     def size(self, name: str) -> int:
+        """Return a figure of the message, in bytes, or 0 if it has none of that name."""
         return self.message.sizes.get(name, 0)
 
     @property
     def on_gpu(self) -> bool:
-        """False where no allocation on a GPU failed, so that frames and figures are no guide."""
+        """Whether an allocation on a GPU failed. If not, frames and figures are no guide."""
         absurd = self.size("requested") >= ABSURD or self.message.kind == "absurd"
         pinning = self.message.kind == "driver" and self.marked("pinning")
         return self.message.backend not in (None, "cpu") and not (absurd or pinning)
 
     @property
     def settled(self) -> bool:
+        """Whether enough steps had run to show that weights and optimizer state fit."""
         return self.progress.fitted >= SETTLED
 
     @property
@@ -92,7 +101,7 @@ class LoggedFailure:
 
     @property
     def capped(self) -> bool:
-        """The job's own `set_per_process_memory_fraction` stopped it, not the GPU."""
+        """Whether the job's own `set_per_process_memory_fraction` stopped it."""
         allowed = self.size("allowed")
         return 0 < allowed < self.reserved + self.size("requested") + 32 * MIB
 
@@ -107,14 +116,18 @@ class LoggedFailure:
 
     @property
     def outside(self) -> int:
-        """What the GPU held that is not this allocator's."""
+        """The bytes that the GPU held outside this process's allocator."""
         if not {"capacity", "free", "allocated"} <= self.message.sizes.keys():
             return 0
         return max(0, self.size("capacity") - self.size("free") - self.reserved)
 
     @property
     def own(self) -> int:
-        """This process's whole use. In a container it is listed by an id that it does not know."""
+        """The bytes that this process held in all, or 0 if that is unknown.
+
+        In a container it is listed under an id that it does not know, so it is recognised by its
+        size.
+        """
         if self.size("own") >= self.reserved > 0:
             return self.size("own")
         sizes = (
@@ -124,12 +137,12 @@ class LoggedFailure:
 
     @property
     def share(self) -> float:
-        """The request, as a part of the room; with no figures for that, of a 24 GiB GPU."""
+        """The request as a share of the limit, or of 24 GiB if the limit is unknown."""
         return self.size("requested") / (self.limit or 24 * 1024 * MIB)
 
     @property
     def repeated_at(self) -> list[Progress]:
-        """Different steps at which the very same figures were printed."""
+        """The different steps at which the very same figures were printed."""
         figures = [self.size(name) for name in ("requested", "allocated", "reserved")]
         steps = {
             seen.progress.done: seen.progress
@@ -141,7 +154,8 @@ class LoggedFailure:
         return list(steps.values()) if max(steps, default=0) - min(steps, default=0) > 1 else []
 
 
-def find_cases(lines: Sequence[Line], messages: Sequence[Message]) -> list[LoggedFailure]:
+def find_failures(lines: Sequence[Line], messages: Sequence[Message]) -> list[LoggedFailure]:
+    """Group the messages into distinct failures."""
     logged_failures: list[LoggedFailure] = []
     for seen in _occurrences(lines, messages):
         logged = next(
@@ -174,7 +188,7 @@ def _other_rank(one: Message, other: Message) -> bool:
 
 
 def _same(first: Occurrence, second: Occurrence) -> bool:
-    """The same message again, or another rank failing at the same place in the same step."""
+    """Whether two printings are one failure: one message, or two ranks at one place and step."""
     one, other = first.message, second.message
     if not (one.sizes and other.sizes):
         nearby = one.line.speaker == other.line.speaker and first.progress == second.progress

@@ -1,4 +1,4 @@
-"""How failures are worded. Everything here is in lower case with no spaces, as it is matched."""
+"""Tables of how failures are worded. All text is in lower case with no spaces, as it is matched."""
 
 from __future__ import annotations
 
@@ -49,10 +49,12 @@ ALLOCATION, FAULT, AFTERMATH, MENTION, OTHER = range(5)
 
 
 class Format(NamedTuple):
+    """One kind of failure that comes with no figures, and the words that give it away."""
+
     kind: str  # also the name of its sentence in messages/clues.py
     tier: int
     backend: str | None
-    marks: str
+    patterns: str  # separated by white space
 
 
 # Failures that come with no figures.

@@ -1,10 +1,17 @@
-"""What frames give away. A mark is sought in `path:function| source`, in lower case."""
+"""Recognises what a job was doing from the frames of its traceback.
+
+Each pattern is looked for in `path:function| source`, in lower case.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Literal
 
+from oomcast.common.terms import Phase
 from oomcast.frontend.explain.parse.frames import Frame
+
+LargeTensor = Literal["logits", "attention"]  # those that a frame can give away
 
 
 def _functions(names: str) -> tuple[str, ...]:
@@ -12,7 +19,7 @@ def _functions(names: str) -> tuple[str, ...]:
 
 
 # The names are those of torch, transformers, accelerate, PEFT, DeepSpeed, TRL and Lightning.
-MARKS: dict[str, tuple[str, ...]] = {
+PATTERNS: dict[str, tuple[str, ...]] = {
     "pretrained": _functions(
         "from_pretrained _load_pretrained_model _load_state_dict_into_meta_model"
         " load_checkpoint_in_model load_checkpoint_and_dispatch caching_allocator_warmup"
@@ -97,20 +104,21 @@ MARKS: dict[str, tuple[str, ...]] = {
     ),
     "pinning": ("pin_memory", "pinned", "cpu_adam", "cpu_memory", "cudahostalloc"),
 }  # fmt: skip
-INNERMOST = 3  # frames that can speak for the tensor being made
+INNERMOST = 3  # frames that can show which tensor was being made
 _PLUMBING = ("_call_impl", "_wrapped_call_impl", "new_forward", "wrapped_fn", "wrapper", "inner")
 
 
-def marked(frames: Sequence[Frame], mark: str) -> Frame | None:
-    """The innermost frame that bears the mark."""
+def marked(frames: Sequence[Frame], name: str) -> Frame | None:
+    """Return the innermost frame that matches one of `PATTERNS[name]`."""
     for frame in reversed(frames):
         words = frame.words
-        if any(part in words for part in MARKS[mark]):
+        if any(part in words for part in PATTERNS[name]):
             return frame
     return None
 
 
-def phase_of(frames: Sequence[Frame]) -> tuple[str | None, Frame | None]:
+def phase_of(frames: Sequence[Frame]) -> tuple[Phase | None, Frame | None]:
+    """Return the phase that the job was in, and the frame that shows it."""
     if frame := marked(frames, "checkpoint"):
         return "checkpoint", frame
     if frame := marked(frames, "pretrained") or marked(frames, "building_state"):
@@ -126,8 +134,8 @@ def phase_of(frames: Sequence[Frame]) -> tuple[str | None, Frame | None]:
     return ("setup" if frame else None), frame
 
 
-def tensor_of(frames: Sequence[Frame]) -> tuple[str | None, Frame | None]:
-    """`logits` or `attention`, where the last frames are making one of those."""
+def tensor_of(frames: Sequence[Frame]) -> tuple[LargeTensor | None, Frame | None]:
+    """Return "logits" or "attention" if the last frames are making those, and the frame."""
     inner = [frame for frame in frames if frame.function not in _PLUMBING][-INNERMOST:]
     for frame in reversed(inner):
         if marked([frame], "logits"):

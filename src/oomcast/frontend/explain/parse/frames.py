@@ -1,4 +1,4 @@
-"""Tracebacks as Python, rich and notebooks print them, and what their frames say."""
+"""Parses tracebacks as Python, rich and notebooks print them."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ _LAUNCHERS = (
 
 @dataclass
 class Frame:
+    """One frame of a traceback."""
+
     path: str
     function: str
     source: str = ""
@@ -33,7 +35,7 @@ class Frame:
 
     @property
     def words(self) -> str:
-        """What marks are sought in: `path:function| source`."""
+        """The text in which patterns are looked for: `path:function| source`, in lower case."""
         return f"{self.path}:{self.function}| {self.source}".lower()
 
     def quote(self) -> Text | None:
@@ -42,7 +44,10 @@ class Frame:
 
 
 def frames_of(message: Message) -> list[Frame]:
-    """Outermost first. People often paste the message first and its frames after."""
+    """Return the traceback of a message, outermost frame first.
+
+    People often paste the message first, so if there are no frames before it, those after it count.
+    """
     own = replace(message.line, text=message.line.text[: message.column])
     lead = [line for line in (*message.lead, own) if line.speaker == own.speaker]
     starts = [at for at, line in enumerate(lead) if _starts_traceback(line.text)]
@@ -54,7 +59,7 @@ def frames_of(message: Message) -> list[Frame]:
 
 
 def frames_after(message: Message) -> list[Frame]:
-    """Where ranks write at once, part of a traceback comes after its message."""
+    """Return the frames after a message. Part of a traceback lands there when ranks interleave."""
     return _parse([line for line in message.trail if line.speaker == message.line.speaker])
 
 

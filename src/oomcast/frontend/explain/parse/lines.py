@@ -1,4 +1,4 @@
-"""Lines of a log, without what terminals, launchers, loggers and web pages added to them."""
+"""Splits a log into lines, without what terminals, launchers, loggers and web pages added."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from oomcast.common.messages.text import Text, text
 
-LONGEST = 20_000  # a longer line is read in pieces, which keeps every pattern's time linear
-QUOTED = 90
+MAX_LINE_LENGTH = 20_000  # a longer line is read in pieces, which keeps every pattern's time linear
+MAX_QUOTE_LENGTH = 90
 OURS = "oomcast: "  # what `oomcast run` adds to a job's log starts with this
 
 _ESCAPE = re.compile(
@@ -44,6 +44,8 @@ _ENTITIES = (
 
 @dataclass(slots=True)
 class Line:
+    """One cleaned line of a log, and where it came from."""
+
     index: int  # among the lines of all the inputs
     number: int
     text: str
@@ -53,8 +55,10 @@ class Line:
 
     def quote(self, words: str | None = None) -> Text:
         words = " ".join((words or self.text).replace("`", "'").split())
-        if len(words) > QUOTED:  # at a space, since half of a secret would escape redaction
-            words = words[:QUOTED].rpartition(" ")[0] + " ..."
+        if (
+            len(words) > MAX_QUOTE_LENGTH
+        ):  # at a space, since half of a secret would escape redaction
+            words = words[:MAX_QUOTE_LENGTH].rpartition(" ")[0] + " ..."
         return text("explain.quote", place=self.place(), words=words)
 
     def place(self) -> Text:
@@ -64,6 +68,7 @@ class Line:
 
 
 def read_lines(runs: list[tuple[int, str]], file: str = "", start: int = 0) -> list[Line]:
+    """Split the runs of an `Excerpt` into lines, whose indices begin at `start`."""
     lines: list[Line] = []
     speakers: dict[int, str] = {}
     for first, run in runs:
@@ -90,7 +95,7 @@ def _tidy(run: str) -> str:
 
 
 def _untagged(raws: list[str]) -> Iterator[str]:
-    """A wrapper or a container puts its name before each line of a traceback that it relays."""
+    """Remove the name that a wrapper or a container puts before each line of a traceback."""
     for tag, group in itertools.groupby(raws, lambda raw: (_TAG.match(raw) or [""])[0]):
         lines = list(group)
         relayed = tag and len(lines) > 2 and any('File "' in raw or "│" in raw for raw in lines)
@@ -98,13 +103,16 @@ def _untagged(raws: list[str]) -> Iterator[str]:
 
 
 def _pieces(raw: str) -> Iterator[tuple[str, int | None]]:
-    """A progress bar redraws one line many times, and a JSON string holds many lines in one."""
+    """Yield the cleaned lines within one raw line, each with its rank if it has one.
+
+    A progress bar redraws one line many times, and a JSON string holds many lines in one.
+    """
     if "\\" in raw and ("Traceback (most recent call last):\\n" in raw or _is_json(raw)):
         for escape, character in _JSON_ESCAPES:
             raw = raw.replace(escape, character)
     for part in raw.split("\r"):
-        for start in range(0, len(part), LONGEST):
-            piece = part[start : start + LONGEST]
+        for start in range(0, len(part), MAX_LINE_LENGTH):
+            piece = part[start : start + MAX_LINE_LENGTH]
             rank = _RANK.search(piece)
             prefix = _PREFIX.match(piece.lstrip()[:300])
             words = piece.lstrip()[prefix.end() if prefix else 0 :].rstrip(" \t│").strip()
@@ -117,7 +125,10 @@ def _is_json(raw: str) -> bool:
 
 
 def _name_speakers(lines: list[Line], speakers: dict[int, str]) -> None:
-    """A bracketed word with a setting right under it heads a section of a config, not a post."""
+    """Give each line of a pasted thread the name of the person who posted it.
+
+    A bracketed word with a setting right under it heads a section of a config, and not a post.
+    """
     posts = {
         at: who
         for at, who in speakers.items()

@@ -1,4 +1,7 @@
-"""Finds each failure's message. Spaces and line ends are removed first, so no wrap can hide one."""
+"""Finds the failures' messages in a log.
+
+Spaces and line ends are removed first, so that no wrapping of lines can hide one.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +14,8 @@ from dataclasses import dataclass, field
 from oomcast.frontend.explain.parse import formats
 from oomcast.frontend.explain.parse.lines import Line
 
-SPAN = 2000  # the longest message: one that lists many processes
-GAP = 300  # between two sizes of one message, which another rank's line may have parted
+MAX_MESSAGE_LENGTH = 2000  # one that lists many processes is this long
+MAX_GAP = 300  # between two sizes of one message, which another rank's line may have parted
 MAX_MESSAGES = 400  # messages of one wording that are read
 
 _START = re.compile(r"mpsallocated:|exceedallowedmemory|triedtoallocate|totalcapac")
@@ -28,6 +31,8 @@ _EXCEPTION = re.compile(r"(?:[\w.]{1,80}\.)?[A-Z]\w{0,60}(?:Error|Exception)(?::
 
 @dataclass
 class Message:
+    """One printed message of a failure, with its figures and the lines around it."""
+
     kind: str  # "figures", or one of formats.FORMATS
     tier: int
     backend: str | None
@@ -42,6 +47,8 @@ class Message:
 
 
 class _Squashed:
+    """Lines joined into one lower-case string with no spaces, and the way back to them."""
+
     def __init__(self, lines: list[Line]) -> None:
         parts = [
             "".join(line.text.lower().replace("*", "").replace("`", "").split()) for line in lines
@@ -50,7 +57,7 @@ class _Squashed:
         self._starts = [0, *itertools.accumulate(map(len, parts))]
 
     def locate(self, offset: int) -> tuple[Line, int]:
-        """The line, and a column that is at most a few spaces early."""
+        """Return the line of an offset, and a column that is at most a few spaces early."""
         at = bisect.bisect_right(self._starts, offset) - 1
         words, left = self.lines[at].text, offset - self._starts[at]
         column = left
@@ -58,16 +65,16 @@ class _Squashed:
             column = left + words.count(" ", 0, column)
         return self.lines[at], column
 
-    def find_all(self, mark: str) -> Iterator[int]:
+    def find_all(self, pattern: str) -> Iterator[int]:
         offset = -1
         for _ in range(MAX_MESSAGES):
-            if (offset := self.text.find(mark, offset + 1)) < 0:
+            if (offset := self.text.find(pattern, offset + 1)) < 0:
                 return
             yield offset
 
 
 def find_messages(lines: Sequence[Line]) -> list[Message]:
-    """The messages worth reporting: failed allocations in the order printed, then other faults."""
+    """Find the messages worth reporting: failed allocations in order, then other faults."""
     streams = _by_rank(lines)
     found = [list(_in_stream(stream)) for stream in streams]
     tier = min((message.tier for messages in found for message in messages), default=0)
@@ -79,7 +86,7 @@ def find_messages(lines: Sequence[Line]) -> list[Message]:
 
 
 def _by_rank(lines: Sequence[Line]) -> list[list[Line]]:
-    """Ranks write at once, so their lines are parted. A line with no prefix continues the last."""
+    """Separate the interleaved lines of the ranks. A line with no prefix continues the last."""
     streams: dict[int | None, list[Line]] = {}
     rank = next((line.rank for line in lines if line.rank is not None), None)
     for line in lines:
@@ -91,9 +98,9 @@ def _by_rank(lines: Sequence[Line]) -> list[list[Line]]:
 def _in_stream(stream: list[Line]) -> Iterator[Message]:
     squashed = _Squashed(stream)
     yield from _with_figures(squashed)
-    for kind, tier, backend, marks in formats.FORMATS:
-        for mark in marks.split():
-            for offset in squashed.find_all(mark):
+    for kind, tier, backend, patterns in formats.FORMATS:
+        for pattern in patterns.split():
+            for offset in squashed.find_all(pattern):
                 yield Message(kind, tier, backend, *squashed.locate(offset))
     for line in stream:
         if "illed" in line.text or line.text.startswith(("MemoryError", "SIGKILL")):
@@ -107,25 +114,26 @@ def _in_stream(stream: list[Line]) -> Iterator[Message]:
 
 
 def _with_figures(squashed: _Squashed) -> Iterator[Message]:
+    """Yield the allocator's messages that give sizes."""
     starts: list[int] = []
     stage = ""
     for match in itertools.islice(_START.finditer(squashed.text), 2 * MAX_MESSAGES):
         follows = (stage, match[0][:5]) in (("mpsal", "tried"), ("tried", "total"))
-        if not (follows and match.start() - starts[-1] < GAP):
+        if not (follows and match.start() - starts[-1] < MAX_GAP):
             starts.append(match.start())
         stage = match[0][:5]
     for start, following in itertools.pairwise([*starts, len(squashed.text)]):
-        body = squashed.text[start : min(following, start + SPAN)]
+        body = squashed.text[start : min(following, start + MAX_MESSAGE_LENGTH)]
         lead = squashed.text[max(0, start - 60) : start]
         if body.startswith("totalcapac"):  # its beginning was cut off
             body = lead[-30:] + body
         words = lead + body[:50]
         backend = next(
-            (b for b, marks in formats.BACKENDS if any(m in words for m in marks)), "cuda"
+            (b for b, patterns in formats.BACKENDS if any(m in words for m in patterns)), "cuda"
         )
         message = Message("figures", formats.ALLOCATION, backend, *squashed.locate(start))
         _read_sizes(message, body.partition("ifreserved")[0])
-        device = _DEVICE.search(lead[-20:] + body[:20] if body[:6] == "exceed" else body[:GAP])
+        device = _DEVICE.search(lead[-20:] + body[:20] if body[:6] == "exceed" else body[:MAX_GAP])
         message.device = int(device[1]) if device else None
         if message.sizes:
             yield message
@@ -134,7 +142,7 @@ def _with_figures(squashed: _Squashed) -> Iterator[Message]:
 def _read_sizes(message: Message, body: str) -> None:
     end = 0
     for match in _SIZE.finditer(body):
-        if match.start() - end > GAP:
+        if match.start() - end > MAX_GAP:
             break
         before, after, end = body[end : match.start()], body[match.end() :], match.end()
         unit = 1024 ** ("kmgtpe".index(match[3]) + 1) if match[3] else 1
@@ -152,7 +160,10 @@ def _read_sizes(message: Message, body: str) -> None:
 
 
 def _with_surroundings(messages: list[Message], stream: list[Line]) -> list[Message]:
-    """Several marks may match one message; the one with figures, or the most exact, is kept."""
+    """Keep one message for each line, and give each the lines before and after it.
+
+    Where several patterns matched, the one with figures, or else the most exact, is kept.
+    """
     lines_with_figures = {m.line.index + near for m in messages if m.sizes for near in (-1, 0, 1)}
     by_line = {
         m.line.index: m for m in reversed(messages) if m.line.index not in lines_with_figures

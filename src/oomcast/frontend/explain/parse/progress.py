@@ -1,4 +1,4 @@
-"""How far the job had got, and what it had printed about its memory on the way."""
+"""Reads how far the job had got, and what it had printed about its memory on the way."""
 
 from __future__ import annotations
 
@@ -6,8 +6,12 @@ import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from oomcast.frontend.explain.parse.lines import OURS, Line
+
+# What the job last said that it was doing, or had just done.
+Activity = Literal["loading", "training", "evaluation", "evaluated", "checkpoint", "resumed"]
 
 _BAR = re.compile(r"(?<![\d.])(\d{1,9})/(\d{1,9}) \[(?=[\d<])([^\]]{0,60})")
 _COUNTER = re.compile(
@@ -20,7 +24,7 @@ _READING = re.compile(
     r"([a-z][a-z_/ ]{0,30})(?:\(([gm])i?b\))?['\"]?[ :=]{1,3}'?"
     r"(\d{1,15}(?:\.\d+)?) ?(?:([kmg])i?b?\b)?"
 )
-_COMPANY = re.compile(
+_LOGGING_WORDS = re.compile(
     r"^\W{0,3}(?:step|iter)|loss|epoch|\blr\b|mem|alloc|global_step|updates|oom\b|fail|crash|error"
 )
 _TRAINING = re.compile("train|epoch|step")
@@ -32,7 +36,7 @@ _CHORES = (
     "pack", "caching",
 )  # fmt: skip
 # A line that says what the job turned to; the last one before the failure counts.
-_TURNS = (
+_ANNOUNCEMENTS: tuple[tuple[Activity, tuple[str, ...]], ...] = (
     ("evaluation", ("running evaluation", "running prediction", "*** evaluate ***")),
     ("checkpoint", ("saving model", "saving checkpoint", "'train_runtime'", "failed to clone()")),
     ("evaluated", ("'eval_loss'", "'eval_runtime'")),
@@ -56,20 +60,25 @@ _NOT_A_READING = (
 
 @dataclass
 class Progress:
+    """How far the job had got at a failure, and what it last said that it was doing."""
+
     done: int | None = None  # steps finished
     total: int | None = None
     line: Line | None = None
-    doing: str | None = None  # loading, or one of _TURNS
+    doing: Activity | None = None
     doing_line: Line | None = None
     earlier: int = 0  # steps of the epochs before this bar
 
     @property
     def fitted(self) -> int:
+        """The number of steps that are known to have fitted, over all epochs."""
         return self.earlier + (self.done or 0)
 
 
 @dataclass
 class Growth:
+    """A series of printed readings of memory, in bytes, that rises steadily."""
+
     sizes: list[int]
     per_step: int
     steps: int
@@ -79,15 +88,19 @@ class Growth:
 
 
 def progress_of(before: Sequence[Line], after: Sequence[Line]) -> Progress:
-    """A bar is drawn once more as the job dies, so the lines just after the message count too."""
+    """Read the progress from the lines before a failure's message, and a few after it.
+
+    Those count because a progress bar is drawn once more as the job dies.
+    """
     progress, losses = Progress(), 0
     for line in before:
         words = "" if line.text.startswith(OURS) else line.text.lower()
-        losses += "'loss':" in words
+        if "'loss':" in words:
+            losses += 1
         if not _read_bars(progress, line, words):
             _read_counter(progress, line, words)
-        for doing, marks in _TURNS:
-            if any(mark in words for mark in marks):
+        for doing, patterns in _ANNOUNCEMENTS:
+            if any(pattern in words for pattern in patterns):
                 progress.doing, progress.doing_line = doing, line
     for line in after:
         if (bar := _BAR.search(line.text)) and progress.total in (None, int(bar[2])):
@@ -98,17 +111,18 @@ def progress_of(before: Sequence[Line], after: Sequence[Line]) -> Progress:
 
 
 def _read_bars(progress: Progress, line: Line, words: str) -> bool:
+    """Update `progress` from the line's progress bars. Returns whether it had any."""
     start = 0
     for bar in _BAR.finditer(words) if "/" in words else ():
         label, start = words[start : bar.start()][-120:], bar.end()
         done, total = int(bar[1]), int(bar[2])
         inner = total != progress.total and 0 < (progress.done or 0) < (progress.total or 0)
-        if any(mark in label for mark in _LOADING):
+        if any(pattern in label for pattern in _LOADING):
             progress.done = progress.total = progress.line = None
             progress.doing, progress.doing_line = "loading" if done < total else None, line
-        elif any(mark in label for mark in _CHORES) or "examples/s" in bar[3]:
+        elif any(pattern in label for pattern in _CHORES) or "examples/s" in bar[3]:
             continue
-        elif any(mark in label for mark in _EVALUATING) or (
+        elif any(pattern in label for pattern in _EVALUATING) or (
             inner and not re.search("[a-z]", label)
         ):
             progress.doing, progress.doing_line = (
@@ -131,10 +145,11 @@ def _advance(progress: Progress, line: Line, done: int, total: int) -> None:
 
 
 def _read_counter(progress: Progress, line: Line, words: str) -> None:
-    if not any(mark in words for mark in ("step", "iter", "updates", "batches", "步")):
+    """Update `progress` from words such as "step 120"."""
+    if not any(pattern in words for pattern in ("step", "iter", "updates", "batches", "步")):
         return
     counter = _COUNTER.search(words)
-    if counter and counter[1] and not (counter[2] or _COMPANY.search(words)):
+    if counter and counter[1] and not (counter[2] or _LOGGING_WORDS.search(words)):
         return  # "save at step 500" is no progress
     if counter and progress.total in (None, int(counter[2] or 0)):
         ordinal = counter[4] or ""
@@ -146,7 +161,7 @@ def _read_counter(progress: Progress, line: Line, words: str) -> None:
 
 
 def growth_of(lines: Sequence[Line]) -> Growth | None:
-    """A series of readings that rises steadily. One jump is a long batch, and is left out."""
+    """Find a series of readings that rises steadily. One jump is a long batch, and is left out."""
     series: dict[tuple[str, int | None], list[tuple[int, Line]]] = {}
     for line in lines:
         words = line.text[:400].lower()
@@ -165,6 +180,7 @@ def _is_reading(label: str) -> bool:
 
 
 def _bytes(number: float, unit: str) -> int:
+    """Convert a reading to bytes. With no unit, its magnitude says whether it is GiB or MiB."""
     unit = unit or ("g" if number < 200 else "m" if number < 200_000 else "")
     return int(number * 1024 ** ("kmg".index(unit) + 1)) if unit else int(number)
 

@@ -1,17 +1,20 @@
-"""What the person says in their own words, in English or Chinese. It is weighed as hearsay."""
+"""Reads what the user says in their own words, in English or Chinese. It counts as hearsay."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
 from oomcast.frontend.explain.parse.lines import Line
+
+Occasion = Literal["evaluation", "checkpoint"]
 
 FIRST_LINES = 2000  # people write at the top
 _FAILS = re.compile(r"\boom\b|out of memory|this error|crash|overflow|fails|爆显存|显存|报错")
 _WORKS = re.compile(r"\bbefore\b|\bnot (?:in|during|when)|之前|不是|\?|traceback|warning|info\b")
 _WHEN = r"(?:during|while|when|in|at|on|after|for) (?:the |my )?(?:[a-z-]+ )?"
-_OCCASIONS = {
+_OCCASIONS: dict[Occasion, re.Pattern[str]] = {
     "evaluation": re.compile(
         rf"{_WHEN}(?:eval|validat|predict)|(?:评估|验证|eval)(?:时|的时|阶段|过程)"
     ),
@@ -24,11 +27,12 @@ _GROWS = re.compile(
 
 
 def own_lines(lines: Sequence[Line], speaker: str) -> Iterator[Line]:
+    """Yield the lines near the top that `speaker` wrote."""
     return (line for line in lines[:FIRST_LINES] if line.speaker == speaker)
 
 
-def occasion(lines: Sequence[Line], speaker: str) -> tuple[str, Line] | None:
-    """`evaluation` or `checkpoint`, where a sentence says that the job fails then."""
+def occasion(lines: Sequence[Line], speaker: str) -> tuple[Occasion, Line] | None:
+    """Find a sentence that says that the job fails during "evaluation" or at a "checkpoint"."""
     for line in own_lines(lines, speaker):
         for sentence in re.split(r"[.!] |[。;]", line.text[:1000].lower()):
             if _FAILS.search(sentence) and not _WORKS.search(sentence):

@@ -1,4 +1,4 @@
-"""What a memory snapshot shows: what was alive, what grew, and how the cache was cut up."""
+"""Diagnoses a memory snapshot: what was alive, what grew, and how fragmented the cache was."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from statistics import median_low
 
 from oomcast.common.messages.text import text
+from oomcast.common.terms import Phase
 from oomcast.frontend.diagnosis.causes import TRANSIENT, Cause
 from oomcast.frontend.diagnosis.evidence import Evidence
 from oomcast.frontend.diagnosis.rules import diagnose
@@ -23,7 +24,7 @@ _RESERVING = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment
 
 
 @dataclass
-class _Pass:
+class _MicroBatch:
     """One micro-batch: from the start of its forward pass to the start of the next."""
 
     start: int  # bytes alive then, counted from the start of the history
@@ -38,11 +39,13 @@ def explain_snapshot(snapshot: Snapshot) -> Diagnosis:
     live, reserved = _rewind(snapshot, at)
     allocated = sum(block.size for block in live.values())
     phases = [_phase(stack) for stack in snapshot.stacks]
-    passes, born, end = _passes(events[:at], phases)
-    series = [allocated - end + one.start for one in passes]
+    micro_batches, born, end = _micro_batches(events[:at], phases)
+    series = [allocated - end + one.start for one in micro_batches]
     stacks = {block.stack for block in live.values()}
     kinds = {index: _kind(snapshot.stacks[index], phases[index]) for index in stacks}
-    evidence = Evidence(limit=reserved, allocated=allocated, reserved=reserved, step=len(passes))
+    evidence = Evidence(
+        limit=reserved, allocated=allocated, reserved=reserved, step=len(micro_batches)
+    )
     _add_growth(evidence, series, snapshot, live, born)
     if failure:
         held: Counter[str] = Counter()
@@ -50,8 +53,11 @@ def explain_snapshot(snapshot: Snapshot) -> Diagnosis:
             held[kinds[block.stack]] += block.size
         held[_kind(snapshot.stacks[failure.stack], phases[failure.stack])] += failure.size
         _add_failure(evidence, snapshot, failure, phases[failure.stack], held)
-        _compare_passes(
-            evidence, passes, series, failure if snapshot.stacks[failure.stack].frames else None
+        _compare_micro_batches(
+            evidence,
+            micro_batches,
+            series,
+            failure if snapshot.stacks[failure.stack].frames else None,
         )
     unclear = Cause("activations", "low", [text("clues.no_stacks")])
     diagnosis = Diagnosis(
@@ -60,15 +66,14 @@ def explain_snapshot(snapshot: Snapshot) -> Diagnosis:
             device=snapshot.device,
         ),
         facts=Facts(
-            "cuda" if failure else None,
-            snapshot.device,
-            failure and failure.size,
-            None,
-            allocated,
-            snapshot.device_free,
-            reserved,
+            backend="cuda" if failure else None,
+            device=snapshot.device,
+            requested_bytes=failure and failure.size,
+            allocated_bytes=allocated,
+            free_bytes=snapshot.device_free,
+            reserved_bytes=reserved,
         ),
-        causes=diagnose(evidence)[:3] or [unclear] * bool(failure),
+        causes=diagnose(evidence)[:3] or ([unclear] if failure else []),
         memory={"tensors": allocated, "cache": max(0, reserved - allocated)},
         holdings=_holdings(snapshot, live, kinds),
         series=series,
@@ -78,7 +83,10 @@ def explain_snapshot(snapshot: Snapshot) -> Diagnosis:
 
 
 def _rewind(snapshot: Snapshot, at: int) -> tuple[dict[int, Event], int]:
-    """The snapshot is often taken after the exception has freed the step's tensors."""
+    """Return the live blocks, by address, and the reserved bytes, as they were at event `at`.
+
+    The snapshot is often taken after the exception has freed the step's tensors.
+    """
     live, reserved = dict(snapshot.live), snapshot.reserved
     made = {event.address: event for event in snapshot.events[:at] if event.action == "alloc"}
     for event in reversed(snapshot.events[at:]):
@@ -90,12 +98,16 @@ def _rewind(snapshot: Snapshot, at: int) -> tuple[dict[int, Event], int]:
     return live, reserved
 
 
-def _phase(stack: Stack) -> str | None:
-    """Backward runs in a thread of its own, where most requests have no Python frames."""
+def _phase(stack: Stack) -> Phase | None:
+    """Return the phase in which a stack allocated.
+
+    One with no Python frames is from the backward pass, which runs in a thread of its own.
+    """
     return frame_patterns.phase_of(stack.frames)[0] if stack.frames else "backward"
 
 
-def _kind(stack: Stack, phase: str | None) -> str:
+def _kind(stack: Stack, phase: Phase | None) -> str:
+    """Guess what kind of tensor a stack allocated."""
     if phase in ("forward", "evaluation") or (
         phase == "backward" and frame_patterns.marked(stack.frames, "forward")
     ):
@@ -105,11 +117,14 @@ def _kind(stack: Stack, phase: str | None) -> str:
     return "optimizer" if phase == "optimizer" else "other"
 
 
-def _passes(
-    events: list[Event], phases: list[str | None]
-) -> tuple[list[_Pass], dict[int, int], int]:
-    """Also the pass in which each address was last allocated, and the bytes alive at the end."""
-    passes: list[_Pass] = []
+def _micro_batches(
+    events: list[Event], phases: list[Phase | None]
+) -> tuple[list[_MicroBatch], dict[int, int], int]:
+    """Divide the history into micro-batches.
+
+    Also returns the one in which each address was last allocated, and the bytes alive at the end.
+    """
+    micro_batches: list[_MicroBatch] = []
     born: dict[int, int] = {}
     alive, finished = 0, False
     for event in events:
@@ -118,14 +133,14 @@ def _passes(
         elif event.action == "alloc":
             phase = phases[event.stack]
             if phase == "forward" and finished:
-                passes.append(_Pass(alive, alive))
+                micro_batches.append(_MicroBatch(alive, alive))
             finished = phase != "forward" if phase else finished
-            alive, born[event.address] = alive + event.size, len(passes)
-            if passes:
-                passes[-1].peak = max(passes[-1].peak, alive)
-                largest = passes[-1].largest
+            alive, born[event.address] = alive + event.size, len(micro_batches)
+            if micro_batches:
+                micro_batches[-1].peak = max(micro_batches[-1].peak, alive)
+                largest = micro_batches[-1].largest
                 largest[event.stack] = max(largest.get(event.stack, 0), event.size)
-    return passes, born, alive
+    return micro_batches, born, alive
 
 
 def _add_growth(
@@ -135,7 +150,7 @@ def _add_growth(
     live: dict[int, Event],
     born: dict[int, int],
 ) -> None:
-    """A leak is a line whose tensors outlive their step again and again."""
+    """Add any leak to the evidence: a line whose tensors outlive their step again and again."""
     rises = [later - earlier for earlier, later in itertools.pairwise(series)]
     survivors: dict[str, list[Event]] = {}
     for block in live.values():
@@ -152,7 +167,7 @@ def _add_growth(
 
 
 def _add_failure(
-    evidence: Evidence, snapshot: Snapshot, failure: Event, phase: str | None, held: Counter[str]
+    evidence: Evidence, snapshot: Snapshot, failure: Event, phase: Phase | None, held: Counter[str]
 ) -> None:
     evidence.requested, evidence.phase = failure.size, phase
     evidence.building_state = bool(
@@ -162,17 +177,17 @@ def _add_failure(
         evidence.limit += snapshot.device_free or 0
     evidence.weights, evidence.state = held["weights"], held["optimizer"]
     evidence.transient = {kind: held[kind] for kind in TRANSIENT}
-    if evidence.growth:  # what leaked is no passing part of a step
+    if evidence.growth:  # what leaked is no transient part of a step
         evidence.transient = {}
 
 
-def _compare_passes(
-    evidence: Evidence, passes: list[_Pass], series: list[int], failure: Event | None
+def _compare_micro_batches(
+    evidence: Evidence, micro_batches: list[_MicroBatch], series: list[int], failure: Event | None
 ) -> None:
-    """What the failing pass would have needed, from how the earlier ones went."""
-    if len(passes) < 2:
+    """Estimate what the failing micro-batch would have needed, from the earlier ones."""
+    if len(micro_batches) < 2:
         return
-    *earlier, last = passes
+    *earlier, last = micro_batches
     typical = median_low([one.peak - one.start for one in earlier])
     sizes = {**last.largest, **({failure.stack: failure.size} if failure else {})}
     stack = max(sizes, key=lambda stack: sizes[stack])
@@ -184,6 +199,7 @@ def _compare_passes(
 
 
 def _holdings(snapshot: Snapshot, live: dict[int, Event], kinds: dict[int, str]) -> list[Holding]:
+    """Group the live tensors by the line that made them, the largest group first."""
     groups: dict[tuple[str, str], list[int]] = {}
     for block in live.values():
         groups.setdefault((snapshot.stacks[block.stack].site, kinds[block.stack]), []).append(

@@ -13,16 +13,20 @@ from oomcast.common.errors import InputError
 from oomcast.common.messages.text import text
 from oomcast.frontend.explain.parse.frames import Frame
 
-LARGEST = 2**30
-DEEPEST = 200  # frames of one stack
+MAX_BYTES = 2**30
+MAX_FRAMES = 200  # of one stack
 
 
 class Stack(NamedTuple):
+    """The call stack of an allocation."""
+
     frames: list[Frame]  # outermost first; Python's only
     site: str  # the innermost line that is not torch's own
 
 
 class Event(NamedTuple):
+    """One entry of the allocator's history, or one live block."""
+
     action: str
     address: int
     size: int
@@ -31,12 +35,12 @@ class Event(NamedTuple):
 
 @dataclass
 class Snapshot:
-    """One GPU: the one that failed, or else the fullest."""
+    """The part of a snapshot that is about one GPU: the one that failed, or else the fullest."""
 
     device: int = 0
     reserved: int = 0
     live: dict[int, Event] = field(default_factory=dict)  # by address, when the snapshot was taken
-    holes: list[int] = field(default_factory=list)
+    holes: list[int] = field(default_factory=list)  # the sizes of the cached, unused blocks
     events: list[Event] = field(default_factory=list)
     device_free: int | None = None  # at the failure
     stacks: list[Stack] = field(default_factory=list)
@@ -50,11 +54,12 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 def read_snapshot(file: IO[bytes], head: bytes, name: str) -> Snapshot:
+    """Read a snapshot. `head` is its first block, which the caller has already read."""
     buffer = io.BytesIO(head)
     buffer.seek(0, io.SEEK_END)
     while block := file.read(2**24):
-        if buffer.write(block) and buffer.tell() > LARGEST:
-            raise InputError(text("explain.pickle_large", name=name, limit=LARGEST))
+        if buffer.write(block) and buffer.tell() > MAX_BYTES:
+            raise InputError(text("explain.pickle_large", name=name, limit=MAX_BYTES))
     unpickler = _PlainUnpickler(buffer)
     unpickler.name = name
     try:
@@ -68,8 +73,9 @@ def read_snapshot(file: IO[bytes], head: bytes, name: str) -> Snapshot:
 
 
 def _check_memo(buffer: io.BytesIO) -> None:
-    """The unpickler makes a table as long as the largest index, and one bad byte can ask for 64 GB.
+    """Refuse a pickle whose memo has an index larger than the file.
 
+    The unpickler makes a table as long as the largest index, and one bad byte can ask for 64 GB.
     Runs of opcodes with a fixed length are stepped over at once, for speed.
     """
     fixed = [
@@ -133,8 +139,11 @@ class _Reader:
             address += size
 
     def _stack(self, raw: Any) -> int:
-        """Equal stacks get one index. PyTorch shares frames between stacks, so ids mostly do."""
-        raw = (raw or [])[:DEEPEST]
+        """Return the index of a stack in `Snapshot.stacks`. Equal stacks get one index.
+
+        PyTorch shares frames between stacks, so their ids are usually enough to recognise one.
+        """
+        raw = (raw or [])[:MAX_FRAMES]
         ids = tuple(map(id, raw))
         if ids not in self._stacks:
             python = [

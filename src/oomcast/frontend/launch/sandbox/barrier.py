@@ -22,7 +22,7 @@ LAYERS = ("overlay", "kernel", "python")  # `OOMCAST_BARRIER` names the first on
 
 
 def barrier_warning() -> Text | None:
-    """What to tell the person before a dry run, on a machine whose kernel cannot guard it."""
+    """Return the warning to show before a dry run, if the kernel cannot guard the files."""
     # macOS's sandbox is applied, but it has never been tried, so nothing is promised there.
     if _allowed("kernel") and sys.platform == "linux" and restrict.available():
         return None
@@ -32,7 +32,10 @@ def barrier_warning() -> Text | None:
 
 
 def our_python(module: str, function: str) -> list[str]:
-    """A command that calls into this package, deaf to the job's folder and variables."""
+    """Return a command that calls a function of this package in a new Python process.
+
+    It is isolated from the job's folder and environment variables.
+    """
     path = [os.path.abspath(entry) for entry in sys.path if entry not in ("", os.getcwd())]
     path.append(str(Path(oomcast.__file__).parents[1]))
     code = f"import sys; sys.path[:] = {path!r}; import {__package__}.{module} as m; m.{function}()"
@@ -42,7 +45,11 @@ def our_python(module: str, function: str) -> list[str]:
 def start_behind(
     command: list[str], env: dict[str, str], cwd: str, scratch: Scratch, caches: list[str]
 ) -> subprocess.Popen[bytes]:
-    """For the supervisor only, which has one thread and so may run Python between fork and exec."""
+    """Start the command behind the barrier. Only scratch and `caches` stay writable.
+
+    Only the supervisor may call this: it has one thread, and so can run Python between fork and
+    exec.
+    """
     writable = [str(scratch.root), *caches]
     kernel = _allowed("kernel") and restrict.available()
     if kernel and sys.platform == "darwin":
@@ -70,7 +77,7 @@ def start_behind(
     if _allowed("overlay") and sys.platform == "linux":
         with contextlib.suppress(subprocess.SubprocessError):
             return start(True, env)
-        if not kernel and _overlay_works():  # the person was not warned, so do not go on
+        if not kernel and _overlay_works():  # the user was not warned, so do not go on
             raise RuntimeError("the overlay could not be mounted")
     path = environment.prepend(path_shims.redirected(scratch), env["PATH"])
     return start(False, {**env, "PATH": path})
@@ -96,4 +103,5 @@ def _overlay_works() -> bool:
 
 
 def try_overlay() -> None:
+    """Mount the overlay and exit. `_overlay_works` runs this in a process of its own."""
     mounts.overlay_everything(Scratch(Path(sys.argv[1])), [sys.argv[1]], [])

@@ -1,7 +1,7 @@
-"""A private view of the machine's files, in which every write lands in the scratch folder.
+"""Gives a process a private view of the files, in which every write lands in the scratch folder.
 
 The process gets a mount namespace of its own. Folders are covered with overlayfs, and what cannot
-be covered becomes read-only. Linux 5.12 or newer, as root or with user namespaces.
+be covered becomes read-only. It needs Linux 5.12 or newer, and root or user namespaces.
 """
 
 from __future__ import annotations
@@ -30,7 +30,11 @@ MAX_OVERLAYS = 200
 
 
 def overlay_everything(scratch: Scratch, writable: list[str], places: list[str]) -> list[str]:
-    """Returns the folders now overlaid. `writable` ones stay real; `places` are served first."""
+    """Overlay this process's file system, and return the folders that were overlaid.
+
+    The `writable` folders stay real. Those that hold `places`, which the job uses, are covered
+    first.
+    """
     privileged = _unshare()
     _mount("none", "/", flags=MS_REC | MS_PRIVATE)
     places = [os.path.realpath(place) for place in places]
@@ -57,7 +61,7 @@ def overlay_everything(scratch: Scratch, writable: list[str], places: list[str])
 
 
 def _unshare() -> bool:
-    """True if that needed no user namespace."""
+    """Enter a new mount namespace. Returns True if that needed no user namespace."""
     if libc().unshare(CLONE_NEWNS) == 0:
         return True
     user, group = os.geteuid(), os.getegid()
@@ -69,7 +73,7 @@ def _unshare() -> bool:
 
 
 def _coverable(places: list[str]) -> list[str]:
-    """The largest folders with no mount point inside them, which an overlay would hide."""
+    """List the largest folders that hold no mount point, since an overlay would hide one."""
     mounted = _mount_points()
 
     def wanted(folder: str) -> bool:
@@ -118,6 +122,7 @@ def _overlay(folder: str, store: str, places: list[str], privileged: bool) -> No
 
 
 def _mirror(folder: str, copy: str) -> None:
+    """Make an empty folder with the mode and, if allowed, the owner of another."""
     os.makedirs(copy, exist_ok=True)
     status = os.stat(folder)
     os.chmod(copy, stat.S_IMODE(status.st_mode) | stat.S_IRWXU)
@@ -134,9 +139,9 @@ def _mount(source: str, target: str, kind: str = "", flags: int = 0, options: st
     checked(libc().mount(*names, ctypes.c_ulong(flags), os.fsencode(options)))
 
 
-def _set_read_only(path: str, everything: bool) -> None:
-    """Sets the flag on all mounts under `path`, or else clears it on that one."""
-    change = (MOUNT_ATTR_RDONLY, 0) if everything else (0, MOUNT_ATTR_RDONLY)
+def _set_read_only(path: str, read_only: bool) -> None:
+    """Make all mounts under `path` read-only, or, if not `read_only`, that one writable."""
+    change = (MOUNT_ATTR_RDONLY, 0) if read_only else (0, MOUNT_ATTR_RDONLY)
     attributes = struct.pack("4Q", *change, 0, 0)
-    flags, size = AT_RECURSIVE if everything else 0, ctypes.c_size_t(len(attributes))
+    flags, size = AT_RECURSIVE if read_only else 0, ctypes.c_size_t(len(attributes))
     checked(libc().syscall(SYS_MOUNT_SETATTR, AT_FDCWD, os.fsencode(path), flags, attributes, size))

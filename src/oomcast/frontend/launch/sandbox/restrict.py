@@ -1,4 +1,7 @@
-"""Has the kernel refuse writes: Landlock on Linux, and `sandbox-exec` on macOS (untried)."""
+"""Makes the kernel refuse writes, with Landlock on Linux and `sandbox-exec` on macOS.
+
+The macOS path has never been tried, so `barrier_warning` does not count on it.
+"""
 
 from __future__ import annotations
 
@@ -31,6 +34,7 @@ def libc() -> ctypes.CDLL:
 
 
 def checked(result: int) -> None:
+    """Raise `OSError` if a C call failed."""
     if result != 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
@@ -50,7 +54,10 @@ def _landlock_version() -> int:
 
 
 def confine(writable: list[str], *, metadata: bool) -> None:
-    """From here on, this process and its children write only under `writable`."""
+    """From here on, let this process and its children write only under `writable`.
+
+    With `metadata`, they cannot change modes, owners or times either.
+    """
     from landlock import FSAccess, Ruleset
 
     reading = FSAccess.EXECUTE | FSAccess.READ_FILE | FSAccess.READ_DIR | FSAccess.IOCTL_DEV
@@ -64,7 +71,7 @@ def confine(writable: list[str], *, metadata: bool) -> None:
 
 
 def _ignore_changes_to_metadata() -> None:
-    """A seccomp filter under which those calls succeed and do nothing."""
+    """Install a seccomp filter under which chmod and its like do nothing."""
     architecture, truncate, others = SYSTEM_CALLS[os.uname().machine]
     calls = [*others, *NEWER_CALLS, *([truncate] if _landlock_version() < 3 else [])]
     load, jump_if_equal, answer, allow, succeed = 0x20, 0x15, 0x06, 0x7FFF0000, 0x00050000
@@ -82,6 +89,7 @@ def _ignore_changes_to_metadata() -> None:
 
 
 def sandboxed(command: list[str], writable: list[str]) -> list[str]:
+    """Wrap a command in macOS's `sandbox-exec`."""
     folders = [f"(subpath {json.dumps(path, ensure_ascii=False)})" for path in (*writable, "/dev")]
     profile = f"(version 1)(allow default)(deny file-write*)(allow file-write* {' '.join(folders)})"
     return [SANDBOX_EXEC, "-p", profile, *command]

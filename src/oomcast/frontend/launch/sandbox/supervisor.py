@@ -52,6 +52,7 @@ def _report(line: str) -> None:
 
 
 def _watch(leader: int, scratch: Scratch) -> None:
+    """Report the command's exit, and return when told to stop or when no process is left."""
     inspected = time.monotonic()
     while not select.select([0], [], [], 0.02)[0]:
         try:
@@ -68,7 +69,10 @@ def _watch(leader: int, scratch: Scratch) -> None:
 
 
 def _trains_without_agent(pid: int, scratch: Scratch) -> bool:
-    """Such a process would load real weights, and train on the CPU for days."""
+    """Whether a process has imported torch without loading the agent.
+
+    It would load real weights, and train on the CPU for days.
+    """
     try:
         maps = Path(f"/proc/{pid}/maps").read_bytes()
     except OSError:

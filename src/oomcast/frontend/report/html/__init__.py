@@ -1,1 +1,1 @@
-"""One page that works offline, for a forecast, a run, a scan or an explanation."""
+"""Renders a forecast, a run, a scan or an explanation as one HTML page that works offline."""

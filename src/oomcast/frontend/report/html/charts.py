@@ -1,4 +1,4 @@
-"""Charts as SVG geometry. They are drawn here, so that a page is small and needs no library."""
+"""Computes the SVG geometry of charts, so that a page stays small and needs no library."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from oomcast.common.messages.text import Text
 
 Words = Text | str
 Points = Sequence[tuple[float, float]]
-LEFT, RIGHT, TOP, BOTTOM = 62, 14, 26, 28
-WIDE, HALF = 1080, 520
+LEFT, RIGHT, TOP, BOTTOM = 62, 14, 26, 28  # margins, in pixels
+WIDE, HALF = 1080, 520  # the width of a chart that fills a row, and of one that shares it
 
 
 class Tip(NamedTuple):
-    """What hovering near a point says."""
+    """A tooltip, which shows when the pointer is near its point."""
 
     x: float
     y: float
@@ -25,7 +25,10 @@ class Tip(NamedTuple):
 
 @dataclass
 class Chart:
-    """Methods take data; fields hold positions within the picture."""
+    """One chart, whose x axis runs from `first` to `last`, and y axis from 0 to `highest`.
+
+    The methods take values of the data. The lists hold positions in the picture, in pixels.
+    """
 
     first: float
     last: float
@@ -52,13 +55,14 @@ class Chart:
         return "M" + "L".join(f"{self.x(x)},{self.y(y)}" for x, y in points)
 
     def area(self, kind: str, label: Words, points: Points, base: Points = ()) -> None:
+        """Fill the area between `points` and `base`, which is the x axis by default."""
         base = base or [(points[0][0], 0), (points[-1][0], 0)]
         self.paths.append((f"area {kind}", self._outline([*points, *reversed(base)]) + "Z"))
         if label:
             self.legend.append((kind, label))
 
     def column(self, kind: str, place: int, value: float) -> None:
-        """The `place`-th of a histogram's columns. One row in a million still shows."""
+        """Draw a histogram's column at index `place`. Even one row in a million is visible."""
         top = max(value, self.highest / 80) if value else 0
         self.area(kind, "", [(place + 0.06, top), (place + 0.94, top)])
 
@@ -73,20 +77,23 @@ class Chart:
         self.tips.append(Tip(self.x(x), self.y(y), lines))
 
     def count_along(self) -> None:
+        """Put whole numbers on the x axis."""
         found = ticks(self.last - self.first, self.width // 130, self.first, self.last)
         self.x_ticks = [(self.x(tick), f"{tick:,}") for tick in found]
 
     def count_up(self, unit: int = 1, word: Callable[[int], str] = "{:,}".format) -> None:
+        """Put whole multiples of `unit` on the y axis."""
         found = ticks(self.highest / unit, 6, 0, self.highest / unit)
         self.y_ticks = [(self.y(tick * unit), word(tick)) for tick in found]
 
     def bytes_up(self) -> None:
+        """Put sizes on the y axis."""
         unit, name = (2**30, "GiB") if self.highest >= 2**31 else (2**20, "MiB")
         self.count_up(unit, lambda tick: f"{tick:,} {name}")
 
 
-def ticks(span: float, highest: int, low: float, high: float) -> range:
-    """Whole, round numbers from `low` to `high`, about `most` of them."""
-    power = 10 ** int(math.log10(max(span / highest, 1)))
-    step = next(size * power for size in (1, 2, 5, 10) if size * power >= span / highest)
+def ticks(span: float, count: int, low: float, high: float) -> range:
+    """Return about `count` whole, round numbers from `low` to `high`."""
+    power = 10 ** int(math.log10(max(span / count, 1)))
+    step = next(size * power for size in (1, 2, 5, 10) if size * power >= span / count)
     return range(math.ceil(low / step) * step, int(high) + 1, step)

@@ -1,4 +1,4 @@
-"""The page for an explanation: a part for each failure."""
+"""Builds the HTML page of an explanation, with one part for each failure."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from oomcast.frontend.report.html.memory import MAX_POINTS
 from oomcast.frontend.report.html.page import Entry, Page, Panel, Part, Stack, render
 
 _COLOURS = {"tensors": "peak", "cache": "cached", "others": "gradients", "outside": "overhead"}
-_HALF = ("request", "notes", "futile", "alive")
+_HALF_WIDTH = ("request", "notes", "futile", "alive")
 
 
 def to_html(explanation: Explanation, language: str = "en") -> str:
@@ -18,20 +18,20 @@ def to_html(explanation: Explanation, language: str = "en") -> str:
     for number, failure in enumerate(explanation.failures):
         page = Page("bad" if failure.causes else "good", headline(explanation, number, language))
         page.lead = explanation.notes if number == 0 else []
-        page.panels = [_card(failure), _growth(failure)]
+        page.panels = [_gpu_memory(failure), _growth(failure)]
         ordered = sorted(
-            sections(failure, language), key=lambda s: (s.name == "next", s.name in _HALF)
+            sections(failure, language), key=lambda s: (s.name == "next", s.name in _HALF_WIDTH)
         )
         for name, heading, items, numbered in ordered:
             entries = [Entry(*item) for item in items if name != "memory"]
             page.panels.append(
-                Panel(name, heading, entries=entries, numbered=numbered, half=name in _HALF)
+                Panel(name, heading, entries=entries, numbered=numbered, half=name in _HALF_WIDTH)
             )
         pages.append(page)
     return render(pages, language)
 
 
-def _card(failure: Diagnosis) -> Panel:
+def _gpu_memory(failure: Diagnosis) -> Panel:
     facts = failure.facts
     parts = [
         Part(_COLOURS.get(name, name), text(f"explain.memory_{name}"), size)

@@ -1,4 +1,4 @@
-"""A capture's pictures: the run's steps, one step's timeline, the GPUs and the lengths."""
+"""Draws a capture: the run's steps, one step's timeline, the batches' lengths and the GPUs."""
 
 from __future__ import annotations
 
@@ -15,10 +15,14 @@ from oomcast.frontend.report import plan_sentences
 from oomcast.frontend.report.html.charts import HALF, WIDE, Chart, Points, Words
 from oomcast.frontend.report.html.page import Panel, Part, Stack
 
-MAX_POINTS, MAX_GPUS, MAX_ROWS, BINS = 500, 16, 8, 24
+MAX_POINTS = 500  # in one chart
+MAX_GPUS = 16
+MAX_ROWS = 8
+BINS = 24
 
 
 def pictures(result: Result) -> list[Panel]:
+    """Draw the charts for the GPU that failed, or else for the fullest one."""
     failure, fullest = result.failure, result.fullest
     gpu = failure.gpu if failure else fullest.gpu if fullest else 0
     usage = result.capture.usage_of(gpu)
@@ -47,7 +51,9 @@ def _in_step(failure: Failure) -> bool:
 def _steps(steps: Sequence[Step], limit: int, failure: Failure | None) -> list[Panel]:
     if not steps:
         return []
-    failed = failure and max(failure.steps_done + _in_step(failure), steps[0].step)
+    failed = None
+    if failure:
+        failed = max(failure.steps_done + (1 if _in_step(failure) else 0), steps[0].step)
     size = math.ceil(len(steps) / MAX_POINTS)
     groups = [steps[start : start + size] for start in range(0, len(steps), size)]
     # A group is drawn as its worst step, so that no peak is averaged away.
@@ -92,7 +98,7 @@ def _step_tip(step: Step, fails: bool) -> Iterator[Text]:
             shape = batch.shapes[name]
             yield text("html.tip_shape", name=name, shape=plan_sentences.size_of(shape))
         if batch.rows:
-            more = ["…"] * (len(batch.rows) > MAX_ROWS)
+            more = ["…"] if len(batch.rows) > MAX_ROWS else []
             yield text("html.tip_rows", rows=[*batch.rows[:MAX_ROWS], *more])
 
 
@@ -145,7 +151,10 @@ def _lengths(steps: Sequence[Step], room: int) -> list[Panel]:
 
 
 def histogram(bins: Sequence[tuple[int, int, int, bool]], counted: str, width: int) -> Chart:
-    """Each bin is its least and greatest length, its count, and whether it is dangerous."""
+    """Draw a histogram of lengths. `counted` is the id of the message for a bin's count.
+
+    Each bin is its least and greatest length, its count, and whether it is dangerous.
+    """
     chart = Chart(0, len(bins), max(count for _, _, count, _ in bins), width)
     every = math.ceil(len(bins) / (width // 70))
     for place, (low, high, count, dangerous) in enumerate(bins):

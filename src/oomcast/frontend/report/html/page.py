@@ -1,4 +1,4 @@
-"""What a page is made of, and how it becomes HTML. Everything from the person's data is escaped."""
+"""Defines the parts of a page, and renders them as HTML. All of the user's data is escaped."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib import resources
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jinja2
 from markupsafe import Markup, escape
@@ -18,21 +18,27 @@ from oomcast.common.messages.text import Text, format_size, text
 from oomcast.frontend.report.html.charts import Chart, Words
 from oomcast.frontend.report.terminal import clean
 
+Tone = Literal["good", "warn", "bad"]  # the colour of a headline
+
 
 class Entry(NamedTuple):
+    """One entry of a list: a sentence, the points under it, and lines to copy."""
+
     words: Words
     details: Sequence[Words] = ()
     code: Sequence[str] = ()
 
 
 class Part(NamedTuple):
+    """One coloured part of a `Stack`."""
+
     kind: str  # its colour
     label: Words
     size: int
 
 
 class Stack(NamedTuple):
-    """One GPU's memory as a bar."""
+    """One GPU's memory, drawn as a stacked bar."""
 
     label: Words
     parts: Sequence[Part]
@@ -45,6 +51,8 @@ class Stack(NamedTuple):
 
 @dataclass
 class Panel:
+    """One box on a page, with a chart, bars, a list or a table. An empty one is left out."""
+
     name: str
     heading: Words
     caption: Words = ""
@@ -65,7 +73,9 @@ class Panel:
 
 @dataclass
 class Page:
-    tone: str  # good, warn or bad
+    """One report: its headline, its key figures and its panels."""
+
+    tone: Tone
     headline: Words
     lead: Sequence[Words] = ()
     command: str = ""
@@ -74,15 +84,18 @@ class Page:
 
 
 def listed(name: str, heading: Words, sentences: Sequence[Words]) -> Panel:
+    """Make a half-width panel that lists sentences."""
     return Panel(name, heading, entries=[Entry(words) for words in sentences], half=True)
 
 
 def render(pages: Sequence[Page], language: str) -> str:
+    """Render reports, one under another, as a single HTML document."""
+
     def say(words: Words) -> str:
         return clean(words.render(language) if isinstance(words, Text) else words)
 
     def prose(words: Words) -> Markup:
-        """Backticks in our sentences mark code."""
+        """Escape a sentence, and turn its backticks into code spans."""
         return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(say(words)))))
 
     files = resources.files(__package__)

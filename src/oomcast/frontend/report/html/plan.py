@@ -1,4 +1,4 @@
-"""The page for a forecast."""
+"""Builds the HTML page of a forecast."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ from collections.abc import Iterator
 
 from oomcast.common.capture.advice import Searched
 from oomcast.common.messages.text import format_size, text
+from oomcast.common.terms import Verdict
 from oomcast.frontend.plan.verdict import Result
 from oomcast.frontend.report import plan_sentences as words
 from oomcast.frontend.report.html.charts import Words
 from oomcast.frontend.report.html.memory import largest_tensors, pictures
-from oomcast.frontend.report.html.page import Entry, Page, Panel, listed, render
+from oomcast.frontend.report.html.page import Entry, Page, Panel, Tone, listed, render
 
-TONES = {"fits": "good", "tight": "warn", "unknown": "warn", "oom": "bad"}
+TONES: dict[Verdict, Tone] = {"fits": "good", "tight": "warn", "unknown": "warn", "oom": "bad"}
 TRACEBACK_LINES = 40
 
 

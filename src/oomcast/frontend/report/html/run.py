@@ -1,4 +1,4 @@
-"""The page for a real run."""
+"""Builds the HTML page of a real run."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from oomcast.common.messages.text import text
 from oomcast.frontend.plan.verdict import Result
 from oomcast.frontend.report import run as words
 from oomcast.frontend.report.html.memory import largest_tensors, pictures
-from oomcast.frontend.report.html.page import Entry, Page, Panel, listed, render
+from oomcast.frontend.report.html.page import Entry, Page, Panel, Tone, listed, render
 
 
 def to_html(capture: Capture, language: str = "en") -> str:
@@ -22,7 +22,7 @@ def to_html(capture: Capture, language: str = "en") -> str:
     if failure and (step := words.next_step(capture)):
         entries = [Entry(step[0], code=[step[1]])]
         panels.append(Panel("next", text("explain.heading_next"), entries=entries))
-    tone = "warn" if ended is None else "bad" if ended.exit_code else "good"
+    tone: Tone = "warn" if ended is None else "bad" if ended.exit_code else "good"
     page = Page(
         tone, words.headline(capture), (), shlex.join(result.started.command), panels=panels
     )

@@ -1,4 +1,4 @@
-"""The page for a scan."""
+"""Builds the HTML page of a scan."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from oomcast.common.messages.text import text
 from oomcast.frontend.report import scan as words
 from oomcast.frontend.report.html.charts import WIDE
 from oomcast.frontend.report.html.memory import histogram
-from oomcast.frontend.report.html.page import Entry, Page, Panel, listed, render
+from oomcast.frontend.report.html.page import Entry, Page, Panel, Tone, listed, render
 from oomcast.frontend.scan.result import Scan
 
 
@@ -30,5 +30,5 @@ def to_html(result: Scan, language: str = "en") -> str:
         (text("html.p99"), f"{lengths.p99:,}"),
         (text("html.longest"), f"{lengths.max:,}"),
     ]
-    tone = "bad" if result.exit_code in (1, 2) else "good" if safe == lengths.max else "warn"
+    tone: Tone = "bad" if result.exit_code in (1, 2) else "good" if safe == lengths.max else "warn"
     return render([Page(tone, words.headline(result), figures=figures, panels=panels)], language)
