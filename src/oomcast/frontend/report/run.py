@@ -171,10 +171,10 @@ def next_step(capture: Capture) -> tuple[Text, str] | None:
     started = capture.last(Started)
     if ran_out(capture) and started:
         words = ["oomcast", "plan"]
-        words += ["--gpu", option_name(started.gpu_spec)] if started.gpu_spec else []
-        words += (
-            ["--memory-limit", exact_size(started.memory_limit)] if started.memory_limit else []
-        )
+        if started.gpu_spec:
+            words += ["--gpu", option_name(started.gpu_spec)]
+        if started.memory_limit:
+            words += ["--memory-limit", exact_size(started.memory_limit, ("GiB", "MiB"))]
         return text("run.next_plan"), shlex.join([*words, "--", *started.command])
     if capture.path and capture.all(Step):
         return text("run.next_report"), shlex.join(["oomcast", "report", str(capture.path)])

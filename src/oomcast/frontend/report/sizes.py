@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import text
@@ -23,9 +24,10 @@ def parse_size(size: str | int) -> int:
     return value
 
 
-def exact_size(size: int) -> str:
-    """Write a size so that `parse_size` reads back the very same number."""
-    for unit, scale in (("GiB", 2**30), ("MiB", 2**20)):
+def exact_size(size: int, units: Sequence[str] = ("GiB",)) -> str:
+    """Write a size in the first of `units` that holds it exactly, or else in bytes."""
+    for unit in units:
+        scale = parse_size(f"1{unit}")
         if size % scale == 0:
             return f"{size // scale}{unit}"
     return str(size)
