@@ -1,6 +1,6 @@
 """Time and RAM for a forecast of a 70B full tuning on 64 GPUs. The marks are 120 s and 2 GiB.
 
-    python benchmarks/many_cards.py [zero3] [fsdp]
+    python benchmarks/many_gpus.py [zero3] [fsdp]
 
 RAM is the largest sum of the resident memory of all of the forecast's processes.
 """
