@@ -43,7 +43,7 @@ def measure(parallel):
     print(
         f"{parallel}: {seconds:.0f} s ({processor_seconds() - used:.0f} s of CPU),",
         f"{ram / 2**30:.2f} GiB of RAM; {answer['verdict']},",
-        f"{answer['gpus'][0]['peak_allocated'] / 2**30:.1f} GiB allocated on a card,",
+        f"{answer['gpus'][0]['peak_allocated'] / 2**30:.1f} GiB allocated on a GPU,",
         f"{answer['coverage']['steps']} steps",
         flush=True,
     )

@@ -106,7 +106,7 @@ def main():
                 continue
             peak = max(gpu["peak_allocated"] for gpu in answer["gpus"])
             host = {when: size >> 20 for when, size in (answer["host_memory"] or {}).items()}
-            print(f"{name:20} {peak >> 20:6,} MiB on a card; MiB of RAM {host}", flush=True)
+            print(f"{name:20} {peak >> 20:6,} MiB on a GPU; MiB of RAM {host}", flush=True)
     return bool(failed)
 
 

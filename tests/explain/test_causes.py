@@ -97,7 +97,7 @@ CASES = {
     "a quick bar is no training": ("100%|█| 22/22 [00:00<00:00]\n" + MLP + small(), "activations"),
     "a second epoch": (bar(900) + bar(0) + MLP + oom(), "long-batch"),
     "no room for a context": (LOADING + "RuntimeError: CUDA error: out of memory", "other-process"),
-    "a card listed as full": (
+    "a GPU listed as full": (
         "| 15514MiB / 16130MiB |\nCUDA error: CUBLAS_STATUS_ALLOC_FAILED",
         "other-process",
     ),

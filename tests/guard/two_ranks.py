@@ -23,7 +23,7 @@ def start(*scenarios, timeout=300):
         "WORLD_SIZE": "2",
         "LOCAL_WORLD_SIZE": "2",
         "CUDA_VISIBLE_DEVICES": "",
-        "PYTHONPATH": str(Path(__file__).parents[1]),
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path]),
     }
     with tempfile.TemporaryDirectory() as folder:
         logs = [Path(folder, f"{rank}.log") for rank in (0, 1)]

@@ -24,13 +24,13 @@ def folder_of(package: ModuleType) -> str:
 
 
 PACKAGE = folder_of(oomcast)
-_RECIPES = os.path.join(PACKAGE, "recipes", "")
+RECIPES = os.path.join(PACKAGE, "recipes", "")
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
 
 
 def is_ours(file: str) -> bool:
     """Whether a file is part of oomcast. A recipe is not, because it runs as the user's script."""
-    return file.startswith(PACKAGE) and not file.startswith(_RECIPES)
+    return file.startswith(PACKAGE) and not file.startswith(RECIPES)
 
 
 def is_torch(file: str) -> bool:

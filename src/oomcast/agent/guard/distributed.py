@@ -17,7 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from oomcast.agent.guard import torch_private
 from oomcast.agent.guard.peer_channel import peers
-from oomcast.agent.guard.state import UnsuitableError, setting
+from oomcast.agent.guard.state import UnsuitableError
+from oomcast.agent.patching import setting
 
 
 class Vote(enum.IntEnum):

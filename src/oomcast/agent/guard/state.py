@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from oomcast.agent.patching import setting
 from oomcast.common.terms import Technique
 
-_ABSENT = object()
 # cuBLAS, cuDNN and the driver allocate for themselves, and fail with a plain RuntimeError.
 _OUT_OF_MEMORY = ("CUDA out of memory", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
 
@@ -78,21 +78,6 @@ def autocast_dtype(device: str) -> torch.dtype | None:
 def autocast(device: str, dtype: torch.dtype | None) -> torch.autocast:
     """Autocast to `dtype` on this type of device, or turn autocast off if that is None."""
     return torch.autocast(device, dtype=dtype, enabled=dtype is not None)
-
-
-@contextlib.contextmanager
-def setting(owner: object, name: str, value: object) -> Iterator[None]:
-    """Set an attribute of one object inside this block. Afterwards it pickles as it did before."""
-    attributes = vars(owner)
-    before = attributes.get(name, _ABSENT)
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        if before is _ABSENT:
-            attributes.pop(name, None)
-        else:
-            attributes[name] = before
 
 
 @contextlib.contextmanager

@@ -88,6 +88,8 @@ def refusing_collectives(error: Callable[[], Exception]) -> Iterator[None]:
     """Inside this block, a collective raises `error()` before any other rank hears of it."""
 
     class Refusal(TorchDispatchMode):
+        """Lets every operator through but those of torch.distributed."""
+
         def __torch_dispatch__(
             self,
             func: torch._ops.OpOverload,

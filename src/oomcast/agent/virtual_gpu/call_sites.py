@@ -8,21 +8,21 @@ from types import FrameType
 
 import torch
 
-import oomcast
+from oomcast.agent import frames, guard
 from oomcast.agent.virtual_gpu import torch_private
 from oomcast.agent.virtual_gpu.journal import Site
 from oomcast.agent.virtual_gpu.thread_state import tls
 
 MAX_NODES = 10**6  # autograd nodes whose origin is remembered
-_OURS = os.path.dirname(oomcast.__file__) + os.sep
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = frames.PACKAGE
+_TORCH = frames.folder_of(torch)
 # Frames in files that start with `_PLUMBING` are passed over, but not those in `_EXCEPTIONS`.
 _PLUMBING = (_TORCH, _OURS, os.path.dirname(os.__file__) + os.sep + "contextlib", "<")
 _EXCEPTIONS = (
     _TORCH + "optim",
     _TORCH + "distributed",
-    _OURS + "recipes",
-    _OURS + os.path.join("agent", "guard"),
+    frames.RECIPES,
+    frames.folder_of(guard),
     "<string",
 )
 

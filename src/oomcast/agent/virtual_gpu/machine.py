@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import torch
 
+from oomcast.agent import language
 from oomcast.agent.virtual_gpu import journal as events
 from oomcast.agent.virtual_gpu.journal import Allocation, Journal, Site
 from oomcast.common.allocator import Allocator, OutOfMemory, Settings, settings_text
@@ -71,8 +72,7 @@ class Machine:
     @property
     def overhead(self) -> int:
         """The bytes of each GPU that are outside PyTorch's allocator, such as CUDA's context."""
-        alone = int(os.environ.get("WORLD_SIZE", "1")) <= 1
-        return self.gpu_spec.overhead if alone else self.gpu_spec.distributed_overhead
+        return self.gpu_spec.overhead_for(int(os.environ.get("WORLD_SIZE", "1")))
 
     @property
     def initialized(self) -> bool:
@@ -158,7 +158,7 @@ class Machine:
         try:
             parsed = Settings.parse(settings)
         except InputError as error:  # PyTorch would refuse it too, so the fault is the job's
-            raise ValueError(str(error)) from None
+            raise ValueError(language.render(error.message)) from None
         self.allocator_settings, self._configured = settings, True
         self.journal.events.append((events.CONFIGURE, settings))
         for allocator in self._allocators.values():

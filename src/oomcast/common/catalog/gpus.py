@@ -25,6 +25,10 @@ class GpuSpec:
     measured: bool = True  # a real PyTorch was seen to report this capacity
     source: str = ""
 
+    def overhead_for(self, ranks: int) -> int:
+        """The bytes that each process of a job with this many ranks takes outside the allocator."""
+        return self.distributed_overhead if ranks > 1 else self.overhead
+
 
 class UnknownGpuError(LookupError):
     """No GPU has this name. `nearest` holds names that are like it."""

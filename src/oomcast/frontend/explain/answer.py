@@ -23,7 +23,9 @@ class Facts:
     allowed_bytes: int | None = None
 
 
-class Fix(NamedTuple):
+class SuggestedFix(NamedTuple):
+    """A fix that a log suggests. Unlike those of `plan`, it has not been forecast to fit."""
+
     what: Text
     same_training: bool
     lines: list[str]  # to paste: settings in the framework's own keys, or a command
@@ -52,7 +54,7 @@ class Diagnosis:
     holdings: list[Holding] = field(default_factory=list)
     series: list[int] = field(default_factory=list)  # what survived each step
     notes: list[Text] = field(default_factory=list)
-    fixes: list[Fix] = field(default_factory=list)
+    fixes: list[SuggestedFix] = field(default_factory=list)
     futile: list[Text] = field(default_factory=list)
     next_step: Text | None = None
     command: str | None = None

@@ -86,7 +86,7 @@ def _gpus(logged: LoggedFailure, lines: Sequence[Line]) -> str:
     counted = _COUNTED.search(own)
     count = logged.job.ranks or logged.job.visible or (int(counted[1]) if counted else 1)
     name = gpu_name(logged.size("capacity"), logged.message.backend, own)
-    return f"{count}x{name}" if count > 1 and name != "CARD" else name
+    return f"{count}x{name}" if count > 1 and name != "GPU" else name
 
 
 def gpu_name(capacity: int, backend: str | None, words: str = "") -> str:
@@ -110,4 +110,4 @@ def gpu_name(capacity: int, backend: str | None, words: str = "") -> str:
     ]
     if named or (gpu_specs and capacity):
         return option_name((named or gpu_specs)[0])
-    return f"{-(-capacity // GIB)}GB" if capacity else "CARD"
+    return f"{-(-capacity // GIB)}GB" if capacity else "GPU"

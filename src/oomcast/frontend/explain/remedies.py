@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from oomcast.common.catalog.frameworks import FRAMEWORKS, Style
 from oomcast.common.catalog.settings import Changes
 from oomcast.frontend.diagnosis.causes import TRANSIENT, Cause
-from oomcast.frontend.explain.answer import Fix
+from oomcast.frontend.explain.answer import SuggestedFix
 from oomcast.frontend.explain.job_facts import job_facts
 from oomcast.frontend.explain.parse.job import Job
 from oomcast.frontend.fixes.facts import JobFacts
@@ -27,7 +27,7 @@ def fixes_for(
     backend: str | None = "cuda",
     script: str = "",
     kind: str = "",
-) -> list[Fix]:
+) -> list[SuggestedFix]:
     """Return the fixes to suggest, with those that leave the training the same first.
 
     `script` is the user's own file in the traceback, and `kind` the kind of the failure's message.
@@ -51,7 +51,7 @@ def fixes_for(
         changes = spec.changes_for(facts)
         command = [spec.command.format(**placeholders)] if spec.command else []
         same = same_training([spec.impact_on(facts, changes)])
-        fixes.append(Fix(spec.advice, same, command + _lines(changes, job)))
+        fixes.append(SuggestedFix(spec.advice, same, command + _lines(changes, job)))
     return sorted(fixes, key=lambda fix: not fix.same_training)
 
 

@@ -101,15 +101,14 @@ def gpus_that_would_do(result: Result) -> list[GpuSpec]:
     usage, gpu_spec = result.fullest, result.gpu_spec
     if usage is None or gpu_spec is None:
         return []
-    shared = result.setup.world_size > 1
+    ranks = result.setup.world_size
     return sorted(
         (
             other
             for other in GPUS
             if other.vendor == "nvidia"
             and other.capability >= min(gpu_spec.capability, (8, 0))
-            and usage.needed_allocated + (other.distributed_overhead if shared else other.overhead)
-            <= other.capacity
+            and usage.needed_allocated + other.overhead_for(ranks) <= other.capacity
         ),
         key=lambda other: other.capacity,
     )

@@ -83,13 +83,7 @@ class Result:
     @property
     def overhead(self) -> int:
         """The bytes that the CUDA context and libraries take, outside PyTorch's allocator."""
-        if self.gpu_spec is None:
-            return 0
-        return (
-            self.gpu_spec.distributed_overhead
-            if self.setup.world_size > 1
-            else self.gpu_spec.overhead
-        )
+        return self.gpu_spec.overhead_for(self.setup.world_size) if self.gpu_spec else 0
 
     @property
     def needs(self) -> int:

@@ -139,11 +139,7 @@ class ReplayController:
     def _new_replay(self, rank: int, unlimited: bool = False) -> Replay:
         recorder, request = self._recorder, self._recorder.request
         assert request.gpu_spec is not None
-        overhead = (
-            request.gpu_spec.distributed_overhead
-            if recorder.world > 1
-            else request.gpu_spec.overhead
-        )
+        overhead = request.gpu_spec.overhead_for(recorder.world)
         total = request.gpu_spec.capacity
         limits = MemoryLimits(total, total - overhead, request.memory_limit, request.guard)
         limits = MemoryLimits(NO_LIMIT, NO_LIMIT) if unlimited else limits

@@ -52,7 +52,7 @@ class DecodingShortcut:
         far_from_end = self.left > (EXECUTED if self._skipped else MIN_SKIPPED)
         if last and last.cache is cache and far_from_end:
             self._skipped, self.was_used = self._skipped + 1, True
-            logits = storage_info.make(last.logits, last.gpu, "imitation")
+            logits = storage_info.make(last.logits, last.gpu, "stub")
             return last.kind(logits=logits, **last.rest)
         if self._skipped:
             _grow(cache, self._sizes[-2], self._sizes[-1], self._skipped)

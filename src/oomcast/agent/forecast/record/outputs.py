@@ -138,7 +138,7 @@ def _fill(
     if placeholder.argument is not None:
         return arguments[placeholder.argument]
     layout = storage_info.Layout.dense(dimensions[placeholder.dimensions], placeholder.dtype)
-    tensor = storage_info.make(layout, placeholder.gpu, "imitation")
+    tensor = storage_info.make(layout, placeholder.gpu, "stub")
     if info := storage_info.info_of(tensor):
         info.trust = placeholder.trust
         if info.allocation and placeholder.key is not None:

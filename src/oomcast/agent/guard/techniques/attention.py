@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from oomcast.agent.guard.state import UnsuitableError, setting
+from oomcast.agent.guard.state import UnsuitableError
+from oomcast.agent.patching import setting
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig

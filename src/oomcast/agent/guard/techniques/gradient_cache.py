@@ -22,10 +22,10 @@ from oomcast.agent.guard.state import (
     autocast,
     autocast_dtype,
     no_graph,
-    setting,
     without_noise,
 )
 from oomcast.agent.guard.techniques.deferred import Deferred
+from oomcast.agent.patching import setting
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig

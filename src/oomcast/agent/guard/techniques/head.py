@@ -9,9 +9,10 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from oomcast.agent.guard.state import autocast_dtype, setting
+from oomcast.agent.guard.state import autocast_dtype
 from oomcast.agent.guard.techniques.chunked_loss import Head
 from oomcast.agent.guard.techniques.logits import Family, LazyLogits
+from oomcast.agent.patching import setting
 
 
 def find_heads(model: torch.nn.Module) -> list[torch.nn.Linear]:

@@ -12,7 +12,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from oomcast.agent.guard import torch_private
-from oomcast.agent.guard.state import batch_statistics, setting
+from oomcast.agent.guard.state import batch_statistics
+from oomcast.agent.patching import setting
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from types import ModuleType
 
 import torch
 
-from oomcast.agent import patching
+from oomcast.agent import language, patching
 from oomcast.agent.virtual_gpu import torch_private
 from oomcast.agent.virtual_gpu.cuda import streams
 from oomcast.agent.virtual_gpu.machine import machine
@@ -88,7 +88,7 @@ def _load(name: str) -> _Optimizer | _Utilities:
         return _Optimizer()
     if name == "utils":
         return _Utilities()
-    raise OomcastError(text("ranks.deepspeed_operator", name=name))
+    raise language.translated(OomcastError(text("ranks.deepspeed_operator", name=name)))
 
 
 class _Optimizer:
