@@ -1,7 +1,11 @@
-"""A copy-on-write view of the machine's files, kept on disk so that all processes share it.
+"""This module gives the job a copy-on-write view of the machine's files.
 
-`upper/PATH` is the job's version of PATH. A plain file `gone/PATH` hides the real PATH and all that
-is under it. A renamed file is not copied: it is a link through `real/`, until it is written to.
+The view is kept on disk, in the scratch folder, so that all of the job's processes share it:
+
+- `upper/PATH` is the job's own version of PATH.
+- A plain file `gone/PATH` hides the real PATH, and all that is under it.
+- A renamed file is not copied until it is written to. Until then it is a symbolic link through
+  `real/`, which points to the root and tells it from the job's own links.
 """
 
 from __future__ import annotations
@@ -16,16 +20,19 @@ from collections.abc import Sequence
 from types import FrameType
 
 NOT_REDIRECTED = ("/dev/", "/proc/", "/sys/")
-MAX_LINKS = 40
+MAX_LINKS = 40  # symbolic links in one path, as in Linux
+NOBODY = 65534  # the id that a user namespace shows for any owner or group that it does not map
+# The modules that may really write to a download cache.
 DOWNLOADERS = ("huggingface_hub.file_download", "huggingface_hub._snapshot_download")
 
 
 def failure(code: int) -> OSError:
+    """Make the error that a system call raises for this `errno` code."""
     return OSError(code, os.strerror(code))
 
 
 def mode_of(location: str) -> int:
-    """The file's type and permissions, or 0 if there is none."""
+    """Return a file's type and permissions, or 0 if there is no such file."""
     try:
         return posix.lstat(location).st_mode
     except OSError:
@@ -33,27 +40,36 @@ def mode_of(location: str) -> int:
 
 
 class CopyOnWriteView:
-    """A `path` is absolute and resolved, as the job sees it. A `location` is on the real disk."""
+    """Translates the paths that the job uses into the places on disk to read or write.
+
+    Throughout, a `path` is absolute and resolved, as the job sees it, and a `location` is on the
+    real disk. `caches` are the download caches, and `overlaid` are the folders that the kernel has
+    covered with an overlay.
+    """
 
     def __init__(self, scratch: str, caches: Sequence[str], overlaid: Sequence[str]) -> None:
-        root = f"{scratch}/shadow"
-        self._scratch, self._root, self._used = f"{scratch}/", root, False
+        root = f"{scratch}/copies"
+        self._scratch, self._root = f"{scratch}/", root
+        self._used = False
         self._upper, self._gone, self._real = f"{root}/upper", f"{root}/gone", f"{root}/real"
         self._caches = tuple(f"{folder}/" for folder in caches)
         self._overlaid = tuple(f"{folder}/" for folder in overlaid)
 
     @property
     def used(self) -> bool:
+        """Whether any process has changed anything yet. Until then, reads need no translation."""
         self._used = self._used or posix.access(self._root, os.F_OK)
         return self._used
 
     def seen_as(self, location: str) -> str:
+        """Return the path at which the job sees a location."""
         return location.removeprefix(self._upper) or "/"
 
     def resolve(self, name: str, follow: bool = True) -> str:
-        """`os.path.realpath` in this view. Without `follow`, the last link is left as it is."""
+        """Do `os.path.realpath` in this view. Without `follow`, a final link is left as it is."""
         name = self.seen_as(name if name.startswith("/") else f"{posix.getcwd()}/{name}")
-        path, links, parts = "", 0, [part for part in name.split("/") if part][::-1]
+        path, links = "", 0
+        parts = [part for part in name.split("/") if part][::-1]  # a stack, with the next one last
         while parts:
             part = parts.pop()
             if part in (".", ".."):
@@ -73,7 +89,7 @@ class CopyOnWriteView:
         return path or "/"
 
     def locate(self, path: str) -> str:
-        """Where to read `path`. Nothing need be there."""
+        """Return the location to read `path` from. There may be no file there."""
         if not self.used:
             return path
         ours = self._upper + path
@@ -85,6 +101,7 @@ class CopyOnWriteView:
         return path
 
     def names(self, path: str) -> list[str]:
+        """List a folder as the job sees it: with its new files, and without its deleted ones."""
         location = self.locate(path)
         names = posix.listdir(location)
         if location == path and self.differs(path):
@@ -99,10 +116,10 @@ class CopyOnWriteView:
         return self.used and (any(map(mode_of, marks)) or self._hidden(path))
 
     def is_direct(self, path: str) -> bool:
-        """Whether the kernel will let the job change `path`, and nothing of the person's suffer."""
+        """Whether `path` can be written in place: the kernel allows it, and it harms nothing."""
         if f"{path}/".startswith(self._scratch):
             return True
-        if f"{path}/".startswith(self._caches):  # not a script that saves over a cached model
+        if f"{path}/".startswith(self._caches):  # Only a download may, not a script that saves.
             parent = os.path.dirname(path)
             return _downloading() and self.locate(path) == path and self.locate(parent) == parent
         if path.startswith(self._overlaid) and not self.differs(path):
@@ -111,7 +128,7 @@ class CopyOnWriteView:
         return path.startswith(NOT_REDIRECTED) and not path.startswith("/dev/shm/")
 
     def for_writing(self, path: str, keep: bool = True) -> str:
-        """Where to write `path`. With `keep`, what it holds is copied there first."""
+        """Return the location to write `path` at. With `keep`, its contents are copied there."""
         location, ours = self.locate(path), self._upper + path
         mode = mode_of(location)
         if self.is_direct(path) or (mode and not stat.S_ISREG(mode)):
@@ -123,11 +140,13 @@ class CopyOnWriteView:
         return ours
 
     def for_creating(self, path: str) -> str:
+        """Return the location for a new file at `path`. Raise `FileExistsError` if there is one."""
         if mode_of(self.locate(path)):
             raise failure(errno.EEXIST)
         return self.prepare(path)
 
     def prepare(self, path: str) -> str:
+        """Create the folders above the job's own version of `path`, and return its location."""
         if self.is_direct(path):
             return path
         parent = os.path.dirname(path)
@@ -137,6 +156,7 @@ class CopyOnWriteView:
         return self._upper + path
 
     def remove(self, path: str, folder: bool) -> None:
+        """Delete a file, or an empty folder, from the job's view."""
         if stat.S_ISDIR(posix.lstat(self.locate(path)).st_mode) != folder:
             raise failure(errno.ENOTDIR if folder else errno.EISDIR)
         if folder and self.names(path):
@@ -169,6 +189,7 @@ class CopyOnWriteView:
         self.remove(source, folder)
 
     def duplicate(self, source: str, target: str) -> None:
+        """Make `target` a file with `source`'s contents, by a link where that is safe."""
         location, destination = self.locate(source), self.for_creating(target)
         mode = posix.lstat(location).st_mode
         if stat.S_ISLNK(mode):
@@ -186,6 +207,7 @@ class CopyOnWriteView:
             posix.symlink(self._real + location, destination)
 
     def _hidden(self, path: str) -> bool:
+        """Whether the job has deleted the real `path`, or a folder above it."""
         try:
             return stat.S_ISREG(posix.lstat(self._gone + path).st_mode)
         except OSError as error:
@@ -193,6 +215,7 @@ class CopyOnWriteView:
 
 
 def _downloading() -> bool:
+    """Whether the caller is huggingface_hub, downloading a file."""
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_globals.get("__name__") not in DOWNLOADERS:
         frame = frame.f_back
@@ -200,11 +223,14 @@ def _downloading() -> bool:
 
 
 def _can_be_copied_up(path: str, overlays: tuple[str, ...]) -> bool:
-    """In a user namespace, overlayfs refuses what has another owner or group, shown as `nobody`."""
+    """Whether the kernel's overlay can make its own copy of `path` when it is written to.
+
+    In a user namespace it cannot if the file, or a folder above it, has another owner or group.
+    """
     while path.startswith(overlays):
         with contextlib.suppress(OSError):
             status = posix.lstat(path)
-            if 65534 in {status.st_uid, status.st_gid} - {os.geteuid(), os.getegid()}:
+            if NOBODY in {status.st_uid, status.st_gid} - {os.geteuid(), os.getegid()}:
                 return False
         path = os.path.dirname(path)
     return True
@@ -227,7 +253,7 @@ def _erase(location: str) -> None:
 
 
 def _copy(source: str, target: str, mode: int) -> None:
-    """Runs of zeros, which is all that a saved model holds, stay holes."""
+    """Copy a file, leaving runs of zeros as holes. A dry run's checkpoint is nearly all zeros."""
     flags, permissions = os.O_WRONLY | os.O_CREAT, stat.S_IMODE(mode) | 0o600
     with (
         open(posix.open(source, os.O_RDONLY), "rb") as old,

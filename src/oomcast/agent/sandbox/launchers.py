@@ -1,7 +1,13 @@
-"""Launchers start rank 0 alone, with the world that they were asked for, and connect nowhere."""
+"""This module makes torchrun, accelerate and deepspeed start only rank 0, and contact no other
+node.
+
+Rank 0 is told the world size that the command asked for, and the virtual GPU stands in for the
+other ranks.
+"""
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import functools
 import inspect
@@ -10,20 +16,26 @@ import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from oomcast.agent import patching
 from oomcast.common.capture.file import Writer
 from oomcast.common.capture.job import Note
 from oomcast.common.messages.text import text
 
-GPUS = "OOMCAST_GPUS"  # the GPUs that a rank's node has at least
-USUAL_NODE = 8  # a `--gpu` count above this is taken to cover all nodes
-LARGEST_NODE = 16  # more ranks than this on one node stand for several usual ones
-SHAPE_MEMORY = ("PYTORCH_", "TORCH_CUDNN_", "CUBLAS_", "DS_")  # prefixes of variables
+if TYPE_CHECKING:
+    from torch.distributed.launcher.api import LaunchConfig
+
+GPUS_VARIABLE = "OOMCAST_GPUS"  # It tells a rank that its node has at least this many GPUs.
+USUAL_NODE_GPUS = 8  # A `--gpu` count above this is taken to be the total of all nodes.
+MAX_NODE_GPUS = 16  # More ranks than this on one node are spread over several usual nodes.
+# The environment variables that can change a job's memory begin with one of these.
+MEMORY_VARIABLES = ("PYTORCH_", "TORCH_CUDNN_", "CUBLAS_", "DS_")
 
 
 def install(gpus: int | None, writer: Writer) -> None:
+    """Patch each launcher when it is imported. `gpus` is the count in --gpu, if it has one."""
     world = _World(gpus, writer)
     for name, patch in (
         ("torch.distributed.launcher.api", _patch_torchrun),
@@ -36,42 +48,59 @@ def install(gpus: int | None, writer: Writer) -> None:
 
 
 class _World:
+    """Turns the numbers of ranks and nodes that a launcher asks for into rank 0's environment."""
+
     def __init__(self, gpus: int | None, writer: Writer) -> None:
         self.gpus, self._writer = gpus, writer
 
     def enter(self, ranks: int, nodes: int) -> None:
         """Set the variables of rank 0, in a world of `ranks` processes on `nodes` machines."""
         if self.gpus:
-            if self.gpus > USUAL_NODE and ranks == self.gpus * nodes:  # "one for each GPU"
+            if (
+                self.gpus > USUAL_NODE_GPUS and ranks == self.gpus * nodes
+            ):  # It counted all GPUs per node.
                 ranks = self.gpus
             self._compare(ranks, nodes, self.gpus)
-        if ranks > LARGEST_NODE * nodes:
-            nodes = -(-ranks // USUAL_NODE)
+        if ranks > MAX_NODE_GPUS * nodes:
+            nodes = -(-ranks // USUAL_NODE_GPUS)
         local = -(-ranks // nodes)
         first = dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "CROSS_RANK"), 0)
-        sizes = {"WORLD_SIZE": ranks, "ROLE_WORLD_SIZE": ranks, GPUS: local}
+        sizes = {"WORLD_SIZE": ranks, "ROLE_WORLD_SIZE": ranks, GPUS_VARIABLE: local}
         sizes |= {"LOCAL_WORLD_SIZE": local, "LOCAL_SIZE": local}
         sizes |= {"GROUP_WORLD_SIZE": nodes, "CROSS_SIZE": nodes}
         os.environ.update({name: str(value) for name, value in (first | sizes).items()})
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
 
     def _compare(self, ranks: int, nodes: int, gpus: int) -> None:
+        """Tell the user if the launcher's ranks do not match the count in --gpu."""
         if gpus not in (ranks, ranks // nodes):
-            kind, message = ("guess", "few") if gpus < ranks // nodes else ("finding", "spare")
-            self._writer.write(Note(kind, text(f"ranks.{message}_cards", ranks=ranks, gpus=gpus)))
+            if gpus < ranks // nodes:
+                note = Note("guess", text("ranks.few_cards", ranks=ranks, gpus=gpus))
+            else:
+                note = Note("finding", text("ranks.spare_cards", ranks=ranks, gpus=gpus))
+            self._writer.write(note)
 
 
 def _run(command: list[str]) -> None:
-    """On a failure the rank has said why, and a launcher's traceback would only bury that."""
+    """Run rank 0, and exit with its code if it fails.
+
+    The rank has already said why it failed, and a launcher's traceback would only bury that.
+    """
     if code := subprocess.call(command):
         sys.exit(code if code > 0 else 128 - code)
 
 
-def _patch_torchrun(world: _World, api: Any) -> None:
-    """accelerate, LLaMA-Factory and ms-swift come through here too."""
+def _patch_torchrun(world: _World, api: ModuleType) -> None:
+    """Replace torchrun's agent. accelerate, LLaMA-Factory and ms-swift launch through it too."""
 
     @patching.wrap(api, "launch_agent")
-    def launch_agent(_: Any, config: Any, entrypoint: Any, args: list[Any], **__: Any) -> Any:
+    def launch_agent(
+        _: object,
+        config: LaunchConfig,
+        entrypoint: Callable[..., object] | str,
+        args: list[object],
+        **__: object,
+    ) -> dict[int, object]:
         world.enter(config.nproc_per_node * config.min_nodes, config.min_nodes)
         os.environ.update(TORCHELASTIC_RUN_ID=config.run_id or "none")
         os.environ.update(TORCHELASTIC_RESTART_COUNT="0", TORCHELASTIC_MAX_RESTARTS="0")
@@ -81,26 +110,42 @@ def _patch_torchrun(world: _World, api: Any) -> None:
         return {0: None}
 
 
-def _patch_spawn(world: _World, spawn: Any) -> None:
+def _patch_spawn(world: _World, spawn: ModuleType) -> None:
+    """Make `torch.multiprocessing.spawn` start one process, if its processes are ranks."""
+
     @patching.wrap(spawn, "start_processes")
     def start_processes(
-        original: Any, fn: Any, args: Any = (), nprocs: int = 1, *rest: Any, **options: Any
-    ) -> Any:
+        original: Callable[..., object],
+        fn: Callable[..., object],
+        args: tuple[object, ...] = (),
+        nprocs: int = 1,
+        *rest: object,
+        **options: object,
+    ) -> object:
         if _is_distributed(fn):
-            os.environ[GPUS], nprocs = str(nprocs), 1
+            os.environ[GPUS_VARIABLE] = str(nprocs)
+            nprocs = 1
         return original(fn, args, nprocs, *rest, **options)
 
 
-def _is_distributed(function: Callable[..., Any]) -> bool:
-    """Workers that only share out data must all run. Other ranks leave when they join a group."""
+def _is_distributed(function: Callable[..., object]) -> bool:
+    """Guess from its module's source whether a spawned function is a rank of a distributed job.
+
+    Workers that only share out data must all run. If this misses a distributed job, the other ranks
+    exit when they join the process group.
+    """
     with contextlib.suppress(OSError, TypeError):
         return "init_process_group" in inspect.getsource(inspect.getmodule(function) or function)
     return False
 
 
-def _patch_accelerate(world: _World, launch: Any) -> None:
+def _patch_accelerate(world: _World, launch: ModuleType) -> None:
+    """Keep `accelerate launch` on this machine, as its first node."""
+
     @patching.wrap(launch, "_validate_launch_command")
-    def validate(original: Any, args: Any) -> Any:
+    def validate(
+        original: Callable[..., tuple[Any, ...]], args: argparse.Namespace
+    ) -> tuple[object, ...]:
         args, defaults, *rest = original(args)
         if defaults is None and world.gpus is None and (args.num_processes or 1) > 1:
             args.multi_gpu = True  # as it would decide on a machine with that many GPUs
@@ -114,18 +159,26 @@ def _patch_accelerate(world: _World, launch: Any) -> None:
         patching.replace(launch, name, lambda *_, message=refusal: sys.exit(message))
 
 
-def _patch_port_check(_: _World, launch: Any) -> None:
-    """It would connect to a real job on this machine, and then refuse to start."""
+def _patch_port_check(_: _World, launch: ModuleType) -> None:
+    """Skip accelerate's check that its port is free.
+
+    The check would connect to a real job on this machine, and accelerate would then refuse to
+    start.
+    """
     patching.wrap(launch, "is_port_in_use", optional=True)(lambda *_: False)
 
 
-def _patch_deepspeed(world: _World, runner: Any) -> None:
+def _patch_deepspeed(world: _World, runner: ModuleType) -> None:
+    """Replace the `deepspeed` command's `main`, which would log in to each node."""
+
     @patching.wrap(runner, "main")
-    def main(_: Any, args: list[str] | None = None) -> None:
+    def main(_: object, args: list[str] | None = None) -> None:
         options = runner.parse_args(args)
         devices = _deepspeed_gpus(runner, options, world.gpus)
         world.enter(sum(map(len, devices)), len(devices))
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(int(os.environ[GPUS]))))
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(
+            map(str, range(int(os.environ[GPUS_VARIABLE])))
+        )
         if len(devices) > 1:
             os.environ.update(_deepspeed_variables())
         python = [sys.executable, "-u", *(["-m"] if options.module else [])]
@@ -135,16 +188,18 @@ def _patch_deepspeed(world: _World, runner: Any) -> None:
 
 
 def _deepspeed_variables() -> dict[str, str]:
-    """What DeepSpeed exports to each of several nodes, such as the allocator's settings."""
+    """Return the variables that DeepSpeed exports to each node, such as the allocator's options."""
     name = os.environ.get("DS_ENV_FILE", ".deepspeed_env")
     files = [path for path in (Path.home() / name, Path(name)) if path.is_file()]
     lines = [line.strip() for path in files for line in path.read_text().splitlines()]
     pairs = (line.split("=", 1) for line in lines if "=" in line[1:] and line[0] != "#")
-    return {key: value.strip("\"'") for key, value in pairs if key.startswith(SHAPE_MEMORY)}
+    return {key: value.strip("\"'") for key, value in pairs if key.startswith(MEMORY_VARIABLES)}
 
 
-def _deepspeed_gpus(runner: Any, options: Any, gpus: int | None) -> list[list[int]]:
-    """The GPUs of each node, by the rules of DeepSpeed's own `main`."""
+def _deepspeed_gpus(
+    runner: ModuleType, options: argparse.Namespace, gpus: int | None
+) -> list[list[int]]:
+    """Return the GPUs of each node, by the rules of DeepSpeed's own `main`."""
     pool = runner.fetch_hostfile(options.hostfile)
     if not pool:
         if options.include.startswith("localhost:"):  # names GPUs of the real machine

@@ -1,16 +1,23 @@
-"""Redirects libraries that open files from C, C++ or Rust, by handing them the copies' paths."""
+"""This module redirects libraries that open files from C, C++ or Rust, and so bypass Python's `os`.
+
+Each function that takes a path is wrapped, and is handed the location in the copy-on-write view.
+"""
 
 from __future__ import annotations
 
 import functools
 import os
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
 from oomcast.agent import patching
 from oomcast.agent.sandbox.copy_on_write import CopyOnWriteView
 
+T = TypeVar("T")
+
+# What a function does with its file. BY_MODE means that its own `mode` argument says.
 READ, WRITE, UPDATE, BY_MODE = "r", "w", "r+", None
 # Per module: the function, the position and name of its path argument, and what it does there.
 OPENERS: dict[str, list[tuple[str, int, str, str | None]]] = {
@@ -58,13 +65,15 @@ def install(view: CopyOnWriteView) -> None:
 
 
 def _patch_all(
-    view: CopyOnWriteView, rows: list[tuple[str, int, str, str | None]], module: Any
+    view: CopyOnWriteView, rows: list[tuple[str, int, str, str | None]], module: ModuleType
 ) -> None:
     for target, position, keyword, mode in rows:
         *owners, name = target.split(".")
-        owner = functools.reduce(lambda found, part: getattr(found, part, None), owners, module)
-        diverted = functools.partial(_call, view, position, keyword, mode)
-        patching.wrap(owner, name, optional=True)(diverted)
+        owner: object = module
+        for part in owners:
+            owner = getattr(owner, part, None)
+        redirected = functools.partial(_call, view, position, keyword, mode)
+        patching.wrap(owner, name, optional=True)(redirected)
 
 
 def _call(
@@ -72,20 +81,22 @@ def _call(
     position: int,
     keyword: str,
     mode: str | None,
-    original: Callable[..., Any],
+    original: Callable[..., object],
     /,
     *args: Any,
     **kwargs: Any,
-) -> Any:
+) -> object:
+    """Call `original` with its path argument redirected, whether positional or a keyword."""
     mode = mode or (args[position + 1] if len(args) > position + 1 else kwargs.get("mode", READ))
     if len(args) > position:
-        args = (*args[:position], _divert(view, args[position], mode), *args[position + 1 :])
+        args = (*args[:position], _redirect(view, args[position], mode), *args[position + 1 :])
     elif keyword in kwargs:
-        kwargs[keyword] = _divert(view, kwargs[keyword], mode)
+        kwargs[keyword] = _redirect(view, kwargs[keyword], mode)
     return original(*args, **kwargs)
 
 
-def _divert(view: CopyOnWriteView, name: Any, mode: str) -> Any:
+def _redirect(view: CopyOnWriteView, name: T, mode: str) -> T | str:
+    """Return the location to open for `name`. A file object, URL or `:memory:` is left alone."""
     if not isinstance(name, (str, os.PathLike)):
         return name
     text = os.fsdecode(name)
@@ -93,7 +104,7 @@ def _divert(view: CopyOnWriteView, name: Any, mode: str) -> Any:
         return name
     if text.startswith("file:") and mode == UPDATE:  # SQLite's URIs
         location, mark, query = text.removeprefix("file:").partition("?")
-        location = _divert(view, unquote(location), READ if "mode=ro" in query else mode)
+        location = _redirect(view, unquote(location), READ if "mode=ro" in query else mode)
         return f"file:{quote(location)}{mark}{query}"
     if "://" in text:
         return name
@@ -103,25 +114,35 @@ def _divert(view: CopyOnWriteView, name: Any, mode: str) -> Any:
     return name if location == os.path.realpath(text) == path and not view.used else location
 
 
-def _patch_arrow_file(view: CopyOnWriteView, pyarrow: Any) -> None:
-    """`OSFile` opens its file before `__init__`, and is also used with `isinstance`."""
+def _patch_arrow_file(view: CopyOnWriteView, pyarrow: ModuleType) -> None:
+    """Replace `pyarrow.OSFile` with a class whose metaclass redirects the path.
+
+    Wrapping `__init__` is too late, since the file is opened before it. A plain function would not
+    do either, because `OSFile` is also used with `isinstance`.
+    """
     original = pyarrow.OSFile
 
-    class Kind(type):
-        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+    class RedirectingType(type):
+        def __call__(cls, *args: object, **kwargs: object) -> object:
             return _call(view, 0, "path", BY_MODE, original, *args, **kwargs)
 
-        def __instancecheck__(cls, value: Any) -> bool:
+        def __instancecheck__(cls, value: object) -> bool:
             return isinstance(value, original)
 
-    patching.replace(pyarrow, "OSFile", Kind("OSFile", (), {}))
+    patching.replace(pyarrow, "OSFile", RedirectingType("OSFile", (), {}))
 
 
-def _patch_vocabulary(view: CopyOnWriteView, tokenizers: Any) -> None:
-    """`Model.save` chooses the names of its files, in a folder that it is given."""
+def _patch_vocabulary(view: CopyOnWriteView, tokenizers: ModuleType) -> None:
+    """Redirect tokenizers' `Model.save`, which takes a folder and names the files in it itself."""
 
     @patching.wrap(tokenizers.models.Model, "save", optional=True)
-    def save(original: Any, model: Any, folder: Any, *args: Any, **kwargs: Any) -> list[str]:
+    def save(
+        original: Callable[..., list[str]],
+        model: object,
+        folder: str | os.PathLike[str],
+        *args: object,
+        **kwargs: object,
+    ) -> list[str]:
         location = os.path.dirname(view.prepare(f"{view.resolve(os.fspath(folder))}/vocab"))
         written = original(model, location, *args, **kwargs)
         return [os.path.join(folder, os.path.basename(name)) for name in written]

@@ -1,4 +1,4 @@
-"""Lets a dry run go on as if its writes had worked, wherever no overlay in the kernel does so."""
+"""This module redirects a dry run's writes to its scratch folder, where no overlay does so."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from oomcast.agent.sandbox.copy_on_write import CopyOnWriteView
 
 
 def install(scratch: str) -> None:
+    """Start redirecting. The kernel's half lists the folders that need none in barrier.json."""
     barrier = json.loads(Path(scratch, "barrier.json").read_bytes())
     view = CopyOnWriteView(scratch, barrier["caches"], barrier["overlaid"])
     standard_library.install(view)

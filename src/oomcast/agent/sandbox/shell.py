@@ -1,4 +1,9 @@
-"""The file commands of a shell script, for machines with no overlay. They use the patched `os`."""
+"""This module implements `rm`, `mv`, `cp` and a few other commands, for a dry run with no overlay.
+
+There the real programs would be refused, or would change real files. So a shell script finds shims
+on its PATH that run this module, whose writes go through the patched `os`. Only the common options
+are understood.
+"""
 
 from __future__ import annotations
 
@@ -21,21 +26,24 @@ LONG_OPTIONS = {
 
 
 def main() -> None:
-    tool, options, names = sys.argv[1], *_parse(sys.argv[2:])
+    """Run the command that the first argument names."""
+    tool = sys.argv[1]
+    options, names = _parse(sys.argv[2:])
     try:
         if tool == "tee":
             _tee(names, options)
-        elif tool in TRANSFERS:
+        elif tool in SOURCE_TO_TARGET:
             for source, target in _pairs(names, options):
-                TRANSFERS[tool](source, target, options)
+                SOURCE_TO_TARGET[tool](source, target, options)
         else:
             for name in names[1:] if tool == "chmod" else names:
-                SINGLES[tool](name, options)
+                ON_EACH_FILE[tool](name, options)
     except OSError as error:
         sys.exit(f"{tool}: {error.filename}: {error.strerror or error}")
 
 
 def _parse(words: list[str]) -> tuple[str, list[str]]:
+    """Split a command's arguments into its options, as a string of letters, and its file names."""
     options, rest = "", iter(words)
     names: list[str] = []
     for word in rest:
@@ -53,6 +61,7 @@ def _parse(words: list[str]) -> tuple[str, list[str]]:
 
 
 def _pairs(names: list[str], options: str) -> list[tuple[str, str]]:
+    """Pair each source of a `cp`, `mv` or `ln` with the path that it goes to."""
     *sources, target = [*names[1:], names[0]] if "t" in options else names
     if not sources:
         sources, target = [target], "."
@@ -91,14 +100,16 @@ def _link(source: str, target: str, options: str) -> None:
     (os.symlink if "s" in options else os.link)(source, target)
 
 
-SINGLES: dict[str, Callable[[str, str], object]] = {
-    "chmod": lambda name, _: os.stat(name),
-    "mkdir": lambda name, options: Path(name).mkdir(0o777, "p" in options, "p" in options),
+ON_EACH_FILE: dict[str, Callable[[str, str], object]] = {
+    "chmod": lambda name, _: os.stat(name),  # It only checks that the file exists.
+    "mkdir": lambda name, options: Path(name).mkdir(
+        parents="p" in options, exist_ok="p" in options
+    ),
     "rm": _remove,
     "rmdir": lambda name, _: os.rmdir(name),
     "touch": lambda name, _: Path(name).touch(),
 }
-TRANSFERS: dict[str, Callable[[str, str, str], object]] = {
+SOURCE_TO_TARGET: dict[str, Callable[[str, str, str], object]] = {
     "cp": _copy,
     "ln": _link,
     "mv": lambda source, target, _: os.replace(source, target),

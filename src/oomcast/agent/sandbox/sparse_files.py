@@ -1,15 +1,25 @@
-"""Saves tensors that have no contents as holes: the file has its true size and takes no space."""
+"""This module saves fake tensors as holes in sparse files, which have their true size but take no
+disk.
+
+A fake tensor has no contents, so a dry run can save a checkpoint of any size, and load it again.
+"""
 
 from __future__ import annotations
 
 import io
 import json
 import os
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
+from typing import IO, TYPE_CHECKING, Any
 
 from oomcast.agent import patching
 
-_addresses: set[int] = set()  # of fake storages being saved: older writers are given only these
+if TYPE_CHECKING:
+    import torch
+
+# The addresses of the fake storages being saved. Older torch gives the writer only these.
+_addresses: set[int] = set()
 
 
 def install() -> None:
@@ -17,29 +27,28 @@ def install() -> None:
     patching.when_imported("safetensors.torch")(_patch_safetensors)
 
 
-def _is_fake(tensor: Any) -> bool:
-    from oomcast.agent.virtual_gpu.tensor.storage_info import (
-        is_fake,  # it imports torch, which the job now has
-    )
+def _is_fake(tensor: torch.Tensor) -> bool:
+    # Imported late, because it imports torch, which a launcher's process may never need.
+    from oomcast.agent.virtual_gpu.tensor.storage_info import is_fake
 
     return is_fake(tensor)
 
 
-def _is_fake_storage(value: Any) -> bool:
+def _is_fake_storage(value: object) -> bool:
     return bool(getattr(getattr(value, "info", None), "fake", False))
 
 
 class _Archive:
-    """torch's zip writer, passing over the bytes of fake storages."""
+    """Wraps torch's zip writer, and skips over the bytes of fake storages."""
 
     def __init__(self, archive: Any) -> None:
         self._archive = archive
         _addresses.clear()
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._archive, name)
 
-    def write_record(self, name: str, data: Any, size: int) -> None:
+    def write_record(self, name: str, data: object, size: int) -> None:
         if not (data in _addresses if isinstance(data, int) else _is_fake_storage(data)):
             self._archive.write_record(name, data, size)
         elif hasattr(self._archive, "write_record_metadata"):
@@ -48,16 +57,17 @@ class _Archive:
             self._archive.write_record(name, b"", 0)
 
 
-class _Gapless:
-    """A stream that cannot seek, such as a pipe, goes without the holes."""
+class _Unseekable:
+    """Wraps a stream that cannot seek, such as a pipe, so that the holes are simply left out."""
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: IO[bytes]) -> None:
         self.write, self.flush = stream.write, stream.flush
 
     def seek(self, *_: int) -> None: ...
 
 
-def _seekable(target: Any) -> Any:
+def _seekable(target: str | os.PathLike[str] | IO[bytes]) -> object:
+    """Return something that torch's zip writer can call `seek` on, to leave a hole in `target`."""
     if isinstance(target, (str, os.PathLike, io.BytesIO)):
         return target
     # A temporary file wraps the real one, and so does torch.distributed.checkpoint.
@@ -65,27 +75,40 @@ def _seekable(target: Any) -> Any:
     for file in (target, inner):
         if isinstance(file, (io.BufferedWriter, io.BufferedRandom, io.FileIO)) and file.seekable():
             return file
-    return _Gapless(target)
+    return _Unseekable(target)
 
 
-def _patch_torch(serialization: Any) -> None:
+def _patch_torch(serialization: ModuleType) -> None:
     @patching.wrap(serialization, "_open_zipfile_writer")
-    def open_writer(original: Any, target: Any) -> Any:
+    def open_writer(
+        original: Callable[..., object], target: str | os.PathLike[str] | IO[bytes]
+    ) -> object:
         return original(_seekable(target))
 
     @patching.wrap(serialization, "location_tag")
-    def meet(original: Any, storage: Any) -> Any:
+    def location_tag(original: Callable[..., object], storage: torch.UntypedStorage) -> object:
         if _is_fake_storage(storage):
             _addresses.add(storage.data_ptr())
         return original(storage)
 
     @patching.wrap(serialization, "_save")
-    def save(original: Any, value: Any, archive: Any, *args: Any, **kwargs: Any) -> None:
+    def save(
+        original: Callable[..., object],
+        value: object,
+        archive: object,
+        *args: object,
+        **kwargs: object,
+    ) -> None:
         original(value, _Archive(archive), *args, **kwargs)
 
     @patching.wrap(serialization, "_legacy_save")
-    def legacy_save(original: Any, value: Any, file: Any, *args: Any) -> None:
-        """That format has no room for holes, and `torch.load` reads either."""
+    def legacy_save(
+        original: Callable[..., object], value: object, file: IO[bytes], *args: object
+    ) -> None:
+        """Save to a file in the zip format instead, since the legacy one cannot have holes.
+
+        `torch.load` reads either.
+        """
         if not hasattr(file, "name"):  # in memory, as when a tensor is pickled
             original(value, file, *args)
             return
@@ -93,9 +116,14 @@ def _patch_torch(serialization: Any) -> None:
             serialization._save(value, archive, *args, False)
 
 
-def _patch_safetensors(module: Any) -> None:
+def _patch_safetensors(module: ModuleType) -> None:
     @patching.wrap(module, "save_file")
-    def save_file(original: Any, tensors: Any, filename: Any, metadata: Any = None) -> None:
+    def save_file(
+        original: Callable[..., object],
+        tensors: dict[str, torch.Tensor],
+        filename: str | os.PathLike[str],
+        metadata: dict[str, str] | None = None,
+    ) -> None:
         dense = isinstance(tensors, dict) and all(map(_is_dense, tensors.values()))
         if dense and any(map(_is_fake, tensors.values())):
             _write_safetensors(module, tensors, os.fspath(filename), metadata)
@@ -103,11 +131,15 @@ def _patch_safetensors(module: Any) -> None:
             original(tensors, filename, metadata)
 
 
-def _is_dense(value: Any) -> bool:
+def _is_dense(value: torch.Tensor) -> bool:
+    """Whether safetensors would accept this value. The job may have passed anything."""
     return hasattr(value, "is_sparse") and not value.is_sparse and value.is_contiguous()
 
 
-def _write_safetensors(module: Any, tensors: dict[str, Any], path: str, metadata: Any) -> None:
+def _write_safetensors(
+    module: ModuleType, tensors: dict[str, torch.Tensor], path: str, metadata: dict[str, str] | None
+) -> None:
+    """Write a safetensors file with the real tensors' bytes, and holes for the fake ones."""
     names = {dtype: name for name, dtype in module._TYPES.items()}
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     end = 0

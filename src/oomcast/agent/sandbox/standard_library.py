@@ -1,4 +1,7 @@
-"""Redirects `open` and `os`, and with them pathlib, shutil, glob and tempfile, to the copies."""
+"""This module sends `open` and the file functions of `os` through the copy-on-write view.
+
+pathlib, shutil, glob and tempfile are built on those, so they are redirected too.
+"""
 
 from __future__ import annotations
 
@@ -17,8 +20,12 @@ from typing import Any
 from oomcast.agent import patching
 from oomcast.agent.sandbox.copy_on_write import CopyOnWriteView, failure
 
-Function = Callable[..., Any]
+Function = Callable[..., object]
+PathName = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+PathOrDescriptor = PathName | int
+
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+# The functions of `os`, by what they do to the path that they are given.
 READERS = ("stat", "access", "chdir", "statvfs", "getxattr", "listxattr")
 LINK_READERS = ("lstat", "readlink")
 CREATORS = ("mkdir", "mkfifo", "mknod")
@@ -41,8 +48,9 @@ def install(view: CopyOnWriteView) -> None:
     for name in table.keys() & vars(os).keys():
         original = getattr(os, name)
         patching.replace(os, name, _Builtin("os", original, table[name]))
-        for functions in abilities:
-            functions.update([getattr(os, name)] if original in functions else [])
+        for functions in abilities:  # shutil looks in these to choose how it works
+            if original in functions:
+                functions.add(getattr(os, name))
     for module in (builtins, io):
         patching.replace(module, "open", _Builtin(module.__name__, module.open, _open_file))
     if accessor := getattr(pathlib, "_NormalAccessor", None):  # Python 3.10 binds these early
@@ -51,31 +59,37 @@ def install(view: CopyOnWriteView) -> None:
 
 
 class _Builtin:
-    """Like the function it replaces, it pickles by name and does not bind as a method."""
+    """Stands in for a built-in function, and calls `replacement(original, ...)`.
+
+    Unlike a Python function, and like the built-in, it pickles by name and does not bind as a
+    method. Its errors name the path that the job gave, not the redirected one.
+    """
 
     def __init__(self, module: str, original: Function, replacement: Function) -> None:
         functools.update_wrapper(self, original)
         self.__module__, self._original, self._replacement = module, original, replacement
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         try:
             return self._replacement(self._original, *args, **kwargs)
         except OSError as error:
             if args and isinstance(args[0], (str, bytes, os.PathLike)):
                 error.filename = os.fspath(args[0])
-            raise error.with_traceback(None) from error.__cause__  # their error, without our frames
+            raise error.with_traceback(None) from error.__cause__  # Hide our frames.
 
     def __reduce__(self) -> str:
         return self._original.__name__
 
 
-def _open_file(original: Function, *args: Any, **kwargs: Any) -> Any:
+def _open_file(original: Function, *args: object, **kwargs: object) -> object:
+    """Make the built-in `open` use the patched `os.open`, unless it is given its own opener."""
     if len(args) < 8 and kwargs.get("opener") is None:
         kwargs["opener"] = lambda path, flags: os.open(path, flags, 0o666)
     return original(*args, **kwargs)
 
 
 def _name_of(descriptor: int) -> str:
+    """Return the location of the file that a descriptor has open."""
     if sys.platform == "darwin":
         import fcntl
 
@@ -84,12 +98,16 @@ def _name_of(descriptor: int) -> str:
 
 
 class _Calls:
-    """Each method takes the original function, and then that function's arguments."""
+    """The replacements for the functions of `os`.
+
+    Each takes the original function as `call`, and then that function's own arguments.
+    """
 
     def __init__(self, view: CopyOnWriteView) -> None:
         self.view = view
 
-    def path(self, name: Any, folder: int | None = None, follow: bool = True) -> str:
+    def path(self, name: PathOrDescriptor, folder: int | None = None, follow: bool = True) -> str:
+        """Resolve a name to a path in the view. `folder` is a `dir_fd` that it is relative to."""
         name = _name_of(name) if isinstance(name, int) else os.fsdecode(name)
         if not name:
             raise failure(errno.ENOENT)
@@ -97,22 +115,31 @@ class _Calls:
             name = os.path.join(_name_of(folder), name)
         return self.view.resolve(name, follow)
 
-    def located(self, name: Any, folder: int | None, follow: bool) -> Any:
+    def located(self, name: PathOrDescriptor, folder: int | None, follow: bool) -> PathOrDescriptor:
+        """Return what to give the original function, to read the job's version of `name`."""
         if not self.view.used or not isinstance(name, (str, bytes, os.PathLike)):
             return name
         location = self.view.locate(self.path(name, folder, follow))
         return os.fsencode(location) if isinstance(name, bytes) else location
 
-    def read(self, call: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
+    def read(self, call: Function, path: PathOrDescriptor, *args: object, **kwargs: Any) -> object:
         folder, follow = kwargs.get("dir_fd"), kwargs.get("follow_symlinks", True)
         return call(path and self.located(path, folder, follow), *args, **kwargs)
 
-    def read_link(self, call: Function, path: Any, *, dir_fd: int | None = None) -> Any:
+    def read_link(
+        self, call: Function, path: PathOrDescriptor, *, dir_fd: int | None = None
+    ) -> object:
         return call(self.located(path, dir_fd, False), dir_fd=dir_fd)
 
     def open(
-        self, call: Function, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None
-    ) -> Any:
+        self,
+        call: Function,
+        path: PathOrDescriptor,
+        flags: int,
+        mode: int = 0o777,
+        *,
+        dir_fd: int | None = None,
+    ) -> object:
         follow = not flags & os.O_NOFOLLOW
         if not flags & WRITING:
             return call(self.located(path, dir_fd, follow), flags, mode, dir_fd=dir_fd)
@@ -123,7 +150,7 @@ class _Calls:
             raise failure(errno.EOPNOTSUPP)
         return call(self.view.for_writing(resolved, keep=not flags & os.O_TRUNC), flags, mode)
 
-    def truncate(self, call: Function, path: Any, length: int) -> None:
+    def truncate(self, call: Function, path: PathOrDescriptor, length: int) -> None:
         if isinstance(path, int):
             call(path, length)
             return
@@ -131,12 +158,22 @@ class _Calls:
             file.truncate(length)
 
     def create(
-        self, call: Function, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any
+        self,
+        call: Function,
+        path: PathOrDescriptor,
+        *args: object,
+        dir_fd: int | None = None,
+        **kwargs: object,
     ) -> None:
         call(self.view.for_creating(self.path(path, dir_fd, False)), *args, **kwargs)
 
-    def change_metadata(self, call: Function, path: Any, *args: Any, **kwargs: Any) -> None:
-        """That of a real file is left alone, which is cheaper than copying the file."""
+    def change_metadata(
+        self, call: Function, path: PathOrDescriptor, *args: object, **kwargs: Any
+    ) -> None:
+        """Do `chmod` or the like on the job's own file. On a real file, only check that it exists.
+
+        Ignoring the change is cheaper than copying the file to make it.
+        """
         follow = kwargs.get("follow_symlinks", call.__name__ != "lchown")
         resolved = self.path(path, kwargs.get("dir_fd"), follow)
         location = self.view.locate(resolved)
@@ -145,14 +182,15 @@ class _Calls:
         else:
             posix.lstat(location)
 
-    def remove(self, call: Function, path: Any, *, dir_fd: int | None = None) -> None:
+    def remove(self, call: Function, path: PathOrDescriptor, *, dir_fd: int | None = None) -> None:
         self.view.remove(self.path(path, dir_fd, False), folder=call.__name__ == "rmdir")
 
-    def pair(self, src: Any, dst: Any, options: dict[str, Any]) -> tuple[str, str]:
+    def pair(self, src: PathName, dst: PathName, options: dict[str, int | None]) -> tuple[str, str]:
+        """Resolve the source and the target of a rename or a link."""
         source = self.path(src, options.get("src_dir_fd"), False)
         return source, self.path(dst, options.get("dst_dir_fd"), False)
 
-    def rename(self, call: Function, src: Any, dst: Any, **options: Any) -> None:
+    def rename(self, call: Function, src: PathName, dst: PathName, **options: int | None) -> None:
         source, target = self.pair(src, dst, options)
         if self.view.is_direct(source) and self.view.is_direct(target):
             try:
@@ -163,30 +201,30 @@ class _Calls:
                     raise
         self.view.rename(source, target)
 
-    def link(self, call: Function, src: Any, dst: Any, **options: Any) -> None:
+    def link(self, call: Function, src: PathName, dst: PathName, **options: int | None) -> None:
         self.view.duplicate(*self.pair(src, dst, options))
 
     def symlink(
         self,
         call: Function,
-        src: Any,
-        dst: Any,
+        src: PathName,
+        dst: PathName,
         target_is_directory: bool = False,
         *,
         dir_fd: int | None = None,
     ) -> None:
         call(src, self.view.for_creating(self.path(dst, dir_fd, False)))
 
-    def getcwd(self, call: Function) -> str:
+    def getcwd(self, call: Callable[[], str]) -> str:
         return self.view.seen_as(call())
 
-    def listdir(self, call: Function, path: Any = None) -> Any:
+    def listdir(self, call: Function, path: PathOrDescriptor | None = None) -> object:
         if not self.view.used:
             return call(path)
         names = self.view.names(self.path("." if path is None else path))
         return list(map(os.fsencode, names)) if isinstance(path, bytes) else names
 
-    def scandir(self, call: Function, path: Any = None) -> Any:
+    def scandir(self, call: Function, path: PathOrDescriptor | None = None) -> object:
         path = "." if path is None else path
         if not self.view.used:
             return call(path)
@@ -196,6 +234,8 @@ class _Calls:
 
 
 class _Listing:
+    """Stands in for the iterator that `os.scandir` returns, which is also a context manager."""
+
     def __init__(self, entries: Iterator[_Entry]) -> None:
         self._entries = entries
 
@@ -207,20 +247,21 @@ class _Listing:
 
     __enter__ = __iter__
 
-    def close(self, *_: Any) -> None:
+    def close(self, *_: object) -> None:
         self._entries = iter(())
 
     __exit__ = close
 
 
 class _Entry:
-    """An `os.DirEntry` that asks the patched `os`."""
+    """Stands in for `os.DirEntry`, and gets its answers from the patched `os`."""
 
-    def __init__(self, prefix: Any, name: Any, folder: str) -> None:
-        self.name, self.path = name, os.path.join(prefix, name)
+    def __init__(self, prefix: Any, name: str | bytes, folder: str) -> None:
+        self.name = name
+        self.path: str | bytes = os.path.join(prefix, name)
         self._whole = os.path.join(folder, os.fsdecode(name))
 
-    def __fspath__(self) -> Any:
+    def __fspath__(self) -> str | bytes:
         return self.path
 
     def _mode(self, follow_symlinks: bool) -> int:

@@ -1,13 +1,20 @@
-"""A dry run sends nothing to the Hub or to a tracker. The launcher's variables do the rest."""
+"""This module keeps a dry run from sending anything to the Hub or to an experiment tracker.
+
+The launcher also sets environment variables that turn trackers off. These patches cover the rest.
+"""
 
 from __future__ import annotations
 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from oomcast.agent import patching
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi
 
 # The methods of `HfApi` that change something on the Hub begin with one of these.
 CHANGING = (
@@ -16,7 +23,7 @@ CHANGING = (
     "upload_",
 )
 # Functions that become no-ops: module, class or "", name, result.
-SKIPPED: tuple[tuple[str, str, str, Any], ...] = (
+SKIPPED: tuple[tuple[str, str, str, object], ...] = (
     ("transformers.integrations.integration_utils", "", "get_reporting_integration_callbacks", []),
     ("transformers.utils.hub", "PushToHubMixin", "push_to_hub", ""),
     ("datasets.arrow_dataset", "Dataset", "push_to_hub", ""),
@@ -32,34 +39,36 @@ SKIPPED: tuple[tuple[str, str, str, Any], ...] = (
 
 
 def turn_off() -> None:
+    """Patch each library that uploads, as soon as the job imports it."""
     patching.when_imported("huggingface_hub.hf_api")(_patch_hub)
-    for module, *row in SKIPPED:
-        patching.when_imported(module)(functools.partial(_skip, *row))
+    for module, owner, name, result in SKIPPED:
+        patching.when_imported(module)(functools.partial(_skip, owner, name, result))
     for tracker in ("wandb", "swanlab"):
         patching.when_imported(tracker)(_force_disabled)
 
 
-def _skip(owner: str, name: str, result: Any, module: Any) -> None:
+def _skip(owner: str, name: str, result: object, module: ModuleType) -> None:
+    """Make one function of `SKIPPED` do nothing but return `result`."""
     target = getattr(module, owner, None) if owner else module
     patching.wrap(target, name, optional=True)(lambda *_, **__: result)
 
 
-def _force_disabled(tracker: Any) -> None:
-    """An explicit `mode="online"` would win over the variable."""
+def _force_disabled(tracker: ModuleType) -> None:
+    """Disable wandb or swanlab even if the job passes `mode="online"`, which beats the variable."""
 
     @patching.wrap(tracker, "init", optional=True)
-    def init(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def init(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         return original(*args, **{**kwargs, "mode": "disabled"})
 
 
 class _Receipt(str):
-    """Answers for both `RepoUrl` and `CommitInfo`."""
+    """The result of a skipped call to the Hub. It stands in for both `RepoUrl` and `CommitInfo`."""
 
     repo_id = url = commit_url = oid = property(str)
     pr_url = pr_num = pr_revision = None
 
 
-def _patch_hub(module: Any) -> None:
+def _patch_hub(module: ModuleType) -> None:
     for name, method in list(vars(module.HfApi).items()):
         if name.startswith(CHANGING) and inspect.isfunction(method):
             patching.wrap(module.HfApi, name)(_pretend)
@@ -67,6 +76,7 @@ def _patch_hub(module: Any) -> None:
                 patching.replace(module, name, getattr(module.api, name))
 
 
-def _pretend(_: Any, api: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _pretend(_: object, api: HfApi, /, *args: object, **kwargs: object) -> object:
+    """Stand in for a method of `HfApi` that would change something, and report success."""
     receipt = _Receipt(kwargs.get("repo_id") or next(iter(args), ""))
     return api.run_as_future(lambda: receipt) if kwargs.get("run_as_future") else receipt

@@ -1,4 +1,7 @@
-"""Blocks, and the pools that keep the free ones in order. `blocks.pxd` gives them C types."""
+"""This module holds blocks, and the pools that keep the free ones in order.
+
+It is plain Python. Where a C compiler exists, `blocks.pxd` gives it C types and it is compiled.
+"""
 
 from __future__ import annotations
 
@@ -6,34 +9,36 @@ from typing import Any
 
 
 class Block:
-    """Part of a segment, linked to its neighbours there."""
+    """A part of a segment, either free or holding one tensor, linked to its neighbours there."""
 
     def __init__(self, pool: Pool, address: int, size: int) -> None:
         self.pool = pool
         self.address = address
         self.size = size
+        # Each is a Block or None. The allocator knows which in ways that mypy cannot follow.
         self.before: Any = None
         self.after: Any = None
         self.busy = False  # allocated, or waiting for another stream
-        self.mapped = True
+        self.mapped = True  # Only part of an expandable segment can lack physical memory.
         self.expandable = False
         self.shared = False  # another stream has used it
-        self.cached_at = 0
-        self.place = 0  # in its pool when it was added, which is mostly still true when it leaves
+        self.cached_at = 0  # when it was freed, for garbage collection
+        self.place = 0  # its index in the pool when it was added, which often saves a search
 
 
 class Pool:
-    """The free blocks of one stream and size class, by size and then address."""
+    """The free blocks of one stream and size class, sorted by size and then by address."""
 
     def __init__(self, stream: int, small: bool) -> None:
         self.stream = stream
         self.small = small
         self.blocks: list[Block] = []
-        self.unmapped: list[Block] = []
-        self._spare: Any = None  # a chain of swallowed blocks: new ones would wake the collector
+        self.unmapped: list[Block] = []  # ranges of expandable segments that have no memory
+        # A chain of merged-away blocks to reuse. New objects would trigger Python's collector.
+        self._spare: Block | None = None
 
     def search(self, size: int, address: int) -> int:
-        """The index of the first block that is not before (size, address)."""
+        """Return the index of the first block that does not sort before (size, address)."""
         blocks = self.blocks
         low, high = 0, len(blocks)
         while low < high:
@@ -69,7 +74,10 @@ class Pool:
         return rest
 
     def merge(self, block: Block) -> None:
-        """Let `block`, which is not in the pool, swallow the free neighbours of its own sort."""
+        """Extend `block`, which is not in the pool, over the free blocks on either side of it.
+
+        Mapped blocks merge only with mapped ones, and unmapped with unmapped.
+        """
         other = block.before
         if other is not None and not other.busy and other.mapped == block.mapped:
             self._withdraw(other)

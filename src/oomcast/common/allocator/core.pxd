@@ -2,7 +2,7 @@ cimport cython
 
 from oomcast.common.allocator.blocks cimport Block, Pool
 
-cdef long long SMALLEST, SMALL_REQUEST, SMALL_SEGMENT, MEDIUM_REQUEST
+cdef long long MIN_BLOCK, SMALL_REQUEST, SMALL_SEGMENT, MEDIUM_REQUEST
 
 
 @cython.final
@@ -16,7 +16,7 @@ cdef class Allocator:
     cdef dict _pools, _handles
     cdef list _waiting
     cdef long long _searches, _ranges, _max_split, _max_waste, _large_segment
-    cdef bint _expandable, _divides
+    cdef bint _expandable, _rounds_to_divisions
 
     @cython.locals(pool=Pool, block=Block, spare=cython.longlong)
     cpdef Block take(self, long long size, long long stream)
@@ -41,4 +41,4 @@ cdef class Allocator:
     cdef _unmap(self, Block block)
 
 
-cdef long long _reach(Block block)
+cdef long long _expandable_size(Block block)

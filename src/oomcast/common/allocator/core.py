@@ -1,6 +1,6 @@
-"""The decisions of `c10/cuda/CUDACachingAllocator.cpp`, for one GPU.
+"""This module makes the decisions of `c10/cuda/CUDACachingAllocator.cpp`, for one GPU.
 
-This is plain Python. Where a C compiler exists, `core.pxd` gives it C types and it is compiled.
+It is plain Python. Where a C compiler exists, `core.pxd` gives it C types and it is compiled.
 """
 
 from __future__ import annotations
@@ -9,15 +9,20 @@ from oomcast.common.allocator.addresses import Addresses, DriverAddresses
 from oomcast.common.allocator.blocks import Block, Pool
 from oomcast.common.allocator.settings import INTERVALS, Settings
 
-SMALLEST = 512
-SMALL_REQUEST = 2**20
-SMALL_SEGMENT = 2 * 2**20
-MEDIUM_REQUEST = 10 * 2**20
+# PyTorch's own name for each of these is beside it.
+MIN_BLOCK = 512  # kMinBlockSize: every request is rounded up to a multiple of this
+SMALL_REQUEST = 2**20  # kSmallSize: requests up to this size have pools of their own
+SMALL_SEGMENT = 2 * 2**20  # kSmallBuffer: the segment that is reserved for those
+MEDIUM_REQUEST = 10 * 2**20  # kMinLargeAlloc: from here on, a segment is sized to its request
+
 EXPANDABLE_RANGE = 2**50  # more than any job needs, so that a forecast can go past the limit
 
 
 class OutOfMemory(Exception):
-    """`requested` is the segment size, which is what PyTorch's "Tried to allocate" shows."""
+    """A request did not fit, even after the cache was emptied.
+
+    `requested` is the size of the segment, which is what PyTorch's "Tried to allocate" shows.
+    """
 
     def __init__(self, requested: int) -> None:
         super().__init__(requested)
@@ -25,7 +30,12 @@ class OutOfMemory(Exception):
 
 
 class Allocator:
-    """`capacity` is what the GPU can give; `limit` is a cap set as a memory fraction.
+    """PyTorch's caching allocator for one GPU, with addresses and sizes but no real memory.
+
+    `allocated` and `reserved` are what `torch.cuda.memory_allocated` and `memory_reserved` would
+    report. `capacity` is what the GPU can give, and `limit` is a lower cap, such as a memory
+    fraction. `malloc`, `free` and `record_stream` work with handles. `take`, `give` and `share` do
+    the same with the blocks themselves, which is faster.
 
     A block that was used on another stream is reusable only after `synchronize`, unless
     `streams_keep_up` is set. With `overdraw` set, a request that fails is served all the same.
@@ -40,16 +50,16 @@ class Allocator:
     ) -> None:
         self.capacity = capacity
         self.allocated = self.reserved = self.peak_allocated = self.peak_reserved = 0
-        self.retries = 0
+        self.retries = 0  # times that the cache was emptied to serve a request
         self.streams_keep_up = self.overdraw = False
-        self.overdrafts = 0
+        self.overdrafts = 0  # requests that were served only because of `overdraw`
         self._addresses = addresses or DriverAddresses()
         self._small, self._large = Pool(0, True), Pool(0, False)
         self._pools = {(0, False): self._large, (0, True): self._small}
         self._handles: dict[int, Block] = {}
-        self._waiting: list[Block] = []
+        self._waiting: list[Block] = []  # freed, but perhaps still in use on another stream
         self._searches = 0  # of the large pools: the clock by which cached blocks age
-        self._ranges = 0
+        self._ranges = 0  # expandable segments that have been created
         self.set_limit(limit)
         self.configure(settings)
 
@@ -59,7 +69,7 @@ class Allocator:
         self._max_split = settings.max_split_size
         self._max_waste = settings.max_non_split_rounding
         self._large_segment = settings.large_segment_size
-        self._divides = max(settings.roundup_power2_divisions) > 1
+        self._rounds_to_divisions = max(settings.roundup_power2_divisions) > 1
 
     def set_limit(self, limit: int | None) -> None:
         self.limit = limit
@@ -68,7 +78,7 @@ class Allocator:
         self.peak_allocated, self.peak_reserved = self.allocated, self.reserved
 
     def malloc(self, size: int, stream: int = 0) -> int:
-        """Returns a handle, which is the block's address."""
+        """Allocate `size` bytes, and return a handle, which is the block's address."""
         block = self.take(size, stream)
         self._handles[block.address] = block
         return block.address
@@ -80,13 +90,17 @@ class Allocator:
         self.share(self._handles[handle], stream)
 
     def synchronize(self, except_last: int = 0) -> None:
-        """Waiting for an event leaves out the blocks that were freed after it."""
+        """Make the freed blocks that were waiting for other streams reusable.
+
+        Waiting for a CUDA event does not cover the `except_last` blocks that were freed after it.
+        """
         done = max(len(self._waiting) - except_last, 0)
         for block in self._waiting[:done]:
             self._recycle(block)
         del self._waiting[:done]
 
     def empty_cache(self) -> None:
+        """Give every wholly unused segment and every unused expandable page back to the driver."""
         self.synchronize()
         for pool in self._pools.values():
             for block in pool.blocks[:]:
@@ -96,7 +110,7 @@ class Allocator:
                     self._release(block)
 
     def take(self, size: int, stream: int) -> Block:
-        """`malloc`, for callers that keep the block itself."""
+        """Allocate `size` bytes, and return the block. Raise `OutOfMemory` if they do not fit."""
         size = self._round(size)
         if stream == 0:
             pool = self._small if size <= SMALL_REQUEST else self._large
@@ -107,7 +121,7 @@ class Allocator:
             block = self._grow(pool, size)
         spare = block.size - size
         if pool.small or self._expandable:
-            if spare >= SMALLEST:
+            if spare >= MIN_BLOCK:
                 self._cache(pool.split(block, size))
         elif spare > SMALL_REQUEST and size < self._max_split:
             self._cache(pool.split(block, size))
@@ -118,6 +132,7 @@ class Allocator:
         return block
 
     def give(self, block: Block) -> None:
+        """Free a block into the cache."""
         self.allocated -= block.size
         if block.shared and not self.streams_keep_up:
             self._waiting.append(block)
@@ -125,10 +140,12 @@ class Allocator:
             self._recycle(block)
 
     def share(self, block: Block, stream: int) -> None:
+        """Note that `stream` has used this block, as `Tensor.record_stream` does."""
         if stream != block.pool.stream:
             block.shared = True
 
     def segment_size(self, size: int) -> int:
+        """Return the size of the segment that a request reserves if no cached block serves it."""
         size = self._round(size)
         if size <= SMALL_REQUEST:
             return SMALL_SEGMENT
@@ -137,16 +154,17 @@ class Allocator:
         return (size + SMALL_SEGMENT - 1) // SMALL_SEGMENT * SMALL_SEGMENT
 
     def _round(self, size: int) -> int:
-        step = SMALLEST
-        if self._divides and size > SMALLEST:
+        """Round a request up to a multiple of 512 bytes, or as `roundup_power2_divisions` says."""
+        step = MIN_BLOCK
+        if self._rounds_to_divisions and size > MIN_BLOCK:
             power = 0
             while size >> (power + 1):
                 power += 1
             table = self.settings.roundup_power2_divisions
             divisions = table[min(max(power - 20, 0), INTERVALS - 1)]
-            if divisions > 1 and size > SMALLEST * divisions:
+            if divisions > 1 and size > MIN_BLOCK * divisions:
                 step = (step << (power - 9)) // divisions
-        return max((size + step - 1) & -step, SMALLEST)
+        return max((size + step - 1) & -step, MIN_BLOCK)
 
     def _side_pool(self, stream: int, small: bool) -> Pool:
         if (stream, small) not in self._pools:
@@ -158,17 +176,21 @@ class Allocator:
         block.pool.add(block)
 
     def _recycle(self, block: Block) -> None:
+        """Merge a freed block with its free neighbours, and put it in its pool."""
         block.busy = block.shared = False
         block.pool.merge(block)
         self._cache(block)
 
     def _reuse(self, pool: Pool, size: int) -> Block | None:
+        """Take the smallest cached block that holds `size`, unless `max_split_size` forbids it."""
         if not pool.small:
             self._searches += 1
         blocks = pool.blocks
         index = pool.search(size, 0)
-        if self._expandable:  # a hole inside is better than the end that can grow
-            while index + 1 < len(blocks) and _reach(blocks[index + 1]) < _reach(blocks[index]):
+        if self._expandable:  # Prefer a hole inside a segment to its end, which can still grow.
+            while index + 1 < len(blocks) and _expandable_size(
+                blocks[index + 1]
+            ) < _expandable_size(blocks[index]):
                 index += 1
         elif self._ranges:  # the setting was turned off as the job ran
             while index < len(blocks) and blocks[index].expandable:
@@ -182,8 +204,9 @@ class Allocator:
         return block
 
     def _grow(self, pool: Pool, size: int) -> Block:
+        """Reserve new memory, releasing more and more of the cache until that succeeds."""
         if self.limit is not None and self.settings.garbage_collection_threshold:
-            self._collect(int(self.settings.garbage_collection_threshold * self.limit))
+            self._collect_garbage(int(self.settings.garbage_collection_threshold * self.limit))
         block = self._reserve(pool, size, False)
         if block is None and self._release_oversized(pool, size):
             block = self._reserve(pool, size, False)
@@ -199,6 +222,7 @@ class Allocator:
         return block
 
     def _reserve(self, pool: Pool, size: int, forced: bool) -> Block | None:
+        """Try to get memory from the driver. With `forced`, ignore the capacity and the limit."""
         segment = self.segment_size(size)
         if not forced and self.limit is not None and self.reserved + segment > self.limit:
             return None
@@ -209,6 +233,7 @@ class Allocator:
         return Block(pool, self._addresses.take(segment), segment)
 
     def _charge(self, size: int, forced: bool) -> bool:
+        """Count `size` more bytes as reserved, if the GPU has them."""
         if not forced and self.reserved + size > self.capacity:
             return False
         self.reserved += size
@@ -221,6 +246,7 @@ class Allocator:
         self._addresses.give_back(block.address, block.size)
 
     def _release_oversized(self, pool: Pool, size: int) -> bool:
+        """Release unused segments above `max_split_size`. Return whether that freed enough."""
         wanted = max(size, self._max_split)
         whole = []
         for block in pool.blocks[pool.search(self._max_split, 0) :]:
@@ -235,7 +261,7 @@ class Allocator:
             self._release(block)
         return wanted <= 0
 
-    def _collect(self, threshold: int) -> None:
+    def _collect_garbage(self, threshold: int) -> None:
         """Release the older half of the unused segments, again and again, down to `threshold`."""
         idle = []
         for pool in self._pools.values():
@@ -255,6 +281,7 @@ class Allocator:
             idle = younger
 
     def _expand(self, pool: Pool, size: int, forced: bool) -> Block | None:
+        """Map pages into an expandable segment until it has a free block of `size` bytes."""
         page = SMALL_SEGMENT if pool.small else self._large_segment
         block = self._lowest_room(pool, size, page)
         while not block.mapped or block.size < size:
@@ -273,7 +300,7 @@ class Allocator:
         return block
 
     def _lowest_room(self, pool: Pool, size: int, page: int) -> Block:
-        """The first stretch of free and unmapped space that could hold `size` bytes."""
+        """Find the lowest stretch of free or unmapped space that holds `size` bytes."""
         if not pool.unmapped:
             self._ranges += 1
             start = Block(pool, self._ranges * 2 * (EXPANDABLE_RANGE // page * page), 0)
@@ -292,6 +319,7 @@ class Allocator:
         raise OutOfMemory(size)
 
     def _unmap(self, block: Block) -> None:
+        """Give the whole pages within a free block of an expandable segment back to the driver."""
         pool = block.pool
         page = SMALL_SEGMENT if pool.small else self._large_segment
         start = (block.address + page - 1) // page * page
@@ -310,13 +338,15 @@ class Allocator:
         pool.unmapped.append(block)
 
 
-def _reach(block: Block) -> int:
+def _expandable_size(block: Block) -> int:
+    """Return a block's size, plus the unmapped space after it that it could grow into."""
     if block.after is not None and not block.after.mapped:
         return int(block.size + block.after.size)
     return block.size
 
 
 def _is_segment(block: Block) -> bool:
+    """Whether a block is a whole ordinary segment, and so can be released."""
     return block.before is None and block.after is None and not block.expandable
 
 

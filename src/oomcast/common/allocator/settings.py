@@ -1,4 +1,4 @@
-"""The options of `PYTORCH_CUDA_ALLOC_CONF`, as `c10/core/AllocatorConfig.cpp` reads them."""
+"""This module reads `PYTORCH_CUDA_ALLOC_CONF`, as `c10/core/AllocatorConfig.cpp` does."""
 
 from __future__ import annotations
 
@@ -17,12 +17,14 @@ VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC
 
 
 def settings_text(environ: Mapping[str, str]) -> str:
-    """The first variable that is set wins, without merging."""
+    """Return the allocator's options. The first variable that is set wins; none are merged."""
     return next((environ[name] for name in VARIABLES if name in environ), "")
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The allocator's options, under PyTorch's names for them. Sizes are in bytes."""
+
     expandable_segments: bool = False
     max_split_size: int = UNLIMITED
     max_non_split_rounding: int = 20 * MIB
@@ -34,7 +36,10 @@ class Settings:
 
     @classmethod
     def parse(cls, text: str) -> Settings:
-        """Options that do not bear on GPU memory, such as those for pinned memory, are skipped."""
+        """Read options such as `max_split_size_mb:128`. Raise `InputError` for an invalid one.
+
+        Options that do not affect GPU memory, such as those for pinned memory, are skipped.
+        """
         values = {}
         for option in re.findall(r"(?:\[[^\]]*\]|[^,])+", "".join(text.split())):
             key, colon, value = option.partition(":")
@@ -54,7 +59,7 @@ def _megabytes(value: str) -> int:
     return min(int(value) * MIB, UNLIMITED)
 
 
-def _share(value: str) -> float:
+def _fraction(value: str) -> float:
     if not 0 <= float(value) <= 1:
         raise ValueError(value)
     return float(value)
@@ -68,6 +73,7 @@ def _power_of_two(value: str) -> int:
 
 
 def _divisions(value: str) -> tuple[int, ...]:
+    """Read `roundup_power2_divisions`: one number, or a list such as `[256:1,512:2,>:4]`."""
     if not value.startswith("["):
         return (_power_of_two(value),) * INTERVALS
     table, last = [0] * INTERVALS, -1
@@ -88,8 +94,8 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "max_split_size_mb": _megabytes,
     "max_non_split_rounding_mb": _megabytes,
     "large_segment_size_mb": _megabytes,
-    "garbage_collection_threshold": _share,
+    "garbage_collection_threshold": _fraction,
     "roundup_power2_divisions": _divisions,
-    "per_process_memory_fraction": _share,
+    "per_process_memory_fraction": _fraction,
     "backend": str,
 }

@@ -46,7 +46,7 @@ class _Formatter(string.Formatter):
     def __init__(self, language: str) -> None:
         self.language = language
 
-    def format_field(self, value: object, format_spec: str) -> str:
+    def format_field(self, value: Any, format_spec: str) -> str:
         if isinstance(value, dict) and value.keys() == {"id", "values"}:  # read back from JSON
             value = Text(**value)
         if isinstance(value, Text):

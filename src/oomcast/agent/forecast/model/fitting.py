@@ -1,4 +1,8 @@
-"""Exact fits of sizes as polynomials of degree two or less in a batch's dimensions."""
+"""This module fits a tensor's size as a polynomial, of degree two or less, in a batch's dimensions.
+
+Most sizes are linear in the sequence length, and attention scores are quadratic. The fit is exact,
+in whole numbers: a polynomial that misses any sample by one byte is no fit.
+"""
 
 from __future__ import annotations
 
@@ -9,16 +13,21 @@ from fractions import Fraction
 from typing import NamedTuple
 
 Vector = tuple[int, ...]
-Monomial = tuple[int, int]  # indices of its two factors among the values; the last value is 1
-MAX_COMBINATIONS = 3000
+# A product of two of a batch's values, by their indices. A 1 is appended to the values, so that
+# linear and constant terms are such products too.
+Monomial = tuple[int, int]
+MAX_TERMS = 3
+MAX_COMBINATIONS = 3000  # of monomials that are tried, for each number of terms
 
 
 class Polynomial(NamedTuple):
-    terms: tuple[tuple[int, int, int], ...]  # coefficient, factor, factor
+    """A sum of integer terms, over a common denominator."""
+
+    terms: tuple[tuple[int, int, int], ...]  # each a coefficient and a monomial
     denominator: int
 
     def at(self, values: Vector) -> int:
-        """`values` ends in a 1."""
+        """Evaluate at `values`, which must end in a 1. The result is rounded up, and at least 0."""
         total = 0
         for coefficient, left, right in self.terms:
             total += coefficient * values[left] * values[right]
@@ -26,7 +35,11 @@ class Polynomial(NamedTuple):
 
 
 class Fitter:
-    """Finds the fewest terms that give a size at every sample, with a sample to spare as proof."""
+    """Fits polynomials over one set of sample batches, each given as a vector of its dimensions.
+
+    It finds the fewest terms that give the right size at every sample. It uses fewer terms than
+    there are samples, so that the spare sample checks the fit.
+    """
 
     def __init__(self, samples: Sequence[Vector]) -> None:
         self._samples = [(*values, 1) for values in samples]
@@ -36,11 +49,16 @@ class Fitter:
         self._fits: dict[Vector, Polynomial | None] = {}
 
     def spans(self, values: Vector) -> bool:
-        """Whether dimensions that moved together in all the samples do so here too."""
+        """Whether the fits can be trusted at `values`.
+
+        They can if the dimensions that moved together in all the samples do so here too. Otherwise
+        a fit may have credited a size to the wrong one of them.
+        """
         extended = (*values, 1)
         return all(r.at(extended) == extended[index] for index, r in self._relations)
 
     def fit(self, sizes: Vector) -> Polynomial | None:
+        """Return the polynomial that gives `sizes`, one for each sample, or None if none does."""
         scale = math.gcd(*sizes) or 1
         reduced = tuple(size // scale for size in sizes)
         if reduced not in self._fits:
@@ -50,7 +68,7 @@ class Fitter:
         return found._replace(terms=tuple((c * scale, a, b) for c, a, b in found.terms))
 
     def _search(self, sizes: Vector) -> Polynomial | None:
-        for count in range(1, min(4, max(len(sizes), 2))):
+        for count in range(1, min(MAX_TERMS, max(len(sizes) - 1, 1)) + 1):
             combinations = itertools.combinations(self._monomials, count)
             for monomials in itertools.islice(combinations, MAX_COMBINATIONS):
                 if found := self._solve(monomials, sizes):
@@ -58,7 +76,10 @@ class Fitter:
         return None
 
     def _distinct_monomials(self) -> dict[Monomial, Vector]:
-        """Of those that are proportional over the samples, the one of lowest degree."""
+        """Return the monomials worth trying, each with its values at the samples.
+
+        Of those that are proportional over the samples, only the one of lowest degree is kept.
+        """
         one = len(self._columns) - 1
         varying = {
             column: index for index, column in enumerate(self._columns) if len(set(column)) > 1
@@ -72,6 +93,7 @@ class Fitter:
         return dict(distinct.values())
 
     def _find_relations(self) -> list[tuple[int, Polynomial]]:
+        """Find each dimension that is a linear function of earlier ones, over the samples."""
         one = len(self._columns) - 1
         basis, relations = [(one, one)], []
         for index, column in enumerate(self._columns[:-1]):
@@ -82,7 +104,10 @@ class Fitter:
         return relations
 
     def _solve(self, monomials: Sequence[Monomial], sizes: Vector) -> Polynomial | None:
-        """Gauss-Jordan elimination in whole numbers. None unless there is exactly one solution."""
+        """Find the coefficients of `monomials` that give `sizes`, if there is exactly one solution.
+
+        This is Gauss-Jordan elimination in whole numbers.
+        """
         rows = [
             [*(sample[left] * sample[right] for left, right in monomials), size]
             for sample, size in zip(self._samples, sizes, strict=True)

@@ -1,4 +1,4 @@
-"""The sizes of one skeleton of events, as a function of the batch."""
+"""This module holds `Template`, which gives a trace's sizes as a function of the batch."""
 
 from __future__ import annotations
 
@@ -13,73 +13,96 @@ from oomcast.agent.forecast.model.signature import Point
 from oomcast.agent.forecast.model.trace import AllocationTrace, CrossSpanEvent
 from oomcast.agent.forecast.replay.compiled_trace import CompiledTrace, Sizes
 
-MIN_SAMPLES = 3
-NEGLIGIBLE = 2**20  # bytes that all the sizes without a formula may be overestimated by, together
-Rule = Callable[[Vector], int]
+MIN_SAMPLES = 3  # before a template predicts any batch that was not executed
+# A prediction is exact if the sizes with no formula are overestimated by at most this, in all.
+MAX_SLACK = 2**20
+SizeFormula = Callable[[Vector], int]
 
 
 class Sample(NamedTuple):
+    """A batch that was executed, and the trace that it gave."""
+
     point: Point
     trace: AllocationTrace
 
 
 class Column(NamedTuple):
-    """Allocations that had equal sizes in every sample."""
+    """The slots that had equal sizes in every sample, and so share one formula."""
 
-    sizes: Vector
+    sizes: Vector  # by sample
+    # A kernel whose size is rounded or stepped gives its own function. Its arguments are fitted.
     function: Callable[..., int] | None = None
-    arguments: tuple[Vector, ...] = ()
+    arguments: tuple[Vector, ...] = ()  # each by sample
 
 
 class Template:
+    """Predicts the trace of a new batch, from samples that differ only in their sizes.
+
+    The samples have one skeleton, so they agree on the order of events, and the template reuses
+    that order. For each slot it fits a formula to the sizes that the samples had: if a tensor took
+    4,096 bytes a token at lengths 100, 200 and 300, it will at length 250 too.
+
+    A model's layers repeat, so thousands of slots have only a few distinct sizes. They are grouped
+    into columns, and a prediction is one size for each column. Replay runs `compiled` with those
+    sizes. `cross_events` replace the samples' own, which depend on what ran before each of them.
+    """
+
     def __init__(self, samples: Sequence[Sample], cross_events: Iterable[CrossSpanEvent]) -> None:
         self._samples = samples
-        self._reaches = cross_events
+        self._cross_events = cross_events
         self.trace = samples[-1].trace
-        self._position = {sample.point: index for index, sample in enumerate(samples)}
+        self._sample_index = {sample.point: index for index, sample in enumerate(samples)}
         self._slack: dict[tuple[Point, Point], int] = {}
         numbered: dict[tuple[object, ...], int] = {}
         self._columns: list[Column] = []
-        self._slots = []
+        self._column_of_slot = []
         for column in self._read_columns():
             code = getattr(column.function, "__code__", None)
             number = numbered.setdefault((column.sizes, code, column.arguments), len(numbered))
             if number == len(self._columns):
                 self._columns.append(column)
-            self._slots.append(number)
+            self._column_of_slot.append(number)
 
     @functools.cached_property
     def compiled(self) -> CompiledTrace:
-        return CompiledTrace(self.trace, self._slots, self._reaches)
+        """The template's events, in the form that `TraceExecutor` runs."""
+        return CompiledTrace(self.trace, self._column_of_slot, self._cross_events)
 
     def expand(self, sizes: Sizes) -> list[int]:
-        """From sizes by column to sizes by slot."""
-        return [sizes[column] for column in self._slots]
+        """Turn sizes by column into sizes by slot."""
+        return [sizes[column] for column in self._column_of_slot]
 
     def sizes_of(self, sample: Point) -> Sizes:
-        index = self._position[sample]
+        """Return the sizes, by column, that one of the samples really had."""
+        index = self._sample_index[sample]
         return array("q", [column.sizes[index] for column in self._columns])
 
     def predicts(self, point: Point) -> bool:
+        """Whether there are enough samples, and varied enough, for the formulas to hold here."""
         return len(self._samples) >= MIN_SAMPLES and self._fitter.spans(point.values)
 
     def is_exact_between(self, below: Point, above: Point) -> bool:
+        """Whether the sizes that have no formula hardly differ between these two samples."""
         if (below, above) not in self._slack:
-            low, high = self._position[below], self._position[above]
-            uses = collections.Counter(self._slots)
+            low, high = self._sample_index[below], self._sample_index[above]
+            uses = collections.Counter(self._column_of_slot)
             self._slack[below, above] = sum(
                 abs(column.sizes[high] - column.sizes[low]) * uses[number]
                 for number, column in enumerate(self._columns)
-                if self._rules[number] is None
+                if self._formulas[number] is None
             )
-        return self._slack[below, above] <= NEGLIGIBLE
+        return self._slack[below, above] <= MAX_SLACK
 
     def sizes_between(self, point: Point, below: Point, above: Point) -> Sizes:
-        """A size that follows no rule is given its larger value at the two neighbours."""
-        values, low, high = (*point.values, 1), self._position[below], self._position[above]
+        """Predict the sizes, by column, of a batch that lies between two samples.
+
+        A column that has no formula is given the larger of its sizes in those two.
+        """
+        values = (*point.values, 1)
+        low, high = self._sample_index[below], self._sample_index[above]
         sizes = [
-            rule(values) if rule else max(column.sizes[low], column.sizes[high])
-            for rule, column in zip(self._rules, self._columns, strict=True)
+            formula(values) if formula else max(column.sizes[low], column.sizes[high])
+            for formula, column in zip(self._formulas, self._columns, strict=True)
         ]
         return array("q", sizes)
 
@@ -98,10 +121,10 @@ class Template:
         return Fitter([sample.point.values for sample in self._samples])
 
     @functools.cached_property
-    def _rules(self) -> list[Rule | None]:
-        return [self._rule(column) for column in self._columns]
+    def _formulas(self) -> list[SizeFormula | None]:
+        return [self._fit(column) for column in self._columns]
 
-    def _rule(self, column: Column) -> Rule | None:
+    def _fit(self, column: Column) -> SizeFormula | None:
         if (function := column.function) is None:
             polynomial = self._fitter.fit(column.sizes)
             return polynomial.at if polynomial else None

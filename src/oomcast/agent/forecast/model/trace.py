@@ -1,8 +1,13 @@
-"""A span of the journal, in a form that can be replayed after any other span.
+"""This module turns a span of the journal into a trace, which can be replayed after any other.
 
-What a span allocates and frees itself is known by its slot. A tensor that outlives its span is
-a survivor. It joins a queue under a key that is the same in every step, and a later span frees
-it by its place in that queue. So a replayed step can free what an executed one left, and back.
+The journal names each tensor by its `Allocation` object, which exists in one execution only. A
+trace must stand for many executions, so it names tensors in two other ways:
+
+- A tensor that the span itself allocates is named by its slot: the first is 0, the next is 1.
+- A tensor that outlives its span, such as a gradient, is a survivor. It joins a queue, under a
+  key that is the same in every step. A later span names it by that key and its place in the queue.
+
+So a replayed step can free what an executed step left behind, and the other way round.
 """
 
 from __future__ import annotations
@@ -14,44 +19,71 @@ from typing import Any, NamedTuple
 from oomcast.agent.virtual_gpu import journal
 from oomcast.agent.virtual_gpu.journal import Allocation
 
-MALLOC, RELEASE, RECORD_STREAM_USE, RELEASE_CARRIED, RECORD_CARRIED_STREAM_USE, CALL = range(6)
+# The journal's events name an `Allocation` object. A trace's events name a slot or a survivor.
+MALLOC = 0  # (code, slot, None)
+RELEASE = 1  # (code, slot, None)
+RECORD_STREAM_USE = 2  # (code, slot, stream), from `Tensor.record_stream`
+RELEASE_CARRIED = 3  # a `CrossSpanEvent`
+RECORD_CARRIED_STREAM_USE = 4  # a `CrossSpanEvent`
+ALLOCATOR_CALL = 5  # (code, the journal's code, its subject), for `empty_cache` and the like
+Event = tuple[int, int, Any]
+
+UNCAPPED = 2**62  # the cap of a queue that may grow without end
+Name = tuple[object, ...]  # what tells an allocation from the others, and is the same in each step
 
 
 class CrossSpanEvent(NamedTuple):
-    """An event on a survivor of an earlier span, with `older` before it and `newer` after it."""
+    """A free, or a `record_stream`, of a tensor that an earlier span left alive."""
 
-    position: int
-    code: int
+    position: int  # It happens just before the trace's event of this index.
+    code: int  # RELEASE_CARRIED or RECORD_CARRIED_STREAM_USE
     key: int
-    older: int
-    newer: int  # for SHARE_KEPT, the stream
+    older: int  # the survivors ahead of it in its queue
+    newer: int  # the survivors behind it; for RECORD_CARRIED_STREAM_USE, the stream instead
 
 
 @dataclass(eq=False)
 class AllocationTrace:
+    """Everything that one span, such as a micro-batch, asked of the allocator, in order.
+
+    `allocations` says what each slot is: its size, its op and its line of code. `events` says when
+    each slot was allocated and freed. `survivors` are the slots that are still alive at the end,
+    and `cross_events` are what the span did to the survivors of earlier spans. A trace has no
+    addresses and knows no memory limit: replay adds those.
+
+    Two batches of different lengths usually give the same events at different sizes. Such traces
+    have the same `skeleton`, and a `Template` is fitted to them. Traces compare by identity.
+    """
+
     allocations: list[Allocation] = field(default_factory=list)  # by slot
-    events: list[tuple[int, int, Any]] = field(default_factory=list)  # code, slot, detail
+    events: list[Event] = field(default_factory=list)
     cross_events: list[CrossSpanEvent] = field(default_factory=list)
     survivors: list[tuple[int, int]] = field(default_factory=list)  # slot, key
-    skeleton: int = 0  # equal for spans that differ only in their sizes
+    skeleton: int = 0  # a hash that is equal for traces that differ only in their sizes
 
     def sizes(self) -> list[int]:
+        """Return the bytes requested, by slot."""
         return [allocation.size for allocation in self.allocations]
 
     def places_of(self, other: AllocationTrace) -> list[int]:
-        """For each position in a like span, the one here that leads up to the same request."""
-        own, theirs = {name: at for at, name in self._landmarks()}, dict(other._landmarks())
+        """Map each event position of `other`, a similar trace, to the matching position here.
+
+        Positions match if they lead up to the same allocation.
+        """
+        own = {name: at for at, name in self._named_allocations()}
+        theirs = dict(other._named_allocations())
         places = [len(self.events)]
         for position in reversed(range(len(other.events))):
             if position in theirs:
                 places.append(own.get(theirs[position], places[-1]))
             else:  # a free
                 freed = places[-1] > 0 and self.events[places[-1] - 1][0] == RELEASE
-                places.append(places[-1] - freed)
+                places.append(places[-1] - 1 if freed else places[-1])
         return places[::-1]
 
-    def _landmarks(self) -> Iterable[tuple[int, tuple[Any, ...]]]:
-        seen: dict[tuple[Any, ...], int] = {}
+    def _named_allocations(self) -> Iterable[tuple[int, Name]]:
+        """Yield each allocation's position, with a name that it also has in a similar trace."""
+        seen: dict[Name, int] = {}
         for position, (code, slot, _) in enumerate(self.events):
             if code == MALLOC:
                 made = self.allocations[slot]
@@ -60,28 +92,35 @@ class AllocationTrace:
                 yield position, (*name, seen[name])
 
     def sized_like(self, other: AllocationTrace, sizes: list[int]) -> list[int]:
-        """Its own sizes, except that a request which `other` makes too takes that one's."""
-        theirs = {name: sizes[other.events[at][1]] for at, name in other._landmarks()}
+        """Return this trace's sizes by slot, taking those that `other` also has from `sizes`.
+
+        `sizes` is by `other`'s slots.
+        """
+        theirs = {name: sizes[other.events[at][1]] for at, name in other._named_allocations()}
         own = self.sizes()
-        return [theirs.get(name, own[self.events[at][1]]) for at, name in self._landmarks()]
+        return [theirs.get(name, own[self.events[at][1]]) for at, name in self._named_allocations()]
 
 
 class TraceBuilder:
-    """Turns journal events into traces, and keeps track of the survivors in the real process."""
+    """Turns journal events into traces, and keeps the queues of survivors as the job runs.
+
+    One builder sees all of a job's spans in order, so that their keys agree. A queue that keeps
+    growing is the first sign of a leak.
+    """
 
     def __init__(self) -> None:
-        self.queues: list[list[Allocation]] = []
+        self.queues: list[list[Allocation]] = []  # the live survivors by key, oldest first
         self.gpus = 1
-        self.allocated = False
+        self.allocated = False  # whether the job has allocated anything at all
         self.uses_streams = False
         self.version = 0  # goes up whenever `caps` would change
-        self.bounded: dict[int, int] = {}  # keys whose holder is known to have a greatest length
-        self._keys: dict[tuple[Any, ...], int] = {}
+        self.bounded: dict[int, int] = {}  # by key, the length of a holder such as a bounded deque
+        self._keys: dict[Name, int] = {}
         self._key_of: dict[Allocation, int] = {}
-        self._max_alive: list[int] = []
-        self._freed: set[int] = set()
-        self._transient: set[int] = set()
-        self._latest: list[Allocation] = []
+        self._max_alive: list[int] = []  # by key, the longest that its queue has been
+        self._freed: set[int] = set()  # keys of which some survivor has been freed
+        self._freed_per_batch: set[int] = set()  # those freed by a span that runs for every batch
+        self._latest: list[Allocation] = []  # by key
         self._traces: dict[tuple[int, int], AllocationTrace] = {}
 
     def record(
@@ -90,9 +129,10 @@ class TraceBuilder:
         per_batch: bool = False,
         adopted: Mapping[Allocation, int] | None = None,
     ) -> AllocationTrace:
-        """`per_batch` says that a span like this runs for every batch.
+        """Make the trace of one span's events.
 
-        An `adopted` allocation takes the key of the survivor that it stands in for.
+        `per_batch` says that a span like this runs for every batch. `adopted` maps each placeholder
+        tensor of a skipped span to the key of the real survivor that it stands in for.
         """
         trace, slots = AllocationTrace(), dict[Allocation, int]()
         freed: list[int] = []
@@ -101,52 +141,63 @@ class TraceBuilder:
                 freed.append(slots.pop(subject))
                 continue
             if freed and code != journal.FREE:
-                _close_frees(trace, freed)
+                _append_frees(trace, freed)
             if code == journal.ALLOCATE:
                 slots[subject] = len(trace.allocations)
                 trace.events.append((MALLOC, slots[subject], None))
                 trace.allocations.append(subject)
             elif code == journal.FREE:
-                self._drop(trace, subject, per_batch)
+                self._free_survivor(trace, subject, per_batch)
             elif code == journal.RECORD_STREAM:
-                self._share(trace, slots, *subject)
+                self._record_stream(trace, slots, *subject)
             else:
-                trace.events.append((CALL, code, subject))
-        _close_frees(trace, freed)
+                trace.events.append((ALLOCATOR_CALL, code, subject))
+        _append_frees(trace, freed)
         self.allocated |= bool(trace.allocations)
-        self._keep(trace, slots, adopted or {})
+        self._add_survivors(trace, slots, adopted or {})
         trace.skeleton = _skeleton(trace)
         return trace
 
     def key_of(self, allocation: Allocation) -> int | None:
+        """Return the key of a live survivor, or None if `allocation` is not one."""
         return self._key_of.get(allocation)
 
     def bound(self, key: int, length: int) -> None:
+        """Note that the queue of `key` can never be longer than `length`."""
         self.bounded[key] = length
         self.version += 1
 
     def caps(self) -> list[int]:
-        """How long each queue can get. Replay sweeps the excess, which a mismatch would leave."""
-        caps = [
-            most if key in self._transient or most <= 1 + (key in self._freed) else 2**62
-            for key, most in enumerate(self._max_alive)
-        ]
+        """Return, by key, how long each queue may get in a replay.
+
+        Replay frees the oldest survivors beyond the cap. Without that, a template which lacks one
+        of the real run's frees would look like a leak.
+        """
+        caps = []
+        for key, max_alive in enumerate(self._max_alive):
+            # A tensor that is replaced in each step may overlap with its successor.
+            steady = max_alive <= (2 if key in self._freed else 1)
+            caps.append(max_alive if steady or key in self._freed_per_batch else UNCAPPED)
         for key, length in self.bounded.items():
             caps[key] = length
         return caps
 
     def growing(self) -> list[int]:
-        """Keys that have been allocated again and again, and never freed."""
+        """Return the keys that have been allocated again and again, and never freed."""
         return [key for key in self.piling() if key not in self._freed]
 
     def piling(self) -> list[int]:
-        """Keys that pile up over steps, though they may be cleared now and then."""
+        """Return the keys that pile up over steps, though they may be cleared now and then."""
         caps = self.caps()
-        return [key for key, most in enumerate(self._max_alive) if 2 < most < caps[key] == 2**62]
+        return [
+            key for key, alive in enumerate(self._max_alive) if alive > 2 and caps[key] == UNCAPPED
+        ]
 
-    def _drop(self, trace: AllocationTrace, allocation: Allocation, per_batch: bool) -> None:
+    def _free_survivor(
+        self, trace: AllocationTrace, allocation: Allocation, per_batch: bool
+    ) -> None:
         key = self._key_of.pop(allocation, None)
-        if key is None:  # made while the data was being walked, which is no part of the job
+        if key is None:  # oomcast made it while reading batches ahead, so it is not the job's
             return
         queue = self.queues[key]
         older = queue.index(allocation)
@@ -154,13 +205,13 @@ class TraceBuilder:
         trace.cross_events.append(
             CrossSpanEvent(len(trace.events), RELEASE_CARRIED, key, older, len(queue) - older)
         )
-        if key not in (self._transient if per_batch else self._freed):
+        if key not in (self._freed_per_batch if per_batch else self._freed):
             self.version += 1
             self._freed.add(key)
             if per_batch:
-                self._transient.add(key)
+                self._freed_per_batch.add(key)
 
-    def _share(
+    def _record_stream(
         self,
         trace: AllocationTrace,
         slots: dict[Allocation, int],
@@ -176,13 +227,14 @@ class TraceBuilder:
                 CrossSpanEvent(len(trace.events), RECORD_CARRIED_STREAM_USE, key, older, stream)
             )
 
-    def _keep(
+    def _add_survivors(
         self,
         trace: AllocationTrace,
         slots: dict[Allocation, int],
         adopted: Mapping[Allocation, int],
     ) -> None:
-        seen: dict[tuple[Any, ...], int] = {}
+        """Put each of the slots that are still alive at the span's end into its key's queue."""
+        seen: dict[Name, int] = {}
         for allocation, slot in slots.items():
             name = (allocation.gpu, allocation.op, allocation.site, allocation.module)
             if (key := adopted.get(allocation)) is None:
@@ -192,7 +244,8 @@ class TraceBuilder:
                 self.queues.append([])
                 self._max_alive.append(0)
                 self._latest.append(allocation)
-            # Owners are looked for at an update, which may never run while this one is alive.
+            # Kinds are assigned at an optimizer update, and none may run while this tensor is
+            # alive. So it inherits the kind of the previous one with its key.
             allocation.kind = allocation.kind or self._latest[key].kind
             self._latest[key] = allocation
             self.queues[key].append(allocation)
@@ -204,22 +257,30 @@ class TraceBuilder:
         self.gpus = max([self.gpus, *(gpu + 1 for gpu in {a.gpu for a in trace.allocations})])
 
     def interned(self, trace: AllocationTrace) -> AllocationTrace:
-        """A job that executes the same step again and again keeps one copy of it."""
+        """Return an equal trace that is already kept, or else keep this one.
+
+        A job that executes the same step again and again then holds one copy of it.
+        """
         identity = (trace.skeleton, hash((*trace.sizes(), *trace.cross_events)))
         return self._traces.setdefault(identity, trace)
 
 
-def _close_frees(trace: AllocationTrace, freed: list[int]) -> None:
-    """The order of adjacent frees changes nothing, and may depend on a hash table."""
+def _append_frees(trace: AllocationTrace, freed: list[int]) -> None:
+    """Move a run of adjacent frees into the trace, sorted by slot.
+
+    Their order makes no difference to the allocator, but it may depend on a hash table, and would
+    then give equal spans different skeletons.
+    """
     trace.events += [(RELEASE, slot, None) for slot in sorted(freed)]
     freed.clear()
 
 
 def _skeleton(trace: AllocationTrace) -> int:
+    """Hash everything about a trace but its sizes and its cross-span events."""
     return hash((tuple(trace.events), tuple(trace.survivors), *_outline(trace.allocations)))
 
 
-def _outline(allocations: list[Allocation]) -> Iterable[tuple[Any, ...]]:
+def _outline(allocations: list[Allocation]) -> Iterable[tuple[object, ...]]:
     for allocation in allocations:
         arity = len(allocation.formula[1]) if allocation.formula else None
         yield allocation.op, allocation.gpu, allocation.stream, arity

@@ -130,7 +130,7 @@ def _mark(values: Iterable[object], kind: Kind) -> None:
 models = ModelRegistry()
 
 
-def kind_of(allocation: Allocation) -> str:
+def kind_of(allocation: Allocation) -> Kind:
     """What an allocation is for: by its label, or else by its origin and its shape."""
     if allocation.kind:
         return allocation.kind

@@ -15,7 +15,7 @@ import torch
 from oomcast.agent.forecast.model.signature import Signature
 from oomcast.agent.forecast.model.template_store import Role, TemplateStore
 from oomcast.agent.forecast.model.trace import AllocationTrace, TraceBuilder
-from oomcast.agent.forecast.replay.schedule import ACTIVITIES, NO_INDEX, Entry, Schedule
+from oomcast.agent.forecast.replay.schedule import ACTIVITIES, NO_INDEX, Activity, Entry, Schedule
 from oomcast.agent.hooks.adapter import TrainerAdapter
 from oomcast.agent.observe.batches import BatchInfo
 from oomcast.agent.observe.steps import Listener, Tracker
@@ -58,7 +58,7 @@ class SpanRecorder(Listener):
         self.request, self.journal, self.tracker = request, journal, tracker
         self.builder, self.store, self.schedule = TraceBuilder(), TemplateStore(), Schedule()
         self.span: Span | None = None
-        self.activity = "setup"
+        self.activity: Activity = "setup"
         self.steps = self.executed_steps = 0
         self.samples_recorded = 0
         self.corrections = 0  # samples that overturned what had been taken as known

@@ -1,1 +1,15 @@
-"""Runs a whole job's allocations through the model of PyTorch's allocator."""
+"""This package runs a whole job's allocations through the model of PyTorch's allocator.
+
+The virtual GPU records requests, with no addresses and no memory limit. Whether they fit depends on
+how the allocator caches and splits its blocks, and so on every request before them. Replay
+therefore goes through every step of the run in order, including those that were never executed.
+
+- schedule.py: the run's spans in their true order, each with its batch (`Schedule`).
+- rank.py: one rank's pass over the schedule, against the GPU's limit (`Replay`). Start here.
+- compiled_trace.py: a trace flattened into integers (`CompiledTrace`).
+- executor.py: the inner loop, which feeds one of those to the allocators (`TraceExecutor`).
+- breakdown.py: which tensors were alive at the peak or at the failure (`StepBreakdown`).
+- summary.py: a finished replay, turned into the records of a capture (`Summary`).
+
+`forecast/record` builds the schedule, and `forecast/model` predicts the spans that were skipped.
+"""

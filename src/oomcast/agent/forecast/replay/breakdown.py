@@ -1,8 +1,12 @@
-"""What was alive at each point of a replayed stage, worked out only for those that matter."""
+"""This module works out which tensors were alive at each point of a replayed stage.
+
+That is slow, so it is done only for the stages that a report shows: the peak and the failure.
+"""
 
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,23 +18,28 @@ from oomcast.agent.forecast.replay.compiled_trace import WIDTH, CompiledTrace, S
 from oomcast.agent.forecast.replay.schedule import NO_INDEX, Batches, Stage
 from oomcast.agent.virtual_gpu.journal import Allocation
 from oomcast.common.capture.memory import Batch, Moment, TensorInfo, Timeline
+from oomcast.common.terms import Kind
 
-LARGEST_TENSORS = 12
-TIMELINE_POINTS = 300
-KindOf = Callable[[Allocation], str]
-Source = tuple[Role, Point]
-Tensor = tuple[int, Allocation]  # the size of its block, and its origin
+MAX_TENSORS = 12  # that are listed as the largest
+MAX_TIMELINE_POINTS = 300
+KindOf = Callable[[Allocation], Kind]
+Source = tuple[Role, Point]  # what a span was predicted for
+LiveBlock = tuple[int, Allocation]  # a block's size, and the request that it serves
 
 
 class ReplayedSpan(NamedTuple):
+    """What one span did in a replay."""
+
     compiled: CompiledTrace
-    granted: Sizes
-    dropped: list[tuple[int, int, Allocation]]
-    batch: int
-    source: Source | None  # when a template stood in
+    block_sizes: Sizes  # by slot, after the allocator's rounding
+    freed_survivors: list[tuple[int, int, Allocation]]  # row, size, survivor
+    batch: int  # its index in the schedule
+    source: Source | None  # None unless it was predicted from a template
 
 
 class Change(NamedTuple):
+    """One allocation or free in a replayed stage, at a row of one of its spans."""
+
     span: int
     row: int
     size: int  # negative for a free
@@ -39,54 +48,76 @@ class Change(NamedTuple):
 
 @dataclass
 class ReplayedStep:
+    """A record of one replayed stage, kept so that it can be examined afterwards.
+
+    Replay itself only counts bytes. For the stage with the peak, and for the one that fails, it
+    keeps this: the spans that ran, the size of each block that they were given, and what was alive
+    at the end. From those, `StepBreakdown` rebuilds any moment of the stage without replaying it
+    again.
+    """
+
     stage: Stage
-    table: Batches
+    batches: Batches
     heaviest_batch: int
     spans: Sequence[ReplayedSpan]
-    alive_after: list[Tensor]
-    reserved: int
+    alive_after: list[LiveBlock]
+    reserved: int  # the most during the stage
 
     @property
     def step(self) -> int:
-        return self.stage.steps_done + (self.stage.activity == "training")
+        """The number of this training step, from 1; outside training, that of the last one."""
+        stage = self.stage
+        return stage.steps_done + 1 if stage.activity == "training" else stage.steps_done
 
 
 class StepBreakdown:
-    """One GPU's view of a scene."""
+    """Says which tensors filled one GPU at any moment of a `ReplayedStep`, and of what kinds."""
 
     def __init__(
         self, replayed_step: ReplayedStep, gpu: int, store: TemplateStore, kind_of: KindOf
     ) -> None:
         self._replayed_step, self._store, self._kind_of = replayed_step, store, kind_of
         self._gpu = gpu
-        self._before = collections.Counter(t for t in replayed_step.alive_after if t[1].gpu == gpu)
-        for _, _, size, allocation in self._changes(refresh=False):
-            self._before[abs(size), allocation] -= 1 if size > 0 else -1
-        self._all = list(self._changes(refresh=True))
+        # Undoing each change gives what was alive when the stage began.
+        self._alive_before = collections.Counter(
+            t for t in replayed_step.alive_after if t[1].gpu == gpu
+        )
+        for _, _, size, allocation in self._changes(true_shapes=False):
+            self._alive_before[abs(size), allocation] -= 1 if size > 0 else -1
+        self._all_changes = list(self._changes(true_shapes=True))
 
     def peak(self) -> Moment:
+        """Return the moment at which the most memory was allocated."""
         level, top, end = 0, 0, 0
-        for index, change in enumerate(self._all):
+        for index, change in enumerate(self._all_changes):
             level += change.size
             if level > top or (level == top and not end):
                 top, end = level, index + 1
-        return self._moment(end, self._all[end - 1] if end else None, self._replayed_step.reserved)
+        return self._moment(
+            end, self._all_changes[end - 1] if end else None, self._replayed_step.reserved
+        )
 
     def before(self, span: int, row: int, reserved: int) -> tuple[Moment, TensorInfo]:
-        """The moment at which an allocation was asked for, and that allocation."""
-        end = next(i for i, change in enumerate(self._all) if change[:2] == (span, row))
-        change = self._all[end]
+        """Return the moment just before the allocation at this span and row, and its tensor."""
+        end = next(i for i, change in enumerate(self._all_changes) if change[:2] == (span, row))
+        change = self._all_changes[end]
         return self._moment(end, change, reserved), self.describe(change.size, change.allocation)
 
     def timeline(self, gpu: int) -> Timeline:
-        """Each point is the highest of its stretch, so that no peak is lost."""
-        kinds = self._by_kind(self._before)
-        stride, level = max(1, -(-len(self._all) // TIMELINE_POINTS)), 0
+        """Return the memory of each kind of tensor over the course of the stage.
+
+        Each point is the highest of the stretch that it stands for, so that no peak is lost.
+        """
+        kinds = self._by_kind(self._alive_before)
+        stride = max(1, math.ceil(len(self._all_changes) / MAX_TIMELINE_POINTS))
+        level = 0
         points: list[tuple[int, str, dict[str, int]]] = []
-        phase = next((c.allocation.phase for c in self._all if c.size > 0), "setup")
-        for index, (_, _, size, allocation) in enumerate(self._all):
+        phase = next((c.allocation.phase for c in self._all_changes if c.size > 0), "setup")
+        for index, (_, _, size, allocation) in enumerate(self._all_changes):
             kinds[self._kind_of(allocation)] += size
-            level, phase = level + size, allocation.phase if size > 0 else phase
+            level += size
+            if size > 0:
+                phase = allocation.phase
             if index % stride == 0:
                 points.append((level, phase, dict(kinds)))
             elif level > points[-1][0]:
@@ -96,33 +127,40 @@ class StepBreakdown:
         return Timeline(gpu, self._replayed_step.step, series, [point[1] for point in points])
 
     def describe(self, size: int, allocation: Allocation) -> TensorInfo:
-        # A template's allocation has the shape of the batch that it was learned on.
+        """Describe the tensor in a block of `size` bytes, with its shape if that is known."""
+        # A template's allocation has the shape that it had in a sample, which may be another batch.
         own_shape = allocation.size <= size <= allocation.size * 1.25 + 2**20
         return describe(allocation, self._kind_of, None if own_shape else size)
 
-    def _changes(self, refresh: bool) -> Iterator[Change]:
+    def _changes(self, true_shapes: bool) -> Iterator[Change]:
+        """Yield this GPU's allocations and frees in order. For `true_shapes`, see `_origins`."""
         for number, span in enumerate(self._replayed_step.spans):
-            allocations = self._origins(span) if refresh else span.compiled.allocations
+            allocations = self._origins(span) if true_shapes else span.compiled.allocations
             code = span.compiled.code
-            changes = [Change(number, row, -size, origin) for row, size, origin in span.dropped]
+            changes = [
+                Change(number, row, -size, origin) for row, size, origin in span.freed_survivors
+            ]
             for row, (action, slot) in enumerate(zip(code[::WIDTH], code[1::WIDTH], strict=True)):
-                if action in (MALLOC, RELEASE) and (size := span.granted[slot]):
+                if action in (MALLOC, RELEASE) and (size := span.block_sizes[slot]):
                     sign = 1 if action == MALLOC else -1
                     changes.append(Change(number, row, sign * size, allocations[slot]))
             changes.sort(key=lambda change: change.row)
             yield from (change for change in changes if change.allocation.gpu == self._gpu)
 
     def _origins(self, span: ReplayedSpan) -> list[Allocation]:
-        """If this very batch has been executed since, its tensors have the true shapes."""
+        """Return a span's allocations by slot, with their true shapes where those are known.
+
+        They are known for a predicted span if its very batch has been executed since.
+        """
         executed = span.source and self._store.executed(*span.source)
         if not executed or len(executed.allocations) != len(span.compiled.allocations):
             return span.compiled.allocations
         origins = list(executed.allocations)
-        for slot, _ in span.compiled.survivors:  # these are freed under the template's name
+        for slot, _ in span.compiled.survivors:  # Later frees name the template's objects.
             origins[slot] = span.compiled.allocations[slot]
         return origins
 
-    def _by_kind(self, alive: collections.Counter[Tensor]) -> collections.Counter[str]:
+    def _by_kind(self, alive: collections.Counter[LiveBlock]) -> collections.Counter[str]:
         kinds = collections.Counter[str]()
         for (size, allocation), count in alive.items():
             if count:
@@ -130,16 +168,17 @@ class StepBreakdown:
         return kinds
 
     def _moment(self, end: int, change: Change | None, reserved: int) -> Moment:
-        alive = self._before.copy()
-        for _, _, size, allocation in self._all[:end]:
+        """Describe the GPU after the first `end` changes. `change` gives the phase and batch."""
+        alive = self._alive_before.copy()
+        for _, _, size, allocation in self._all_changes[:end]:
             alive[abs(size), allocation] += 1 if size > 0 else -1
         breakdown = dict(self._by_kind(alive).most_common())
-        phase, allocated = self._replayed_step.stage.activity, sum(breakdown.values())
-        if phase == "training":
-            phase = change.allocation.phase if change else "forward"
+        allocated = sum(breakdown.values())
+        activity = self._replayed_step.stage.activity
+        training_phase = change.allocation.phase if change else "forward"
         return Moment(
             step=self._replayed_step.step,
-            phase=phase,
+            phase=training_phase if activity == "training" else activity,
             allocated=allocated,
             reserved=max(reserved, allocated),
             breakdown=breakdown,
@@ -150,9 +189,10 @@ class StepBreakdown:
     def _batch(self, change: Change | None) -> Batch | None:
         index = self._replayed_step.spans[change.span].batch if change else NO_INDEX
         index = self._replayed_step.heaviest_batch if index == NO_INDEX else index
-        return None if index == NO_INDEX else self._replayed_step.table.record(index)
+        return None if index == NO_INDEX else self._replayed_step.batches.record(index)
 
-    def _largest(self, alive: collections.Counter[Tensor]) -> list[TensorInfo]:
+    def _largest(self, alive: collections.Counter[LiveBlock]) -> list[TensorInfo]:
+        """Return the tensors that take the most memory, with like ones counted together."""
         groups: dict[tuple[object, ...], TensorInfo] = {}
         for (size, allocation), count in alive.items():
             if count > 0:
@@ -161,11 +201,11 @@ class StepBreakdown:
                 alike = (info.size, info.kind, tuple(info.shape), info.dtype, info.site)
                 groups.setdefault(alike, info).count += count
         ranked = sorted(groups.values(), key=lambda info: -info.size * info.count)
-        return ranked[:LARGEST_TENSORS]
+        return ranked[:MAX_TENSORS]
 
 
 def describe(allocation: Allocation, kind_of: KindOf, size: int | None = None) -> TensorInfo:
-    """With a `size` of its own, the tensor's shape is not known."""
+    """Describe an allocation for a capture. If another `size` is given, the shape is left out."""
     return TensorInfo(
         size=size or allocation.size,
         kind=kind_of(allocation),

@@ -1,4 +1,4 @@
-"""A trace flattened into integers, for the player's inner loop."""
+"""This module flattens a trace into an array of integers, for the inner loop of replay."""
 
 from __future__ import annotations
 
@@ -7,23 +7,35 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from oomcast.agent.forecast.model.trace import (
-    CALL,
+    ALLOCATOR_CALL,
     MALLOC,
     RECORD_STREAM_USE,
     RELEASE,
     AllocationTrace,
     CrossSpanEvent,
 )
+from oomcast.agent.virtual_gpu import journal
 
-WIDTH = 5
-Sizes = Sequence[int]  # an array("q")
+WIDTH = 5  # integers in a row
+GPU_AT = 2  # the place of the GPU in a slot's row
+Sizes = Sequence[int]  # in bytes; always an array("q"), which compiled code reads directly
 
 
 class CompiledTrace:
-    """Rows of `WIDTH` integers:
+    """A trace's events as one flat array, which `TraceExecutor` can run without touching objects.
 
-    TAKE slot gpu column stream, GIVE slot gpu, SHARE slot gpu 0 stream,
-    DROP key 0 older newer, SHARE_KEPT key 0 older stream, CALL index.
+    `code` has a row of `WIDTH` integers for each event, with the cross-span events merged in:
+
+        MALLOC           slot   gpu  column  stream
+        RELEASE               slot   gpu  0       0
+        RECORD_STREAM_USE      slot   gpu  0       stream
+        RELEASE_CARRIED           key    0    older   newer
+        RECORD_CARRIED_STREAM_USE  key    0    older   stream
+        ALLOCATOR_CALL          index  0    0       0         (the index is into `calls`)
+
+    It holds no sizes. An allocation names a column of the sizes that the executor is given, so one
+    compiled trace serves every batch of a template. `columns` gives each slot's column, and by
+    default each slot has its own. `cross_events`, if given, replace the trace's own.
     """
 
     def __init__(
@@ -34,12 +46,12 @@ class CompiledTrace:
     ) -> None:
         self.allocations = trace.allocations
         self.survivors = trace.survivors
-        self.calls: list[tuple[int, Any]] = []
+        self.calls: list[journal.Event] = []
         columns = columns or range(len(trace.allocations))
         rows = [self._row(columns, *event) for event in trace.events]
-        ordered = sorted(
-            trace.cross_events if cross_events is None else cross_events, key=lambda r: r.position
-        )
+        if cross_events is None:
+            cross_events = trace.cross_events
+        ordered = sorted(cross_events, key=lambda event: event.position)
         self.code = array("q")
         done = 0
         for position, code, key, older, newer in ordered:
@@ -49,14 +61,12 @@ class CompiledTrace:
         self.code.extend([number for row in rows[done:] for number in row])
 
     def _row(self, columns: Sequence[int], code: int, slot: int, detail: Any) -> tuple[int, ...]:
-        if code == CALL:
+        if code == ALLOCATOR_CALL:
             self.calls.append((slot, detail))
-            return CALL, len(self.calls) - 1, 0, 0, 0
+            return ALLOCATOR_CALL, len(self.calls) - 1, 0, 0, 0
         allocation = self.allocations[slot]
         if code == MALLOC:
             return MALLOC, slot, allocation.gpu, columns[slot], allocation.stream
-        return (
-            (RECORD_STREAM_USE, slot, allocation.gpu, 0, detail)
-            if code == RECORD_STREAM_USE
-            else (RELEASE, slot, allocation.gpu, 0, 0)
-        )
+        if code == RECORD_STREAM_USE:
+            return RECORD_STREAM_USE, slot, allocation.gpu, 0, detail
+        return RELEASE, slot, allocation.gpu, 0, 0

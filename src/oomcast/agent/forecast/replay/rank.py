@@ -1,4 +1,4 @@
-"""One rank's pass over the script, through the allocator and against the GPU's limit."""
+"""This module replays one rank's allocations over the whole run, against the GPU's memory limit."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from oomcast.agent.forecast.model.signature import NO_BATCH
 from oomcast.agent.forecast.model.template_store import TemplateStore
 from oomcast.agent.forecast.model.trace import AllocationTrace, TraceBuilder
 from oomcast.agent.forecast.replay.breakdown import ReplayedSpan, ReplayedStep, Source
-from oomcast.agent.forecast.replay.compiled_trace import WIDTH, CompiledTrace, Sizes
+from oomcast.agent.forecast.replay.compiled_trace import GPU_AT, WIDTH, CompiledTrace, Sizes
 from oomcast.agent.forecast.replay.executor import TraceExecutor
 from oomcast.agent.forecast.replay.schedule import NO_INDEX, Entry, Schedule, Stage
 from oomcast.agent.virtual_gpu import journal
@@ -22,55 +22,79 @@ NO_LIMIT = 2**60
 
 
 class MemoryLimits(NamedTuple):
-    total: int  # of the GPU, which memory fractions refer to
-    capacity: int  # what is left of it for PyTorch
-    limit: int | None = None
-    forgiving: bool = False  # the job met each real failure itself, so replay adds none
+    """How much memory each GPU has for a replay, in bytes."""
+
+    total: int  # all of the GPU's memory, which memory fractions refer to
+    capacity: int  # what is left of it for PyTorch, after the CUDA overhead
+    limit: int | None = None  # from --memory-limit
+    # Serve requests that do not fit. Under the guard the job has met each failure already.
+    overdraw: bool = False
 
 
-class Row(NamedTuple):
+class Peaks(NamedTuple):
+    """The most memory that was allocated to tensors, and the most that was reserved, in bytes."""
+
+    allocated: int = 0
+    reserved: int = 0
+
+
+class StepStats(NamedTuple):
+    """The memory of one GPU in one optimizer step, in bytes."""
+
     step: int
     peak_allocated: int
     peak_reserved: int
-    allocated: int
+    allocated: int  # at the step's end
     reserved: int
-    batch: int
-    executed: int
+    batch: int  # the index of its heaviest batch
+    executed: int  # 0 or 1
 
 
 @dataclass
 class DeviceStats:
-    """What one GPU has been through."""
+    """What a replay has measured on one GPU so far, in bytes."""
 
     limit: int
-    peaks: tuple[int, int] = (0, 0)  # allocated and reserved, up to the failure
-    needs: tuple[int, int] = (0, 0)
-    setup: int = 0
-    retries: int = 0
-    peak_step: ReplayedStep | None = None
-    step_peaks: tuple[int, int] = (0, 0)
-    values: array[int] = field(default_factory=lambda: array("q"))
+    peaks: Peaks = field(default_factory=Peaks)  # up to the first failure
+    needs: Peaks = field(default_factory=Peaks)  # over the whole run, even past a failure
+    setup: int = 0  # the most that was allocated before training
+    retries: int = 0  # times that the allocator had to empty its cache
+    peak_step: ReplayedStep | None = None  # the stage in which `needs.allocated` was reached
+    step_peaks: Peaks = field(default_factory=Peaks)  # so far in the current step
+    values: array[int] = field(default_factory=lambda: array("q"))  # each `StepStats`, flattened
 
-    def rows(self) -> Iterator[Row]:
-        width = len(Row._fields)
-        return (Row(*self.values[at : at + width]) for at in range(0, len(self.values), width))
+    def steps(self) -> Iterator[StepStats]:
+        width = len(StepStats._fields)
+        return (
+            StepStats(*self.values[at : at + width]) for at in range(0, len(self.values), width)
+        )
 
 
 @dataclass
 class FirstOOM:
-    """The first request that was refused."""
+    """The first request that an allocator refused, which is where the real job would crash."""
 
     gpu: int
-    span: int
-    row: int
+    span: int  # its place in the stage
+    row: int  # of that span's compiled trace
     requested: int
     reserved: int
+    # These two are filled in at the end of the stage.
     replayed_step: ReplayedStep | None = None
-    needs: int = 0
+    needs: int = 0  # the stage's peak of allocated memory
 
 
 class Replay:
-    """At the first failure the limit is lifted, so that the rest shows what the run needs."""
+    """Finds out whether one rank's run fits, by feeding all its allocations to model allocators.
+
+    It goes through the schedule stage by stage. A span that has a trace is replayed as it ran, and
+    any other is predicted by the template store for this rank's batch. The allocators keep their
+    caches from one stage to the next, so fragmentation builds up as it would in the real run.
+
+    The results are `first_oom` and `device_stats`. At the first failure the memory limit is lifted
+    and the replay goes on, so that it also shows how much the whole run needs. `advance` may be
+    called again whenever the schedule has grown.
+    """
 
     def __init__(
         self,
@@ -81,48 +105,64 @@ class Replay:
         rank: int = 0,
     ) -> None:
         self.schedule, self.store, self.rank = schedule, store, rank
-        self.device_stats: list[DeviceStats] = []
+        self.device_stats: list[DeviceStats] = []  # by GPU
         self.first_oom: FirstOOM | None = None
-        self.streams_keep_up = True
+        self.streams_keep_up = True  # See `Allocator`.
         self.bounded = 0  # spans for which a heavier batch stood in
         self.unbounded: list[Source] = []  # spans heavier than any that was executed
-        self.skipped = 0
+        self.skipped = 0  # steps that were left out to save time
         self._builder, self._limits = builder, limits
         self._allocators: list[Allocator] = []
         self._executor = TraceExecutor(self._allocators, self._call)
         self._settings = Settings()
-        self._done, self._version = 0, -1
-        self._heaviest: tuple[int, ...] = ()
+        self._stages_done = 0
+        self._caps_version = -1
+        self._max_weight: tuple[int, ...] = ()  # of the batches so far
         self._step_batch = NO_INDEX
         self._compiled_traces: dict[AllocationTrace, tuple[CompiledTrace, Sizes]] = {}
 
     def advance(self, hurry_at: float = float("inf")) -> None:
-        """Past `hurry_at` on the monotonic clock, only steps that set a record are played."""
+        """Replay the stages that have been added since the last call.
+
+        Once `time.monotonic()` is past `hurry_at`, a step that was not executed is left out unless
+        its batch is the heaviest so far.
+        """
         self._prepare()
-        while self._done < len(self.schedule):
-            stage = self.schedule[self._done]
-            self._done += 1
+        while self._stages_done < len(self.schedule):
+            stage = self.schedule[self._stages_done]
+            self._stages_done += 1
             batch = self._heaviest_batch(stage)
             if stage.ends_step and batch != NO_INDEX:
                 weight = self.schedule.batches.weight(batch)
-                if weight <= self._heaviest and not stage.executed and time.monotonic() > hurry_at:
+                if (
+                    weight <= self._max_weight
+                    and not stage.executed
+                    and time.monotonic() > hurry_at
+                ):
                     self.skipped += 1
                     continue
-                self._heaviest = max(self._heaviest, weight)
-            self._play(stage, batch)
+                self._max_weight = max(self._max_weight, weight)
+            self._play_stage(stage, batch)
 
     def could_overflow(self) -> bool:
-        """Whether a batch heavier than any executed might not fit, were all its cost quadratic."""
+        """Whether some batch that is heavier than any executed one might not fit.
+
+        It assumes the worst: that all the memory beyond set-up grows with the square of the batch.
+        """
         if self.first_oom or not self.unbounded:
             return False
         ratio = max(self.store.excess(*source) for source in self.unbounded) ** 2
-        return any(t.setup + (t.needs[0] - t.setup) * ratio > t.limit for t in self.device_stats)
+        return any(
+            stats.setup + (stats.needs.allocated - stats.setup) * ratio > stats.limit
+            for stats in self.device_stats
+        )
 
     def _prepare(self) -> None:
+        """Catch up with the GPUs and the survivors' keys that the job has used since last time."""
         while len(self._allocators) < self._builder.gpus:
             allocator = Allocator(self._settings, self._limits.capacity)
             allocator.streams_keep_up = self.streams_keep_up
-            allocator.overdraw = self._limits.forgiving
+            allocator.overdraw = self._limits.overdraw
             self._allocators.append(allocator)
             self.device_stats.append(DeviceStats(self._limits.capacity))
             self._set_fraction(
@@ -130,18 +170,23 @@ class Replay:
             )
             if self.first_oom:
                 self._lift_limits()
-        if self._version != self._builder.version:
-            self._version, self._executor.caps = self._builder.version, self._builder.caps()
-            self._executor.kept += [[] for _ in self._executor.caps[len(self._executor.kept) :]]
+        if self._caps_version != self._builder.version:
+            self._caps_version = self._builder.version
+            executor = self._executor
+            executor.caps = self._builder.caps()
+            executor.kept += [[] for _ in executor.caps[len(executor.kept) :]]
 
     def _heaviest_batch(self, stage: Stage) -> int:
-        batches = [self._own(entry, batch) for entry, batch in stage.entries if batch != NO_INDEX]
+        batches = [
+            self._own_batch(entry, batch) for entry, batch in stage.entries if batch != NO_INDEX
+        ]
         return max(batches, key=self.schedule.batches.weight, default=NO_INDEX)
 
-    def _own(self, entry: Entry, batch: int) -> int:
+    def _own_batch(self, entry: Entry, batch: int) -> int:
+        """Turn the index of rank 0's batch into this rank's, if this rank's is known."""
         return batch + self.rank if self.rank < entry.ranks else batch
 
-    def _play(self, stage: Stage, batch: int) -> None:
+    def _play_stage(self, stage: Stage, batch: int) -> None:
         executor, spans = self._executor, list[ReplayedSpan]()
         for allocator in self._allocators:
             allocator.reset_peaks()
@@ -151,21 +196,25 @@ class Replay:
             try:
                 executor.run(sizes)
             except OutOfMemory as error:
-                self._fail(compiled.code[executor.row * WIDTH + 2], len(spans), error.requested)
+                self._fail(
+                    compiled.code[executor.row * WIDTH + GPU_AT], len(spans), error.requested
+                )
                 executor.run(sizes)
             executor.unload()
-            own = self._own(entry, index)
+            own = self._own_batch(entry, index)
             spans.append(ReplayedSpan(compiled, executor.granted, executor.dropped, own, source))
-        self._count(stage, spans, batch)
+        self._tally_stage(stage, spans, batch)
 
     def _resolve(self, entry: Entry, index: int) -> tuple[CompiledTrace, Sizes, Source | None]:
-        own, table, trace = self._own(entry, index), self.schedule.batches, entry.trace
+        """Return the events and sizes of a span on this rank, and their source if predicted."""
+        batches, trace = self.schedule.batches, entry.trace
+        own = self._own_batch(entry, index)
         if trace and (own == index or not self.store.knows(entry.role)):
             return self._as_it_ran(trace)
         point = NO_BATCH
         if own != NO_INDEX:
-            point = self.store.point(table.signature(own), table.counts(own))
-        if trace and point == self.store.point(table.signature(index), table.counts(index)):
+            point = self.store.point(batches.signature(own), batches.counts(own))
+        if trace and point == self.store.point(batches.signature(index), batches.counts(index)):
             return self._as_it_ran(trace)
         template, sizes, exact = self.store.predict(entry.role, point)
         if not exact and self.store.bounds(entry.role, point):
@@ -174,7 +223,8 @@ class Replay:
             self.unbounded.append((entry.role, point))
         if trace is None or trace.skeleton == template.trace.skeleton:
             return template.compiled, sizes, (entry.role, point)
-        # Another rank's batch, in a span with one-time work that the template lacks.
+        # This is another rank's batch, in a span with one-time work that the template lacks. So
+        # rank 0's events are kept, with the template's sizes wherever it has them.
         resized = trace.sized_like(template.trace, template.expand(sizes))
         return self._as_it_ran(trace)[0], array("q", resized), None
 
@@ -184,6 +234,7 @@ class Replay:
         return *self._compiled_traces[trace], None
 
     def _fail(self, gpu: int, span: int, requested: int) -> None:
+        """Note the first failure, and lift the limits so that the replay can go on."""
         self._note_peaks()
         self.first_oom = FirstOOM(
             gpu, span, self._executor.row, requested, self._allocators[gpu].reserved
@@ -199,7 +250,8 @@ class Replay:
         for stats, allocator in zip(self.device_stats, self._allocators, strict=True):
             stats.peaks, stats.retries = _higher(stats.peaks, allocator), allocator.retries
 
-    def _count(self, stage: Stage, spans: list[ReplayedSpan], batch: int) -> None:
+    def _tally_stage(self, stage: Stage, spans: list[ReplayedSpan], batch: int) -> None:
+        """Add the stage that has just been replayed to each GPU's statistics."""
         if self.first_oom is None:
             self._note_peaks()
         elif self.first_oom.replayed_step is None:
@@ -212,7 +264,7 @@ class Replay:
         for gpu, (stats, allocator) in enumerate(
             zip(self.device_stats, self._allocators, strict=True)
         ):
-            if allocator.peak_allocated > stats.needs[0]:
+            if allocator.peak_allocated > stats.needs.allocated:
                 stats.peak_step = self._replayed_step(stage, spans, batch, gpu)
             stats.needs = _higher(stats.needs, allocator)
             if stage.activity == "setup":
@@ -224,7 +276,7 @@ class Replay:
                 stats.values.extend(
                     (stage.steps_done + 1, *levels, self._step_batch, stage.executed)
                 )
-                stats.step_peaks = (0, 0)
+                stats.step_peaks = Peaks()
 
     def _replayed_step(
         self, stage: Stage, spans: list[ReplayedSpan], batch: int, gpu: int
@@ -234,6 +286,7 @@ class Replay:
         return ReplayedStep(stage, self.schedule.batches, batch, spans, alive, reserved)
 
     def _call(self, code: int, detail: Any) -> None:
+        """Apply a journal event that is addressed to the allocators, such as `empty_cache`."""
         if code == journal.SET_FRACTION and detail[0] < len(self._allocators):
             self._set_fraction(*detail)
         elif code == journal.CONFIGURE:
@@ -249,6 +302,7 @@ class Replay:
                     self._set_fraction(gpu, fraction)
 
     def _set_fraction(self, gpu: int, fraction: float) -> None:
+        """Limit a GPU to a fraction of its memory, or to --memory-limit if that is lower."""
         limits = (self._limits.limit, int(fraction * self._limits.total) if fraction < 1 else None)
         limit = min((limit for limit in limits if limit is not None), default=None)
         if self.first_oom is None:
@@ -258,5 +312,7 @@ class Replay:
             )
 
 
-def _higher(peaks: tuple[int, int], allocator: Allocator) -> tuple[int, int]:
-    return max(peaks[0], allocator.peak_allocated), max(peaks[1], allocator.peak_reserved)
+def _higher(peaks: Peaks, allocator: Allocator) -> Peaks:
+    return Peaks(
+        max(peaks.allocated, allocator.peak_allocated), max(peaks.reserved, allocator.peak_reserved)
+    )

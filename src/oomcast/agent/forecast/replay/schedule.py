@@ -1,31 +1,39 @@
-"""The run in its true order, in a few bytes a step: spans that ran, and spans to be replayed."""
+"""This module holds `Schedule`: all of a run's spans, executed or skipped, in their true order."""
 
 from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from oomcast.agent.forecast.model.signature import Signature
 from oomcast.agent.forecast.model.template_store import Role
 from oomcast.agent.forecast.model.trace import AllocationTrace
 from oomcast.common.capture.memory import Batch
 
-NO_INDEX = -1
-ACTIVITIES = ("setup", "training", "evaluation", "checkpoint")
+NO_INDEX = -1  # in place of a batch's index, for a span that takes no batch
+
+# What a stage does. It is a `Phase`, but forward, backward and optimizer are all "training".
+Activity = Literal["setup", "training", "evaluation", "checkpoint"]
+ACTIVITIES: tuple[Activity, ...] = get_args(Activity)
 
 
 class Batches:
-    """Every batch of a run. Those of the other ranks follow rank 0's own."""
+    """A compact table of every batch of a run, by index.
+
+    Where the other ranks' batches are known, they follow rank 0's: rank r's is at that index plus
+    r.
+    """
 
     def __init__(self) -> None:
         self._signatures: list[Signature] = []
         self._numbers: dict[Signature, int] = {}
         self._ids = array("I")  # by batch, into `_signatures`
         self._values = array("q")  # of each batch in turn: how many counts, its counts, its rows
-        self._starts = array("Q", [0])
+        self._starts = array("Q", [0])  # by batch, into `_values`
 
     def add(self, signature: Signature, counts: Sequence[int], rows: Sequence[int]) -> int:
+        """Add a batch, with its label and token counts and its dataset rows. Return its index."""
         number = self._numbers.setdefault(signature, len(self._signatures))
         if number == len(self._signatures):
             self._signatures.append(signature)
@@ -42,41 +50,53 @@ class Batches:
         return tuple(self._values[start : start + self._values[start - 1]])
 
     def weight(self, index: int) -> tuple[int, ...]:
+        """Return a batch's tokens and elements, which order batches from light to heavy."""
         return self.signature(index).point()[:2]
 
     def record(self, index: int) -> Batch:
+        """Return a batch as a capture stores it."""
         signature, start = self.signature(index), self._starts[index]
         rows = self._values[start + 1 + self._values[start] : self._starts[index + 1]]
         return Batch(signature.shapes(), list(rows), signature.length)
 
 
 class Entry(NamedTuple):
-    """One span. Without a trace, its role's template stands in."""
+    """One span in the schedule: either a trace to replay just as it ran, or a role to predict."""
 
-    trace: AllocationTrace | None
+    trace: AllocationTrace | None  # None if the span is to be predicted from its role's template
     role: Role = None
-    ranks: int = 1  # whose batches are known
+    ranks: int = 1  # how many ranks' batches are known for it
 
 
 class Stage(NamedTuple):
-    """A step, or part of what happens before, between or after steps."""
+    """The spans of one optimizer step, or of one stretch of set-up, evaluation or saving."""
 
-    entries: Sequence[tuple[Entry, int]]  # each with its batch
-    activity: str
-    steps_done: int  # when it began
+    entries: Sequence[tuple[Entry, int]]  # each with the index of rank 0's batch
+    activity: Activity
+    steps_done: int  # the optimizer steps that were finished when it began
     ends_step: bool = False
-    executed: bool = True
+    executed: bool = True  # whether some batch really ran in it
 
 
 class Schedule:
+    """The list of everything that the real run would do, for `Replay` to go through.
+
+    A dry run skips most micro-batches, and sometimes executes a later batch in place of the job's
+    own. The schedule undoes that: it lists every span with the batch that the real run has there.
+    The recorder calls `add` for each span, and `close` at the end of each stage. Replay reads it as
+    a sequence of `Stage`s.
+
+    A run may have millions of spans, so they are packed into arrays, at a few bytes each.
+    """
+
     def __init__(self) -> None:
         self.batches = Batches()
-        self.ranks = 1
+        self.ranks = 1  # the most ranks whose batches are known for any span
         self._entries: list[Entry] = []
         self._numbers: dict[Entry, int] = {}
         self._order = array("i")  # the number of an entry and its batch, in turn
         self._ends = array("Q", [0])  # into `_order`, by stage
-        self._facts = array("q")  # the rest of each stage
+        self._facts = array("q")  # four for each stage: its other fields, as integers
 
     def __len__(self) -> int:
         return len(self._ends) - 1
@@ -90,34 +110,33 @@ class Schedule:
         return Stage(entries, ACTIVITIES[activity], steps_done, bool(ends_step), bool(executed))
 
     def add(self, entry: Entry, batch: int = NO_INDEX) -> None:
+        """Add a span, with the index of its batch, to the stage that is open."""
         number = self._numbers.setdefault(entry, len(self._entries))
         if number == len(self._entries):
             self._entries.append(entry)
             self.ranks = max(self.ranks, entry.ranks)
         self._order.extend((number, batch))
 
-    def close(self, activity: str, steps_done: int, ends_step: bool, executed: bool) -> None:
-        """What has been added since the last call becomes a stage."""
+    def close(self, activity: Activity, steps_done: int, ends_step: bool, executed: bool) -> None:
+        """Make a stage of the spans that have been added since the last call."""
         if ends_step or len(self._order) > self._ends[-1]:
             self._facts.extend((ACTIVITIES.index(activity), steps_done, ends_step, executed))
             self._ends.append(len(self._order))
 
     def foresee(self, batch: int, steps_done: int) -> None:
-        """Add a step like the last one, with this batch in each of its passes."""
+        """Add a step that the dry run will not reach: a copy of the last one, but on this batch."""
         stages = map(self.__getitem__, reversed(range(len(self))))
         if last := next((stage for stage in stages if stage.ends_step), None):
             for entry, own in last.entries:
-                self.add(
-                    *(
-                        (entry, own)
-                        if own == NO_INDEX or entry.trace
-                        else (Entry(None, entry.role), batch)
-                    )
-                )
-            self.close("training", steps_done, True, False)
+                if own == NO_INDEX or entry.trace:
+                    self.add(entry, own)
+                else:
+                    self.add(Entry(None, entry.role), batch)
+            self.close("training", steps_done, ends_step=True, executed=False)
 
     def repeat(self, stages: range, steps_done: int) -> None:
+        """Add copies of earlier stages, such as those of an evaluation that is skipped."""
         for stage in map(self.__getitem__, stages):
             for entry, batch in stage.entries:
                 self.add(entry, batch)
-            self.close(stage.activity, steps_done, False, False)
+            self.close(stage.activity, steps_done, ends_step=False, executed=False)

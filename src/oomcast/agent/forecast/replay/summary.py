@@ -1,4 +1,4 @@
-"""From a finished replay to the records of a capture."""
+"""This module turns a finished replay into the records of a capture."""
 
 from __future__ import annotations
 
@@ -7,55 +7,56 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from oomcast.agent.forecast.replay.breakdown import KindOf, ReplayedStep, StepBreakdown
-from oomcast.agent.forecast.replay.rank import Replay, Row
+from oomcast.agent.forecast.replay.rank import Replay, StepStats
 from oomcast.agent.forecast.replay.schedule import NO_INDEX
 from oomcast.common.capture.memory import Failure, Leak, Step, TensorInfo, Timeline, Usage
 
-MAX_STEP_RECORDS = 10_000  # for all ranks together; past that, a sample and those that stand out
-SLIGHT_LEAK = 2**16  # bytes a step
+# For all ranks together. A longer run keeps evenly spaced steps, and those that stand out.
+MAX_STEP_RECORDS = 10_000
+SLIGHT_LEAK = 2**16  # bytes a step. Slower growth is not reported.
 Record = Step | Failure | Usage | Leak | Timeline
 
 
 class Suspect(NamedTuple):
-    """Something that executed steps kept adding to."""
+    """A tensor that may be leaking: each executed step left another like it alive."""
 
     gpu: int
     tensor: TensorInfo
-    holder: str | None
+    holder: str | None  # the variable that keeps it alive, if that was found
 
 
 class Summary:
-    """One GPU of one rank."""
+    """Makes the capture's records for one GPU of one rank. `device` is its index in that rank."""
 
     def __init__(self, replay: Replay, device: int, kind_of: KindOf) -> None:
         self._replay, self._device, self._kind_of = replay, device, kind_of
         self._stats = replay.device_stats[device]
-        self._rows = list(self._stats.rows())
+        self._rows = list(self._stats.steps())
         self._first_oom = (
             replay.first_oom if replay.first_oom and replay.first_oom.gpu == device else None
         )
-        self.gpu = replay.rank * len(replay.device_stats) + device
+        self.gpu = replay.rank * len(replay.device_stats) + device  # among all ranks' GPUs
 
     def records(self, suspects: list[Suspect], total_steps: int | None) -> Iterator[Record]:
+        """Yield the steps, any leak, any failure, the timeline of the worst step, and the usage."""
         usage = self._usage()
         suspect = next((each for each in suspects if each.gpu == self._device), None)
         leak = self._leak(suspect) if suspect else None
-        yield from self._steps()
-        yield from filter(None, [leak, self._failure() or self._foreseen(leak, usage, total_steps)])
-        if (
-            replayed_step := self._first_oom.replayed_step
-            if self._first_oom
-            else self._stats.peak_step
-        ):
-            yield self._step_breakdown(replayed_step).timeline(self.gpu)
+        yield from self._step_records()
+        yield from filter(
+            None, [leak, self._failure() or self._extrapolated_failure(leak, usage, total_steps)]
+        )
+        shown = self._first_oom.replayed_step if self._first_oom else self._stats.peak_step
+        if shown:
+            yield self._step_breakdown(shown).timeline(self.gpu)
         yield usage
 
     def _step_breakdown(self, replayed_step: ReplayedStep) -> StepBreakdown:
         return StepBreakdown(replayed_step, self._device, self._replay.store, self._kind_of)
 
     def _usage(self) -> Usage:
-        stats, table = self._stats, self._replay.schedule.batches
-        lengths = [table.signature(r.batch).length for r in self._rows if r.batch != NO_INDEX]
+        stats, batches = self._stats, self._replay.schedule.batches
+        lengths = [batches.signature(r.batch).length for r in self._rows if r.batch != NO_INDEX]
         return Usage(
             self.gpu,
             stats.limit,
@@ -68,8 +69,12 @@ class Summary:
             retries=stats.retries,
         )
 
-    def _fails(self, row: Row) -> bool:
-        """A later step fails if it needs more than the GPU has, or as much as the failed one."""
+    def _fails(self, row: StepStats) -> bool:
+        """Whether a step would fail, if the job somehow got that far.
+
+        After the first failure, a step fails if it needs more than the GPU has, or as much as the
+        step that failed.
+        """
         if self._first_oom is None or self._first_oom.replayed_step is None:
             return False
         stage = self._first_oom.replayed_step.stage
@@ -82,15 +87,15 @@ class Summary:
             in_step and row.peak_allocated >= self._first_oom.needs
         )
 
-    def _steps(self) -> Iterator[Step]:
-        table, highest = self._replay.schedule.batches, 0
+    def _step_records(self) -> Iterator[Step]:
+        batches, highest = self._replay.schedule.batches, 0
         stride = 1 + len(self._rows) * self._replay.schedule.ranks // MAX_STEP_RECORDS
         failed = next(filter(self._fails, self._rows), None)
         for number, row in enumerate(self._rows):
-            record = row.peak_allocated > 1.001 * highest
-            if number % stride == 0 or record or row in (failed, self._rows[-1]):
+            new_high = row.peak_allocated > 1.001 * highest
+            if number % stride == 0 or new_high or row in (failed, self._rows[-1]):
                 highest = max(highest, row.peak_allocated)
-                batch = None if row.batch == NO_INDEX else table.record(row.batch)
+                batch = None if row.batch == NO_INDEX else batches.record(row.batch)
                 executed = bool(row.executed) and not self._replay.rank
                 yield Step(*row[:5], batch, self.gpu, executed, self._fails(row))
 
@@ -101,18 +106,17 @@ class Summary:
         moment, tensor = self._step_breakdown(first_oom.replayed_step).before(
             first_oom.span, first_oom.row, first_oom.reserved
         )
-        first = stage.steps_done + (stage.activity == "training")
+        first = first_oom.replayed_step.step
         later = sum(self._fails(row) for row in self._rows if row.step > first)
         return Failure(
             self.gpu, stage.steps_done, first_oom.requested, moment, tensor, first_oom.needs, later
         )
 
     def _leak(self, suspect: Suspect) -> Leak | None:
-        fatal = (
-            self._first_oom.replayed_step.stage.steps_done + 1
-            if self._first_oom and self._first_oom.replayed_step
-            else None
-        )
+        """Measure how fast memory grows between steps, and at which step it fills the GPU."""
+        fatal = None
+        if self._first_oom and self._first_oom.replayed_step:
+            fatal = self._first_oom.replayed_step.stage.steps_done + 1
         rows = [row for row in self._rows if fatal is None or row.step < fatal]
         rows = rows if len(rows) > 1 else self._rows[:3]
         if len(rows) < 2:
@@ -121,19 +125,23 @@ class Summary:
         if growth < SLIGHT_LEAK:
             return None
         if fatal is None:
-            spare = max(self._stats.limit - self._stats.needs[0], 0)
+            spare = max(self._stats.limit - self._stats.needs.allocated, 0)
             fatal = rows[0].step + len(rows) + spare // growth
         return Leak(self.gpu, growth, suspect.tensor, suspect.holder, fatal)
 
-    def _foreseen(self, leak: Leak | None, usage: Usage, total: int | None) -> Failure | None:
-        """A leak that fills the GPU after the last step that there was time to replay."""
+    def _extrapolated_failure(
+        self, leak: Leak | None, usage: Usage, total: int | None
+    ) -> Failure | None:
+        """Return the failure of a leak that fills the GPU after the last step that was replayed.
+
+        It also adds the growth over the remaining steps to `usage`.
+        """
         if not (leak and leak.fatal_step and usage.peak and total) or self._replay.first_oom:
             return None
         if leak.fatal_step > total:
             return None
-        usage.needed_allocated += (
-            total + 1 - self._rows[0].step - len(self._rows)
-        ) * leak.bytes_per_step
+        steps_left = total + 1 - self._rows[0].step - len(self._rows)
+        usage.needed_allocated += steps_left * leak.bytes_per_step
         usage.needed_reserved = max(usage.needed_reserved, usage.needed_allocated)
         moment = dataclasses.replace(usage.peak, step=leak.fatal_step)
         needs, later = usage.limit + leak.bytes_per_step, total - leak.fatal_step
