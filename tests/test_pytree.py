@@ -85,6 +85,7 @@ def test_the_guard_keeps_a_column_whole_and_can_drop_a_field():
 
     assert nested.leaves(batch) == [("names", ["a", "b"]), ("pair", 1), ("pair", 2)]
     assert nested.rebuild(batch, [nested.DROP, 3, 4]) == {"pair": (3, 4)}
+    assert nested.rebuild(Frozen(torch.ones(1)), [nested.DROP]).x is None
 
 
 def test_walking_keeps_no_tensor_alive():

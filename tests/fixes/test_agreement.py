@@ -165,3 +165,8 @@ def test_every_fix_has_its_sentence_and_every_cause_has_a_fix():
 )
 def test_a_change_is_written_in_the_keys_of_the_jobs_own_release(framework, given, changes, keys):
     assert translate(changes, framework, given)[0] == keys
+
+
+def test_a_scripts_own_length_is_set_and_not_only_cut_to():
+    """Truncating cannot make rows longer, so it would not forecast a higher limit."""
+    assert parse_changes(["model_max_length=4096"]) == {"model_max_length": 4096}

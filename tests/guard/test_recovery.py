@@ -7,6 +7,7 @@ import torch
 import transformers
 from guard import faults, jobs
 
+from oomcast.agent.guard.callback import GuardCallback
 from oomcast.agent.guard.splitting.rows import BatchRows
 
 
@@ -147,3 +148,15 @@ def test_a_fault_of_the_guards_own_costs_a_technique_and_not_the_job(monkeypatch
 
     assert "refused" in guarded.kinds
     assert jobs.difference(guarded, plain) < jobs.TOLERANCE
+
+
+def test_a_stop_for_lack_of_memory_says_so_in_its_record(tmp_path):
+    model, settings = poisoned()
+    trainer = jobs.make_trainer("text", model, tmp_path, **settings)
+    trainer.add_callback(GuardCallback())
+
+    with jobs.listening() as events, pytest.raises(torch.cuda.OutOfMemoryError):
+        trainer.train()
+
+    stops = [event for event in events if getattr(event, "kind", "") == "stopped"]
+    assert [event.out_of_memory for event in stops] == [True]

@@ -101,7 +101,9 @@ def _replace(
         return next(values)
     above = (*above, id(value))
     replaced = [(k, _replace(child, values, is_leaf, (*path, k), above)) for k, child in children]
-    return _copy_with(value, [(key, child) for key, child in replaced if child is not DROP])
+    # An attribute cannot be removed, so a dropped one becomes None.
+    kept = [(k, child) for k, child in replaced if child is not DROP or isinstance(k, _Attribute)]
+    return _copy_with(value, [(key, None if child is DROP else child) for key, child in kept])
 
 
 def _map(

@@ -103,7 +103,7 @@ def stop(
     else:
         message = text("guard.stopped_by", step=log.step, error=failed.cause, why=failed.reason)
     if failed:
-        log.event("stopped", message, blamed.dataset_rows)
+        log.event("stopped", message, blamed.dataset_rows, failed.out_of_memory)
     log.write_totals()
     if not orderly:
         context.ranks.abort()

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import os
 from collections.abc import Callable, Iterable
-from typing import Literal, Protocol
+from typing import Protocol
 
 from oomcast.agent import language
 from oomcast.common import debug
@@ -14,21 +14,9 @@ from oomcast.common.capture.guard import GuardEvent, GuardTotals
 from oomcast.common.capture.job import Note
 from oomcast.common.capture.request import Request
 from oomcast.common.messages.text import Text, text
-from oomcast.common.terms import Technique
+from oomcast.common.terms import GuardEventKind, Technique
 
 # What a `GuardEvent` tells of: the first use of a technique, or one of these.
-EventKind = Literal[
-    Technique,
-    "redo",  # a step ran out of memory, and runs again
-    "whole",  # the job's batches cannot be split
-    "refused",  # a technique failed on this job
-    "skipped",  # rows were left out
-    "saved",  # a checkpoint was saved before stopping
-    "stopped",  # the job cannot go on
-    "aside",  # the job cannot be guarded at all
-    "fault",  # a part of oomcast failed
-]
-
 _MAX_REPORTED_REDOS = 20  # Later steps that are redone appear only in the totals.
 
 
@@ -122,16 +110,22 @@ class GuardLog:
         self._used_in_step.add(technique)
         self.once(technique, message)
 
-    def once(self, kind: EventKind, message: Text) -> None:
+    def once(self, kind: GuardEventKind, message: Text) -> None:
         """Report an event, unless a message with this id has been reported before."""
         if message.id not in self._said:
             self._said.add(message.id)
             self._write(GuardEvent(kind, message, self.step, self._rank))
 
-    def event(self, kind: EventKind, message: Text, rows: Iterable[int] = ()) -> None:
+    def event(
+        self,
+        kind: GuardEventKind,
+        message: Text,
+        rows: Iterable[int] = (),
+        out_of_memory: bool = False,
+    ) -> None:
         """Report and count an event. `rows` are indices into the dataset."""
         self.counts[kind] += 1
-        self._write(GuardEvent(kind, message, self.step, self._rank, list(rows)))
+        self._write(GuardEvent(kind, message, self.step, self._rank, list(rows), out_of_memory))
 
     def redo(self) -> None:
         """Count a redo of this step, and report the step's first."""

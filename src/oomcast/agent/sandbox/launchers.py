@@ -56,9 +56,8 @@ class _World:
     def enter(self, ranks: int, nodes: int) -> None:
         """Set the variables of rank 0, in a world of `ranks` processes on `nodes` machines."""
         if self.gpus:
-            if (
-                self.gpus > USUAL_NODE_GPUS and ranks == self.gpus * nodes
-            ):  # It counted all GPUs per node.
+            # It counted all GPUs per node.
+            if self.gpus > USUAL_NODE_GPUS and ranks == self.gpus * nodes:
                 ranks = self.gpus
             self._compare(ranks, nodes, self.gpus)
         if ranks > MAX_NODE_GPUS * nodes:

@@ -135,7 +135,8 @@ _TABLE = (
             "axolotl": "sequence_len",
         },
         log_keys=_LENGTH_KEYS,
-        aliases=_LENGTH_KEYS,
+        # The other keys pass through to the script's own arguments, which can also raise a length.
+        aliases=("max_seq_length",),
         code="tokenizer(..., truncation=True, max_length={value})",
         in_effect=lambda run, value: run.longest_row < value + MAX_PADDING,
     ),

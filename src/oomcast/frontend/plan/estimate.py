@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from oomcast.common.capture.memory import Timeline
 from oomcast.common.terms import KINDS
+from oomcast.frontend.diagnosis.causes import TRANSIENT
 from oomcast.frontend.plan.verdict import Result
 
 Breakdown = dict[str, float]  # bytes by kind, at one moment
 STATE = ("weights", "gradients", "optimizer")
-TRANSIENT = ("activations", "attention", "logits")
 
 
 def breakdowns(result: Result) -> list[Breakdown]:

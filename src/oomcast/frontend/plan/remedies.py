@@ -14,11 +14,11 @@ from oomcast.common.capture.memory import Leak, Step
 from oomcast.common.catalog.frameworks import FRAMEWORKS
 from oomcast.common.catalog.settings import Changes
 from oomcast.common.messages.text import Text, text
+from oomcast.frontend.diagnosis.causes import TRANSIENT
 from oomcast.frontend.fixes.facts import JobFacts
 from oomcast.frontend.fixes.spec import FixSpec, Impact
 from oomcast.frontend.fixes.table import FIXES, truncated_share, with_micro_batch
 from oomcast.frontend.plan.estimate import (
-    TRANSIENT,
     Breakdown,
     breakdowns,
     scaled,

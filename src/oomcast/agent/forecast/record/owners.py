@@ -92,9 +92,8 @@ class ModelRegistry(Listener):
         """Name the owner of every weight, gradient and optimizer state that is alive now."""
         for optimizer in self._optimizers:
             held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-            _mark(
-                [*held, *optimizer.state.values()], "optimizer"
-            )  # fp32 master copies keep this label
+            # The fp32 master copies keep this label.
+            _mark([*held, *optimizer.state.values()], "optimizer")
             _mark((parameter.grad for parameter in held), "gradients")
         for model in self.known():
             for module in model.modules():
@@ -102,9 +101,8 @@ class ModelRegistry(Listener):
                 _mark(module._buffers.values(), "weights" if packed else "buffers")
                 for parameter in (p for p in module._parameters.values() if p is not None):
                     state = getattr(parameter, "quant_state", None)
-                    if (
-                        parameter.is_leaf
-                    ):  # The gradient goes first: in a skipped step it aliases the weight.
+                    # The gradient goes first: in a skipped step it aliases the weight.
+                    if parameter.is_leaf:
                         _mark([parameter.grad], "gradients")
                     _mark([parameter, getattr(state, "absmax", None)], "weights")
 

@@ -85,9 +85,8 @@ class PlainLoop(Listener):
             return batch
         span, self._replaced = self._open(info, None), None
         chosen = self._scheduler.substitute(span, info, batch)
-        self._replaced = (
-            None if chosen is batch else batch
-        )  # It must live as long as it would have.
+        # A batch that is replaced must live as long as it would have.
+        self._replaced = None if chosen is batch else batch
         return chosen
 
     def _open(self, own: BatchInfo, variant: Hashable) -> Span:

@@ -196,9 +196,8 @@ class _Fused(torch.autograd.Function):
             memory = attention_memory.backward(context.kernel, query, key, value, gradient)
         held = results.hold(memory.before, gpu, name)
         layouts = memory.results
-        if context.needs_input_grad[
-            3
-        ]:  # The mask gets a gradient for each head; autograd sums them.
+        # The mask gets a gradient for each head; autograd sums them.
+        if context.needs_input_grad[3]:
             layouts = [*layouts, Layout.dense((*query.shape[:3], key.shape[2]), mask.dtype)]
         gradients = list(map(functools.partial(storage_info.make, gpu=gpu, op=name), layouts))
         results.hold(memory.kept, gpu, name)

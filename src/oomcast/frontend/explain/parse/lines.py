@@ -55,9 +55,8 @@ class Line:
 
     def quote(self, words: str | None = None) -> Text:
         words = " ".join((words or self.text).replace("`", "'").split())
-        if (
-            len(words) > MAX_QUOTE_LENGTH
-        ):  # at a space, since half of a secret would escape redaction
+        # Cut at a space, since half of a secret would escape redaction.
+        if len(words) > MAX_QUOTE_LENGTH:
             words = words[:MAX_QUOTE_LENGTH].rpartition(" ")[0] + " ..."
         return text("explain.quote", place=self.place(), words=words)
 
