@@ -125,6 +125,8 @@ def test_every_key_that_explain_shows_gives_the_same_change_under_set(framework,
         words = [word for line in fix.lines if line.startswith("--") for word in shlex.split(line)]
         given = parse_changes(map("=".join, zip(words[::2], words[1::2], strict=True)))
         meant = FIXES[id].changes_for(job_facts(job))
+        if id == "shorter":  # The length is given by the key that the log itself used.
+            meant = {"model_max_length": meant["max_length"]}
 
         assert translate(given, framework)[0] == translate(meant, framework)[0], id
 
