@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from oomcast.agent.forecast.model.batch_selection import BatchSelector
 from oomcast.agent.forecast.model.signature import Field, Signature
 from oomcast.agent.forecast.model.template_store import TemplateStore
-from oomcast.agent.forecast.model.trace import RELEASE_CARRIED, TraceBuilder
+from oomcast.agent.forecast.model.trace import FREE_SURVIVOR, TraceBuilder
 from oomcast.agent.forecast.replay.compiled_trace import WIDTH
 from oomcast.agent.virtual_gpu.journal import ALLOCATE, FREE, Allocation
 
@@ -69,4 +69,4 @@ def test_what_one_skeleton_frees_of_an_earlier_step_another_frees_at_the_same_pl
 
     compiled = store.predict("pass", batch(900).signature.point()).template.compiled
 
-    assert list(compiled.code[::WIDTH]).index(RELEASE_CARRIED) == 2
+    assert list(compiled.code[::WIDTH]).index(FREE_SURVIVOR) == 2

@@ -123,6 +123,8 @@ def _patch_arrow_file(view: CopyOnWriteView, pyarrow: ModuleType) -> None:
     original = pyarrow.OSFile
 
     class RedirectingType(type):
+        """A metaclass whose class makes real `OSFile`s, and counts them as its instances."""
+
         def __call__(cls, *args: object, **kwargs: object) -> object:
             return _call(view, 0, "path", BY_MODE, original, *args, **kwargs)
 

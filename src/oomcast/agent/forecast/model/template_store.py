@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from oomcast.agent.forecast.model.signature import Point, Signature
 from oomcast.agent.forecast.model.template import Sample, Template
-from oomcast.agent.forecast.model.trace import RELEASE_CARRIED, AllocationTrace, CrossSpanEvent
+from oomcast.agent.forecast.model.trace import FREE_SURVIVOR, AllocationTrace, CrossSpanEvent
 from oomcast.agent.forecast.replay.compiled_trace import Sizes
 
 # Which part of a step a span is, such as its first micro-batch or its optimizer update. Spans of
@@ -240,7 +240,7 @@ class _RoleTemplates:
         cross_events = set(self._cross_events[trace.skeleton])
         for skeleton, others in self._cross_events.items():
             keys = {cross_event.key for cross_event in cross_events}
-            if missing := [e for e in others if e.code == RELEASE_CARRIED and e.key not in keys]:
+            if missing := [e for e in others if e.code == FREE_SURVIVOR and e.key not in keys]:
                 places = trace.places_of(self._examples[skeleton])
                 cross_events.update(e._replace(position=places[e.position]) for e in missing)
         # At one position, a survivor's stream is recorded before the survivor is freed.

@@ -20,11 +20,11 @@ from oomcast.agent.virtual_gpu import journal
 from oomcast.agent.virtual_gpu.journal import Allocation
 
 # The journal's events name an `Allocation` object. A trace's events name a slot or a survivor.
-MALLOC = 0  # (code, slot, None)
-RELEASE = 1  # (code, slot, None)
-RECORD_STREAM_USE = 2  # (code, slot, stream), from `Tensor.record_stream`
-RELEASE_CARRIED = 3  # a `CrossSpanEvent`
-RECORD_CARRIED_STREAM_USE = 4  # a `CrossSpanEvent`
+ALLOCATE_SLOT = 0  # (code, slot, None)
+FREE_SLOT = 1  # (code, slot, None)
+RECORD_SLOT_STREAM = 2  # (code, slot, stream), from `Tensor.record_stream`
+FREE_SURVIVOR = 3  # a `CrossSpanEvent`
+RECORD_SURVIVOR_STREAM = 4  # a `CrossSpanEvent`
 ALLOCATOR_CALL = 5  # (code, the journal's code, its subject), for `empty_cache` and the like
 Event = tuple[int, int, Any]
 
@@ -36,10 +36,10 @@ class CrossSpanEvent(NamedTuple):
     """A free, or a `record_stream`, of a tensor that an earlier span left alive."""
 
     position: int  # It happens just before the trace's event of this index.
-    code: int  # RELEASE_CARRIED or RECORD_CARRIED_STREAM_USE
+    code: int  # FREE_SURVIVOR or RECORD_SURVIVOR_STREAM
     key: int
     older: int  # the survivors ahead of it in its queue
-    newer: int  # the survivors behind it; for RECORD_CARRIED_STREAM_USE, the stream instead
+    newer: int  # the survivors behind it; for RECORD_SURVIVOR_STREAM, the stream instead
 
 
 @dataclass(eq=False)
@@ -77,7 +77,7 @@ class AllocationTrace:
             if position in theirs:
                 places.append(own.get(theirs[position], places[-1]))
             else:  # a free
-                freed = places[-1] > 0 and self.events[places[-1] - 1][0] == RELEASE
+                freed = places[-1] > 0 and self.events[places[-1] - 1][0] == FREE_SLOT
                 places.append(places[-1] - 1 if freed else places[-1])
         return places[::-1]
 
@@ -85,7 +85,7 @@ class AllocationTrace:
         """Yield each allocation's position, with a name that it also has in a similar trace."""
         seen: dict[Name, int] = {}
         for position, (code, slot, _) in enumerate(self.events):
-            if code == MALLOC:
+            if code == ALLOCATE_SLOT:
                 made = self.allocations[slot]
                 name = (made.op, made.site, made.module, made.phase)
                 seen[name] = seen.get(name, 0) + 1
@@ -144,7 +144,7 @@ class TraceBuilder:
                 _append_frees(trace, freed)
             if code == journal.ALLOCATE:
                 slots[subject] = len(trace.allocations)
-                trace.events.append((MALLOC, slots[subject], None))
+                trace.events.append((ALLOCATE_SLOT, slots[subject], None))
                 trace.allocations.append(subject)
             elif code == journal.FREE:
                 self._free_survivor(trace, subject, per_batch)
@@ -203,7 +203,7 @@ class TraceBuilder:
         older = queue.index(allocation)
         del queue[older]
         trace.cross_events.append(
-            CrossSpanEvent(len(trace.events), RELEASE_CARRIED, key, older, len(queue) - older)
+            CrossSpanEvent(len(trace.events), FREE_SURVIVOR, key, older, len(queue) - older)
         )
         if key not in (self._freed_per_batch if per_batch else self._freed):
             self.version += 1
@@ -220,11 +220,11 @@ class TraceBuilder:
     ) -> None:
         self.uses_streams |= stream != allocation.stream
         if allocation in slots:
-            trace.events.append((RECORD_STREAM_USE, slots[allocation], stream))
+            trace.events.append((RECORD_SLOT_STREAM, slots[allocation], stream))
         elif (key := self._key_of.get(allocation)) is not None:
             older = self.queues[key].index(allocation)
             trace.cross_events.append(
-                CrossSpanEvent(len(trace.events), RECORD_CARRIED_STREAM_USE, key, older, stream)
+                CrossSpanEvent(len(trace.events), RECORD_SURVIVOR_STREAM, key, older, stream)
             )
 
     def _add_survivors(
@@ -271,7 +271,7 @@ def _append_frees(trace: AllocationTrace, freed: list[int]) -> None:
     Their order makes no difference to the allocator, but it may depend on a hash table, and would
     then give equal spans different skeletons.
     """
-    trace.events += [(RELEASE, slot, None) for slot in sorted(freed)]
+    trace.events += [(FREE_SLOT, slot, None) for slot in sorted(freed)]
     freed.clear()
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from oomcast.agent.forecast.model.signature import Point
 from oomcast.agent.forecast.model.template_store import Role, TemplateStore
-from oomcast.agent.forecast.model.trace import MALLOC, RELEASE
+from oomcast.agent.forecast.model.trace import ALLOCATE_SLOT, FREE_SLOT
 from oomcast.agent.forecast.replay.compiled_trace import WIDTH, CompiledTrace, Sizes
 from oomcast.agent.forecast.replay.schedule import NO_INDEX, Batches, Stage
 from oomcast.agent.virtual_gpu.journal import Allocation
@@ -141,8 +141,8 @@ class StepBreakdown:
                 Change(number, row, -size, origin) for row, size, origin in span.freed_survivors
             ]
             for row, (action, slot) in enumerate(zip(code[::WIDTH], code[1::WIDTH], strict=True)):
-                if action in (MALLOC, RELEASE) and (size := span.block_sizes[slot]):
-                    sign = 1 if action == MALLOC else -1
+                if action in (ALLOCATE_SLOT, FREE_SLOT) and (size := span.block_sizes[slot]):
+                    sign = 1 if action == ALLOCATE_SLOT else -1
                     changes.append(Change(number, row, sign * size, allocations[slot]))
             changes.sort(key=lambda change: change.row)
             yield from (change for change in changes if change.allocation.gpu == self._gpu)

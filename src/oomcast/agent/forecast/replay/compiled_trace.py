@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from oomcast.agent.forecast.model.trace import (
+    ALLOCATE_SLOT,
     ALLOCATOR_CALL,
-    MALLOC,
-    RECORD_STREAM_USE,
-    RELEASE,
+    FREE_SLOT,
+    RECORD_SLOT_STREAM,
     AllocationTrace,
     CrossSpanEvent,
 )
@@ -26,11 +26,11 @@ class CompiledTrace:
 
     `code` has a row of `WIDTH` integers for each event, with the cross-span events merged in:
 
-        MALLOC           slot   gpu  column  stream
-        RELEASE               slot   gpu  0       0
-        RECORD_STREAM_USE      slot   gpu  0       stream
-        RELEASE_CARRIED           key    0    older   newer
-        RECORD_CARRIED_STREAM_USE  key    0    older   stream
+        ALLOCATE_SLOT           slot   gpu  column  stream
+        FREE_SLOT               slot   gpu  0       0
+        RECORD_SLOT_STREAM      slot   gpu  0       stream
+        FREE_SURVIVOR           key    0    older   newer
+        RECORD_SURVIVOR_STREAM  key    0    older   stream
         ALLOCATOR_CALL          index  0    0       0         (the index is into `calls`)
 
     It holds no sizes. An allocation names a column of the sizes that the executor is given, so one
@@ -65,8 +65,8 @@ class CompiledTrace:
             self.calls.append((slot, detail))
             return ALLOCATOR_CALL, len(self.calls) - 1, 0, 0, 0
         allocation = self.allocations[slot]
-        if code == MALLOC:
-            return MALLOC, slot, allocation.gpu, columns[slot], allocation.stream
-        if code == RECORD_STREAM_USE:
-            return RECORD_STREAM_USE, slot, allocation.gpu, 0, detail
-        return RELEASE, slot, allocation.gpu, 0, 0
+        if code == ALLOCATE_SLOT:
+            return ALLOCATE_SLOT, slot, allocation.gpu, columns[slot], allocation.stream
+        if code == RECORD_SLOT_STREAM:
+            return RECORD_SLOT_STREAM, slot, allocation.gpu, 0, detail
+        return FREE_SLOT, slot, allocation.gpu, 0, 0

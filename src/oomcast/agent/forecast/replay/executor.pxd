@@ -3,19 +3,20 @@ cimport cython
 from oomcast.common.allocator.blocks cimport Block
 from oomcast.common.allocator.core cimport Allocator
 
-cdef long long MALLOC, RELEASE, RECORD_STREAM_USE, RELEASE_CARRIED, RECORD_CARRIED_STREAM_USE, WIDTH
+cdef long long ALLOCATE_SLOT, FREE_SLOT, RECORD_SLOT_STREAM
+cdef long long FREE_SURVIVOR, RECORD_SURVIVOR_STREAM, WIDTH
 
 
 @cython.final
 cdef class TraceExecutor:
-    cdef public list allocators, kept, caps, dropped
-    cdef public object granted
+    cdef public list allocators, survivors, caps, freed_survivors
+    cdef public object block_sizes
     cdef public Py_ssize_t row
     cdef object _call, _compiled
     cdef list _slots
 
     @cython.locals(
-        code=cython.longlong[::1], sizes=cython.longlong[::1], granted=cython.longlong[::1],
+        code=cython.longlong[::1], sizes=cython.longlong[::1], block_sizes=cython.longlong[::1],
         slots=list, allocators=list, allocator=Allocator, taken=Block, block=Block,
         at=Py_ssize_t, end=Py_ssize_t, action=cython.longlong, slot=Py_ssize_t,
     )
@@ -23,4 +24,4 @@ cdef class TraceExecutor:
     @cython.locals(slot=Py_ssize_t, key=Py_ssize_t, allocations=list)
     cpdef unload(self)
     @cython.locals(queue=list, block=Block, allocator=Allocator)
-    cdef _drop(self, Py_ssize_t row, Py_ssize_t key, long long older, long long newer)
+    cdef _free_survivors(self, Py_ssize_t row, Py_ssize_t key, long long older, long long newer)

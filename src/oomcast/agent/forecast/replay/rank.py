@@ -174,7 +174,7 @@ class Replay:
             self._caps_version = self._builder.version
             executor = self._executor
             executor.caps = self._builder.caps()
-            executor.kept += [[] for _ in executor.caps[len(executor.kept) :]]
+            executor.survivors += [[] for _ in executor.caps[len(executor.survivors) :]]
 
     def _heaviest_batch(self, stage: Stage) -> int:
         batches = [
@@ -202,7 +202,9 @@ class Replay:
                 executor.run(sizes)
             executor.unload()
             own = self._own_batch(entry, index)
-            spans.append(ReplayedSpan(compiled, executor.granted, executor.dropped, own, source))
+            spans.append(
+                ReplayedSpan(compiled, executor.block_sizes, executor.freed_survivors, own, source)
+            )
         self._tally_stage(stage, spans, batch)
 
     def _resolve(self, entry: Entry, index: int) -> tuple[CompiledTrace, Sizes, Source | None]:
@@ -281,7 +283,9 @@ class Replay:
     def _replayed_step(
         self, stage: Stage, spans: list[ReplayedSpan], batch: int, gpu: int
     ) -> ReplayedStep:
-        alive = [(block.size, origin) for queue in self._executor.kept for block, origin in queue]
+        alive = [
+            (block.size, origin) for queue in self._executor.survivors for block, origin in queue
+        ]
         reserved = self._allocators[gpu].peak_reserved
         return ReplayedStep(stage, self.schedule.batches, batch, spans, alive, reserved)
 
