@@ -43,9 +43,9 @@ MESSAGES = {
     "fixes.eval_loss": ("evaluating the loss only", "评估时只计算损失"),
     "fixes.allocator": ("expandable segments", "可扩展显存段"),
     "fixes.release": ("keep CPU copies in {holder}", "让 {holder} 只保存 CPU 上的副本"),
-    "fixes.guard": ("run it under oomcast's guard", "在 oomcast 的保护下运行"),
+    "fixes.guard": ("run it under oomcast's guard", "在 oomcast 的显存保护下运行"),
     "fixes.ddp": ("DDP in place of DataParallel", "用 DDP 代替 DataParallel"),
-    "fixes.one_card": ("one GPU, with gradient accumulation", "只用一张 GPU，加梯度累积"),
+    "fixes.one_card": ("one GPU, with gradient accumulation", "只用一张卡，加梯度累积"),
     "fixes.zero": ("ZeRO-{stage}", "ZeRO-{stage}"),
     "fixes.offload_optimizer": (
         "ZeRO-{stage} with the optimizer offloaded",
@@ -55,7 +55,7 @@ MESSAGES = {
         "ZeRO-{stage} with optimizer and weights offloaded",
         "ZeRO-{stage} 并卸载优化器和权重",
     ),
-    "fixes.cards": ("{count} GPUs", "{count} 张 GPU"),
+    "fixes.cards": ("{count} GPUs", "{count} 张卡"),
     # Their caveats
     "fixes.fewer_rows": (
         "Each optimizer step is made from fewer rows.",
@@ -119,7 +119,7 @@ MESSAGES = {
     ),
     "fixes.try_shard_weights": (
         "Shard the weights over several GPUs, with ZeRO-3 or FSDP.",
-        "用 ZeRO-3 或 FSDP 把权重切分到多张 GPU 上。",
+        "用 ZeRO-3 或 FSDP 把权重切分到多张卡上。",
     ),
     "fixes.try_shard_state": (
         "Shard the optimizer's state with ZeRO or FSDP, or offload it to RAM.",
@@ -142,7 +142,7 @@ MESSAGES = {
     ),
     "fixes.try_run": (
         "Run the job under oomcast's guard, which splits or recomputes only the steps that do not fit.",
-        "在 oomcast 的保护下运行任务，它只对放不下的步骤做拆分或重算。",
+        "在 oomcast 的显存保护下运行任务，它只对放不下的步骤做拆分或重算。",
     ),
     "fixes.try_smaller_batch": (
         "Use a smaller batch with more gradient accumulation. Unless `oomcast plan` finds that the loss is averaged over the whole step, expect tokens to be weighted differently, and a contrastive loss to have fewer negatives.",
@@ -183,19 +183,19 @@ MESSAGES = {
     ),
     "fixes.try_torchrun": (
         "Start one process for each GPU, so that DDP replaces DataParallel.",
-        "每张 GPU 启动一个进程，用 DDP 代替 DataParallel。",
+        "每张卡启动一个进程，用 DDP 代替 DataParallel。",
     ),
     "fixes.try_one_gpu": (
         "Use one GPU, with more gradient accumulation to keep the total batch.",
-        "只用一张 GPU，并增加梯度累积以保持总批大小。",
+        "只用一张卡，并增加梯度累积以保持总批大小。",
     ),
     "fixes.try_set_device": (
         'Give each rank its own GPU before anything is loaded, and do not use `device_map="auto"` under a launcher.',
-        '在加载任何内容之前为每个进程指定各自的 GPU；使用启动器时不要用 `device_map="auto"`。',
+        '在加载任何内容之前为每个 rank 指定各自的 GPU；使用启动器时不要用 `device_map="auto"`。',
     ),
     "fixes.try_balance": (
         "With a device map, set a lower `max_memory` for the GPU that runs out.",
-        "使用 device map 时，调低显存不足的那张 GPU 的 `max_memory`。",
+        "使用 device map 时，调低显存不足的那张卡的 `max_memory`。",
     ),
     "fixes.try_look": (
         "End the other process that is using the GPU, such as an earlier run or a notebook, or choose a free GPU with CUDA_VISIBLE_DEVICES.",
@@ -207,7 +207,7 @@ MESSAGES = {
     ),
     "fixes.try_less_ram": (
         "Use less RAM: fewer data loader workers, less offloading, or one rank loading the model at a time. Or raise the container's or the scheduler's limit.",
-        "减少内存用量：减少数据加载进程、减少卸载，或让各进程依次加载模型。也可以提高容器或调度器的内存上限。",
+        "减少内存用量：减少数据加载进程、减少卸载，或让各 rank 依次加载模型。也可以提高容器或调度器的内存上限。",
     ),
     "fixes.try_more_shm": (
         "Give the container more shared memory, or use no data loader workers.",
@@ -219,6 +219,6 @@ MESSAGES = {
     ),
     "fixes.try_find_rank": (
         "Find the rank that stopped first: read each rank's own output, with NCCL's log turned on.",
-        "找出最先停下的进程：打开 NCCL 日志，逐个查看各进程的输出。",
+        "找出最先停下的 rank：打开 NCCL 日志，逐个查看各 rank 的输出。",
     ),
 }

@@ -39,15 +39,15 @@ MESSAGES = {
     ),
     "futile.cards_passing": (
         "More GPUs, even with ZeRO or FSDP: each GPU would still need {size:size} for its own batch.",
-        "增加 GPU（即使用 ZeRO 或 FSDP）：每张 GPU 仍需要 {size:size} 来处理自己的批次。",
+        "增加 GPU（即使用 ZeRO 或 FSDP）：每张卡仍需要 {size:size} 来处理自己的批次。",
     ),
     "futile.more_gpus": (
         "More GPUs, even with ZeRO or FSDP: each GPU still has to hold the whole of its own batch.",
-        "增加 GPU（即使用 ZeRO 或 FSDP）：每张 GPU 仍要完整地处理自己的批次。",
+        "增加 GPU（即使用 ZeRO 或 FSDP）：每张卡仍要完整地处理自己的批次。",
     ),
     "futile.cards_copies": (
         "More GPUs without sharding: each GPU holds a whole copy of the model, and its own batch.",
-        "不做切分而只增加 GPU：每张 GPU 都要保存完整的模型和自己的批次。",
+        "不做切分而只增加 GPU：每张卡都要保存完整的模型和自己的批次。",
     ),
     "futile.cards_stage": (
         "More GPUs under ZeRO-{stage}: only stage 3 shards the weights.",

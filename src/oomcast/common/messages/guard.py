@@ -104,15 +104,15 @@ MESSAGES = {
     ),
     "guard.patch_fault": (
         "oomcast could not attach to {library} ({error}), so this job may be neither guarded nor watched. The job goes on.",
-        "oomcast 未能接入 {library}（{error}），此任务可能不受保护，也不被监视。任务继续运行。",
+        "oomcast 未能接入 {library}（{error}），此任务可能既没有显存保护，也不被监测。任务继续运行。",
     ),
     "guard.allocator_fault": (
         "oomcast could not configure PyTorch's allocator ({error}), so expandable segments and any memory limit are off. The job goes on.",
-        "oomcast 未能配置 PyTorch 的显存分配器（{error}），可扩展内存段和显存上限均未生效。任务继续运行。",
+        "oomcast 未能配置 PyTorch 的显存分配器（{error}），可扩展显存段和显存上限均未生效。任务继续运行。",
     ),
     "guard.evaluation_fault": (
         "Evaluation is not guarded, because oomcast itself failed ({error}). The job goes on.",
-        "oomcast 自身出错（{error}），评估不受保护。任务继续运行。",
+        "oomcast 自身出错（{error}），评估阶段没有显存保护。任务继续运行。",
     ),
     "guard.watch_fault": (
         "oomcast has stopped monitoring memory after an error of its own ({error}). The job goes on.",
