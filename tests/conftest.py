@@ -1,3 +1,5 @@
+"""Fixtures that all the tests share."""
+
 import os
 import subprocess
 import sys

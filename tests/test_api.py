@@ -1,3 +1,5 @@
+"""The public Python API: `oomcast.plan`, `oomcast.explain` and `oomcast.scan`."""
+
 import inspect
 import json
 import pickle

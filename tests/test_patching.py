@@ -1,3 +1,5 @@
+"""The helpers in agent/patching.py, through which other libraries are patched."""
+
 import importlib
 import types
 

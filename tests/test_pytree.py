@@ -1,3 +1,5 @@
+"""Walking and rebuilding the containers that hold tensors, with agent/pytree.py."""
+
 import collections
 import dataclasses
 import gc

@@ -1,3 +1,5 @@
+"""The model of PyTorch's caching allocator: rounding, reuse, streams and failures."""
+
 import random
 
 import pytest

@@ -1,4 +1,4 @@
-"""The allocator against recordings of the real one."""
+"""The allocator model makes the same decisions as recordings of PyTorch's real allocator."""
 
 import csv
 import gzip

@@ -1,4 +1,4 @@
-"""The same source has to give the same answers with and without a compiler."""
+"""The allocator gives the same answers whether it is compiled or runs as plain Python."""
 
 import os
 import shutil

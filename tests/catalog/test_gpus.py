@@ -1,3 +1,5 @@
+"""Finding a GPU by the names that people type, and the table of `oomcast gpus`."""
+
 import json
 
 import pytest

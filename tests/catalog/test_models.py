@@ -1,3 +1,5 @@
+"""Finding a bundled model by its name, and checking its dimensions against its public config."""
+
 import json
 
 import pytest

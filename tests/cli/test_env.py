@@ -1,3 +1,5 @@
+"""`oomcast env`, and the shell's completion of commands and options."""
+
 import json
 import subprocess
 from importlib import metadata

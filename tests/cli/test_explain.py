@@ -1,3 +1,5 @@
+"""The command line of `oomcast explain`: its inputs, outputs and language."""
+
 import json
 import re
 import subprocess

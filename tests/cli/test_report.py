@@ -1,3 +1,5 @@
+"""`oomcast report`, on whole, cut-off, damaged and newer captures."""
+
 import json
 import re
 from pathlib import Path

@@ -1,3 +1,5 @@
+"""The causes that are diagnosed from the failure in a capture, and their order."""
+
 import pytest
 
 from oomcast.common.capture.file import Capture

@@ -1,4 +1,4 @@
-"""Small logs of our own making, in PyTorch's wordings."""
+"""Made-up logs for the tests of `explain`, in PyTorch's wordings."""
 
 import io
 

@@ -1,4 +1,4 @@
-"""Shapes, fixes and the closing command."""
+"""The advice of `explain`: the failed tensor's shape, the fixes and the command to run next."""
 
 import json
 

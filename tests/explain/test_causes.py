@@ -1,4 +1,4 @@
-"""What separates one cause from another."""
+"""`explain` tells each cause from the others, and quotes its evidence."""
 
 import pytest
 from explain.made import BACKWARD, LOSS, MLP, STEP, WHOLE, answer, bar, causes, frames, oom, small

@@ -1,4 +1,4 @@
-"""Every wording of a failure gives its facts, and None for what it omits."""
+"""`explain` reads the figures from each wording of a failure, and gives None for missing ones."""
 
 import pytest
 from explain.made import GIB, MIB, answer, oom

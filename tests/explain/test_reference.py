@@ -1,4 +1,4 @@
-"""Real failures, read in place."""
+"""`explain` on real logs and snapshots, which are not distributed with the project."""
 
 import json
 

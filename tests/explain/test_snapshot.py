@@ -1,3 +1,5 @@
+"""`explain` on memory snapshots: the causes that they show, and the pickles that it refuses."""
+
 import contextlib
 import os
 import pickle

@@ -1,3 +1,5 @@
+"""Fixtures that forecast the small jobs in jobs.py."""
+
 import json
 import subprocess
 import sys

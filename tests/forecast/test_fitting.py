@@ -1,3 +1,5 @@
+"""Exact fits of a tensor's size as a polynomial in a batch's dimensions."""
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

@@ -1,4 +1,4 @@
-"""Replay against the plain way: executing every step."""
+"""A forecast that skips and replays steps gives the same figures as executing every step."""
 
 import dataclasses
 import random

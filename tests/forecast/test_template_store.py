@@ -1,4 +1,4 @@
-"""Templates and the planner, on spans written by hand."""
+"""Templates and the choice of batches to execute, on spans written by hand."""
 
 import random
 from types import SimpleNamespace

@@ -1,3 +1,6 @@
+"""Prints a table of each framework job's peak and time, at the end of the tests."""
+
+
 def pytest_terminal_summary(terminalreporter):
     """Prints the figures that docs/frameworks.md gives."""
     terminalreporter.write_line("| Job | Versions | Steps | Peak, GiB | Seconds | CPU seconds |")

@@ -1,4 +1,4 @@
-"""Out-of-memory errors at seeded points of a job's forward and backward passes."""
+"""Injects out-of-memory errors at seeded points of a job's forward and backward passes."""
 
 import random
 

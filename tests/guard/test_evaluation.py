@@ -1,3 +1,5 @@
+"""A guarded evaluation gives the same loss and predictions as an unguarded one."""
+
 import numpy
 import pytest
 import transformers

@@ -1,3 +1,5 @@
+"""The monitor tells a leak from longer batches and from the allocator's cache."""
+
 import random
 
 import pytest

@@ -1,4 +1,4 @@
-"""On the virtual GPU, where real arithmetic meets a real limit."""
+"""The guard on the virtual GPU in compute mode, where the memory limit is enforced."""
 
 import json
 import subprocess

@@ -1,4 +1,7 @@
-"""Two real processes. They share one start, since importing is most of the cost."""
+"""The guard under DDP and FSDP, on two real processes.
+
+The tests share one launch, since importing is most of the cost.
+"""
 
 import pytest
 from guard import jobs, two_ranks

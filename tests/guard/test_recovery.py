@@ -1,4 +1,4 @@
-"""Steps that run out of memory all the same."""
+"""The guard redoes a step that runs out of memory, or else skips the row or stops the job."""
 
 import json
 

@@ -1,3 +1,5 @@
+"""Under each layer of the write barrier, a job's writes seem to work and change no real file."""
+
 import shutil
 import sqlite3
 import sys

@@ -1,3 +1,5 @@
+"""Launching a command with the agent, and what its capture then holds."""
+
 import json
 import os
 import signal

@@ -1,4 +1,4 @@
-"""Changes the folder `out` in every way it can, and checks that each change seems to work."""
+"""A job that changes the folder `out` in every way it can, and checks that each seems to work."""
 
 import glob
 import os

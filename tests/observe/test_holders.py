@@ -1,3 +1,5 @@
+"""Naming the variable or attribute that keeps a leaked tensor alive."""
+
 import collections
 
 from oomcast.agent.observe.holders import Holder, holder_of

@@ -1,3 +1,5 @@
+"""The fixture through which the tests ask `plan` a question."""
+
 import json
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""`oomcast plan train.yaml`."""
+"""`oomcast plan train.yaml`: forecasting a job from a framework's config file."""
 
 import pytest
 import yaml

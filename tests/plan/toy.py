@@ -1,4 +1,4 @@
-"""A job small enough to reason about: its captures come from arithmetic, not from a launch."""
+"""A stand-in job for the tests of `plan`, whose captures come from arithmetic, not a launch."""
 
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The pages, in a real browser."""
+"""The HTML reports, opened in a real browser."""
 
 import os
 import shutil

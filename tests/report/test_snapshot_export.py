@@ -1,3 +1,5 @@
+"""Exporting a capture as a memory snapshot that PyTorch's own tools can read."""
+
 import pickle
 
 import pytest

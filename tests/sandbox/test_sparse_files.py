@@ -1,3 +1,5 @@
+"""A dry run saves large checkpoints without using disk or RAM, and can load them back."""
+
 import json
 import sys
 

@@ -1,3 +1,5 @@
+"""In a dry run, uploads seem to work and experiment trackers are disabled."""
+
 import sys
 
 from oomcast.common.capture.job import Ended

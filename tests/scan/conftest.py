@@ -1,3 +1,5 @@
+"""Fixtures for the tests of `scan`."""
+
 import contextlib
 import json
 

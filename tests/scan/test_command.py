@@ -1,3 +1,5 @@
+"""`oomcast scan` from the command line: its report, its filtered copy and bad input."""
+
 import json
 
 import pytest

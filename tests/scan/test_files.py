@@ -1,4 +1,4 @@
-"""One dataset, saved in every way that people save it."""
+"""`scan` reads one dataset alike in every file format and encoding."""
 
 import csv
 import io

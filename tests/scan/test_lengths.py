@@ -1,3 +1,5 @@
+"""The statistics of `scan`: expected padding, and outliers."""
+
 import itertools
 import statistics
 from collections import Counter

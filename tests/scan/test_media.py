@@ -1,3 +1,5 @@
+"""`scan` counts the tokens of images and videos as the model's processor does."""
+
 import av
 import numpy
 import pytest

@@ -1,3 +1,5 @@
+"""`scan` measures rows of each layout, with the model's chat template."""
+
 import json
 
 import pytest

@@ -1,3 +1,5 @@
+"""The virtual GPU allocates what CUDA's kernels and autocast would."""
+
 import pytest
 import torch
 from on_virtual_gpu import on_gpu

@@ -1,3 +1,5 @@
+"""Other libraries, such as transformers, safetensors and Triton, run on the virtual GPU."""
+
 import json
 
 import torch

@@ -1,3 +1,5 @@
+"""Which device a tensor is on, and is charged to, on the virtual GPU."""
+
 import copy
 import threading
 

@@ -1,3 +1,5 @@
+"""Which values the virtual GPU computes, which it invents, and when that makes a guess."""
+
 import torch
 from on_virtual_gpu import notes, on_gpu
 

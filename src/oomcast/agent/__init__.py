@@ -1,7 +1,8 @@
 """The code that runs inside the job's process. It uses only what the job already has installed.
 
 Our process puts a `sitecustomize` on the job's path, which calls `start` in every Python that the
-command launches. The agent never talks to the user: it appends records to the capture.
+command launches. The agent appends records to the capture, and our process reports them. The few
+sentences that the job's process prints or raises by itself go through `language`.
 """
 
 from __future__ import annotations

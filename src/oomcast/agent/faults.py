@@ -18,7 +18,7 @@ _reported: set[str] = set()
 
 
 def report_to(write: Callable[[GuardEvent], None]) -> None:
-    """From now on, `tolerated` records a failure with `write` and does not raise it."""
+    """From now on, make `tolerated` record a failure with `write`, instead of raising it."""
     global _write
     _write = write
 

@@ -36,9 +36,10 @@ def _refuse_if_old(module: ModuleType, writer: Writer) -> None:
 
 
 def _start_parts(request: Request, writer: Writer) -> None:
-    """Each part's patches of PyTorch wrap those of the parts before it.
+    """Install the virtual GPU, overrides, observers, forecast and guard, as the request needs.
 
-    A part is imported only here, so that on a real GPU a failed import costs that part alone.
+    Each part's patches of PyTorch wrap those of the parts before it. A part is imported only here,
+    so that on a real GPU a failed import costs that part alone.
     """
     virtual = request.gpu_spec is not None
     if virtual:

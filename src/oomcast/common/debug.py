@@ -1,4 +1,4 @@
-"""The trace that `OOMCAST_DEBUG` switches on, for finding out what oomcast did to a job.
+"""The debug log that `OOMCAST_DEBUG` switches on, for finding out what oomcast did to a job.
 
 `OOMCAST_DEBUG=1` shows every topic, and a list such as `OOMCAST_DEBUG=patch,schedule` shows some.
 """
@@ -16,14 +16,14 @@ from typing import Literal, get_args
 Topic = Literal[
     "patch",  # each patch that was applied to a library, or whose target was missing
     "error",  # each exception that oomcast caught and went on from
-    "schedule",  # why each micro-batch of a forecast was executed
+    "schedule",  # what a forecast executed, and why it executed a micro-batch
     "frames",  # oomcast's own frames stay in the traceback of a job that crashes
 ]
 
 
 @dataclass
 class DebugLine:
-    """One line of the trace. A job writes it to the capture, and our process prints it."""
+    """One line of the debug log. A job writes it to the capture, and our process prints it."""
 
     topic: str
     message: str

@@ -1,1 +1,1 @@
-"""Our own jobs, launched like anyone's."""
+"""The scripts that oomcast launches: the job of `plan --model`, and `scan`'s tokenizer."""

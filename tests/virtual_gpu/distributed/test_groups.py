@@ -1,3 +1,5 @@
+"""Process groups and collectives on the virtual GPU, where rank 0 stands for all ranks."""
+
 import os
 
 import pytest

@@ -115,7 +115,10 @@ class StepRunner:
         self.context.log.end_step()
 
     def _note_update(self) -> None:
-        """An optimizer steps inside a pass, so dividing a batch would multiply the updates."""
+        """Note that an optimizer has stepped inside a pass, and stop dividing batches.
+
+        Each part would otherwise cause an update of its own. Sharded jobs are exempt.
+        """
         self._updated = True
         if self.context.ranks.redoes:  # DeepSpeed's update follows the last part, as it should.
             self._chooser.refused |= {"split", "cached"}

@@ -36,7 +36,7 @@ _patched_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def patch(module: ModuleType) -> None:
-    """`module` is `transformers.trainer`."""
+    """Patch `Trainer` and `CallbackHandler`, in the module `transformers.trainer`."""
     for name, phase in PHASES.items():
         patching.wrap(module.Trainer, name, optional=True)(functools.partial(_phase, phase))
     patching.wrap(module.Trainer, "__init__")(_create)
@@ -86,7 +86,10 @@ def _once(
     *args: object,
     **kwargs: object,
 ) -> T:
-    """A base class may be patched as well, and a call through `super()` is the same call."""
+    """Run `wrapper` only if `kind` is the trainer's own class, so a call is intercepted once.
+
+    A base class may be patched as well, and would see the same call again through `super()`.
+    """
     if type(trainer) is not kind:
         return original(trainer, *args, **kwargs)
     return wrapper(functools.partial(original, trainer), _adapter_of(trainer), *args, **kwargs)

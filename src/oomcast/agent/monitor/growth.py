@@ -62,9 +62,10 @@ class GrowthTrend:
         return last.step + 1 + max(0, limit - last.allocated - transient) // growth
 
     def harmless(self) -> tuple[Literal["long-batch", "cache"], Step, Step] | None:
-        """Why much more is reserved than after the warm-up, though little more outlives a step.
+        """Explain growth in reserved memory that is not a leak, or return None if there is none.
 
-        Returns the reason, the baseline step, and the later step that shows the reason.
+        Returns the reason (longer batches, or only cache), the baseline step, and the later step
+        that shows the reason.
         """
         baseline, highest, now = self._baseline, self._highest, self.steps[-1]
         if baseline is None or highest is None or self._count < WARMUP_STEPS + WINDOW:

@@ -44,7 +44,7 @@ _MAX_RECENT_BATCHES = 256
 def _never_raises(
     method: Callable[Concatenate[Monitor, P], T],
 ) -> Callable[Concatenate[Monitor, P], T | None]:
-    """If the method fails, the monitor says so and stops watching. The job goes on."""
+    """Decorate a method so that its failure is reported and stops the monitor, but not the job."""
 
     @functools.wraps(method)
     def guarded(monitor: Monitor, /, *args: P.args, **kwargs: P.kwargs) -> T | None:

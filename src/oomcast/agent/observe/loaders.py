@@ -78,7 +78,10 @@ class Loaders:
     def _iterate_one_behind(
         self, original: Callable[..., Iterator[object]], loader: DataLoaderShard
     ) -> Iterator[object]:
-        """accelerate's loaders read one batch ahead of the one that they hand over."""
+        """Iterate over one of accelerate's loaders, and match each batch with its description.
+
+        Such a loader reads one batch ahead of the one that it hands over.
+        """
         iterator, recent = original(loader), collections.deque[BatchInfo](maxlen=2)
         while True:
             outer, self._loaded = self._loaded, recent

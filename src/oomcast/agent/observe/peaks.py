@@ -19,7 +19,10 @@ _PEAK_KEYS = ("allocated_bytes.all.peak", "reserved_bytes.all.peak")
 
 
 class Span:
-    """The most that was allocated and reserved on a GPU since the last `take`."""
+    """Measures a GPU's peak allocated and reserved memory from one call of `take` to the next.
+
+    It has nothing to do with a forecast's spans.
+    """
 
     def __init__(self, device: int) -> None:
         self.device = device

@@ -40,7 +40,7 @@ from oomcast.common.capture.request import Request
 def install(request: Request, writer: Writer | None = None) -> None:
     """Turn the virtual GPU on for the rest of this process. It cannot be turned off again.
 
-    AttentionCall it after torch is imported, and before the libraries that look for a GPU are.
+    Call it after torch is imported, and before the libraries that look for a GPU are.
     """
     # These import torch, which the readers of `journal` must be able to do without.
     from oomcast.agent.virtual_gpu import compat, distributed, host_memory, no_compile, stubs

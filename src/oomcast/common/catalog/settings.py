@@ -64,7 +64,10 @@ class SettingSpec:
     in_effect: Callable[[ObservedRun, Any], bool] | None = None
 
     def rows(self) -> dict[str | tuple[str, object], Keys | None]:
-        """Return `keys` with each string spelled out, and with the recipe's option added."""
+        """Return this setting's keys in each framework, including the recipe.
+
+        An entry of `keys` that is only a key's name becomes `{name: VALUE}`.
+        """
         rows = dict(self.keys)
         for name, option in RECIPE_OPTIONS.items():
             if option.setting == self.name:

@@ -37,7 +37,7 @@ def command(
     markdown: Annotated[
         bool,
         typer.Option(
-            "--markdown", help="A reply to paste into a thread, with no home folders or tokens."
+            "--markdown", help="Print Markdown to share, with home folders and secrets removed."
         ),
     ] = False,
     json: options.Json = None,

@@ -61,7 +61,7 @@ Json = Annotated[
 ]
 Html = Annotated[
     str | None,
-    typer.Option("--html", metavar="FILE", help="Write a report: one page that works offline."),
+    typer.Option("--html", metavar="FILE", help="Write the report as one offline HTML page."),
 ]
 
 

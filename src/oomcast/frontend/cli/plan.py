@@ -26,15 +26,15 @@ def _option(name: str, metavar: str | None, help: str) -> Any:
 
 
 _WORDS = typer.Argument(metavar="[-- COMMAND | FILE.yaml]", show_default=False)
-_GPU = _option("--gpu", "[Nx]NAME", "4090, 8xA100-80GB, 24GB. Default: this machine's GPUs.")
+_GPU = _option("--gpu", "[Nx]NAME", "The GPUs: 4090, 8xA100-80GB, 24GB. Default: this machine's.")
 _LIMIT = _option("--memory-limit", "SIZE", "The most that PyTorch may reserve on a GPU.")
 _RAM = _option("--ram", "SIZE", "Warn when a node needs more RAM than this.")
 _SET = _option("--set", "KEY=VALUE", "Forecast with a changed setting: batch_size=2. Repeatable.")
-_MAX = _option("--max", "WHAT", "The largest `batch`, longest `length` or smallest GPU (`card`).")
+_MAX = _option("--max", "WHAT", "Find the largest `batch` or `length`, or smallest GPU (`card`).")
 _GUARD = _option("--guard", None, "Forecast the job as `oomcast run` would run it.")
 _NO_FIXES = _option("--no-fixes", None, "Give the verdict, and do not search for fixes.")
-_BUDGET = _option("--time-budget", "SECONDS", "The time for a forecast's steps. Default: 120.")
-_EVERY = _option("--every-step", None, "Execute every step, and replay none. Much slower.")
+_BUDGET = _option("--time-budget", "SECONDS", "Time to spend on a forecast's steps. Default: 120.")
+_EVERY = _option("--every-step", None, "Execute every step, and predict none. Much slower.")
 _CAPTURE = _option("--capture", "FILE", "Keep the forecast's records, for `oomcast report`.")
 _OUTPUT = _option("--show-output", None, "Copy the job's own output to standard error.")
 _MODEL = _option("--model", "NAME", "In place of a command: a bundled model, Hub name or folder.")
@@ -61,7 +61,7 @@ def command(
     html: options.Html = None,
     lang: options.Lang = "",
 ) -> None:
-    """Will it fit? Runs your unchanged command on a virtual GPU, and changes none of your files.
+    """Forecast whether a job fits, by running it on a virtual GPU. None of your files change.
 
     \b
     oomcast plan --gpu 4x4090 -- torchrun --nproc_per_node 4 train.py

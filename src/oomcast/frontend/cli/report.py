@@ -26,7 +26,7 @@ def command(
     json: options.Json = None,
     lang: options.Lang = "",
 ) -> None:
-    """Show a recorded forecast or run again: here, as a page, as JSON or as a PyTorch snapshot."""
+    """Show the report of a recorded forecast or run, or write it as HTML, JSON or a snapshot."""
     options.check_outputs(html, snapshot, json, inputs=[path])
     capture = Capture.load(path)
     result = judge(capture)

@@ -32,9 +32,9 @@ KEPT_DAYS = 30  # for captures that were not given a place
 
 _WORDS = typer.Argument(metavar="-- COMMAND", show_default=False)
 _WATCH = option("--watch-only", None, "Record and diagnose, but change nothing.")
-_SKIP = option("--skip-rows", None, "Skip, and log, a row that no technique makes fit.")
+_SKIP = option("--skip-rows", None, "Skip and log a row that cannot be made to fit in memory.")
 _LIMIT = option("--memory-limit", "SIZE", "The most that PyTorch may reserve on a GPU.")
-_CAPTURE = option("--capture", "FILE", "Where to keep the record. Default: your cache folder.")
+_CAPTURE = option("--capture", "FILE", "Where to record the run. Default: your cache folder.")
 _VIRTUAL = option("--virtual-gpu", "NAME", "Really train a small job on the CPU, as on this GPU.")
 
 
@@ -49,7 +49,7 @@ def command(
     html: options.Html = None,
     lang: options.Lang = "",
 ) -> None:
-    """Make it finish, with the same training. Runs your unchanged command under the guard.
+    """Run a job for real, saving GPU memory when it must, without changing the training.
 
     \b
     oomcast run -- python train.py

@@ -21,15 +21,15 @@ from oomcast.frontend.report.scan import show, to_json
 from oomcast.frontend.report.terminal import console
 from oomcast.frontend.scan.dataset import Options, scan
 
-_DATA = typer.Argument(metavar="DATA", help="JSON, JSON Lines, CSV, Parquet, text.", readable=False)
-_MODEL = option("--model", "NAME", "Whose tokenizer: a Hub name or a folder.")
+_DATA = typer.Argument(metavar="DATA", help="A JSON(L), CSV, Parquet or text file.", readable=False)
+_MODEL = option("--model", "NAME", "The model whose tokenizer to use: a Hub name or a folder.")
 _CUTOFF = option("--cutoff --max-length", "N", "The length at which training cuts rows.")
 _OUTPUT = option("--output -o", "FILE", "Write a new file without the broken and overlong rows.")
 _GPU = option("--gpu", "[Nx]NAME", "Find the rows that will not fit on this GPU.")
 _COLUMN = option("--column", "FIELD=NAME", "Your name for a column: output=reply. Repeatable.")
-_ENCODING = option("--encoding", "NAME", "Default: detected.")
-_MEDIA = option("--media-dir", "FOLDER", "Where media paths start. Default: by DATA, then here.")
-_PIXELS = option("--max-pixels", "N", "Your framework first shrinks images to this area.")
+_ENCODING = option("--encoding", "NAME", "The data file's text encoding. Default: detected.")
+_MEDIA = option("--media-dir", "FOLDER", "Root of media paths. Default: DATA's folder, then ./")
+_PIXELS = option("--max-pixels", "N", "Shrink images to this area, as your framework does.")
 _FPS = option("--fps", "N", "Frames taken from a second of video. Default: the processor's rule.")
 _TRUST = option("--trust-remote-code", None, "Run the model's own tokenizer code.")
 _PYTHON = option("--python", "PATH", "The interpreter whose transformers to use.")
@@ -57,7 +57,7 @@ def command(
     html: options.Html = None,
     lang: options.Lang = "",
 ) -> None:
-    """Which samples are dangerous? Measures every row in tokens, as the model will see it.
+    """Find the rows of a dataset that are too long, by measuring each in the model's tokens.
 
     \b
     oomcast scan train.json --model Qwen/Qwen3-8B

@@ -1,1 +1,1 @@
-"""Turns pasted logs and memory snapshots into evidence."""
+"""`oomcast explain`: diagnoses a crash from its log or memory snapshot. Start at `inputs`."""

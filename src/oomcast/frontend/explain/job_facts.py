@@ -8,7 +8,11 @@ from oomcast.frontend.fixes.facts import JobFacts
 
 
 def job_facts(job: Job) -> JobFacts:
-    """A log cannot show that `num_items_in_batch` reached the loss, nor the steps' lengths."""
+    """Describe a log's job as `JobFacts`.
+
+    What a log cannot show keeps its default: the steps' lengths, and whether `num_items_in_batch`
+    reached the loss.
+    """
     settings = {name: _value(job, name) for name in SETTINGS} | _inferred(job)
     return JobFacts(
         settings={name: value for name, value in settings.items() if value},

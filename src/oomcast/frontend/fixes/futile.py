@@ -88,7 +88,10 @@ def _copies_the_model(job: JobFacts, failure: FailureFacts) -> bool:
 
 
 def _quantization(job: JobFacts, failure: FailureFacts) -> Iterator[Text]:
-    """`plan` needs no rule for this: it tries 4-bit weights."""
+    """Say that quantizing will not help a logged failure whose cause is one large tensor.
+
+    A forecast needs no such rule, because `plan` tries 4-bit weights.
+    """
     one_large_tensor = failure.cause in ("attention", "logits", "long-batch")
     if not failure.forecast and one_large_tensor and job.get("quantization") != "4bit":
         yield text("futile.quantize")

@@ -53,7 +53,7 @@ def _one_gpu(job: JobFacts) -> Changes:
 
 
 def _quantize(job: JobFacts) -> Changes:
-    """Quantized weights cannot be trained, so a job that has no adapters gets them too."""
+    """Return the changes for 4-bit weights. Those cannot be trained, so full tuning gets LoRA."""
     adapters = {"lora": LORA_RANK} if job.trains_all_weights else {}
     return {**adapters, "quantization": "4bit"}
 
@@ -64,14 +64,16 @@ def _shard_state(job: JobFacts) -> Changes:
 
 
 def _impact_of_regrouping(job: JobFacts, changes: Changes) -> Impact:
-    """The same rows in other micro-batches give the same update only if the loss is divided by the
-    count of labels in the whole step. A mean over each micro-batch weights the tokens differently.
+    """Say how the training changes if a step's rows are grouped into other micro-batches.
+
+    The update is the same only if the loss is divided by the count of labels in the whole step. A
+    mean over each micro-batch weights the tokens differently.
     """
     return Impact.NONE if "accumulation" in changes and job.counts_items else Impact.WEIGHTING
 
 
 def _impact_of_more_gpus(job: JobFacts, changes: Changes) -> Impact:
-    """More ranks make a larger step, unless the accumulation shrinks to match."""
+    """Say how more GPUs change the training: a step has more rows, unless accumulation shrinks."""
     same_rows = job.parallelism == "device-map" or "accumulation" in changes
     return Impact.NONE if same_rows else Impact.WEIGHTING
 
@@ -86,7 +88,7 @@ def _has_half_weights(job: JobFacts) -> bool:
 
 
 def _has_light_optimizer(job: JobFacts) -> bool:
-    """DeepSpeed counts as one, since it keeps the optimizer's state in its own way."""
+    """Whether the optimizer is one with little state, or is DeepSpeed's, which manages its own."""
     name = (job.get("optimizer") or "").lower()
     return job.deepspeed or any(word in name for word in _LIGHT_OPTIMIZERS)
 

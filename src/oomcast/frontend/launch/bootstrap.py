@@ -12,7 +12,10 @@ SCRATCH = os.path.dirname(SITE)
 
 
 def _keep_bytecode_in(folder):  # type: (str) -> None
-    """Cache what has no valid `.pyc` in a folder of ours: compiling torch takes half a minute."""
+    """Cache in `folder` the bytecode of modules that have no valid `.pyc`.
+
+    Compiling torch would otherwise take half a minute in every dry run.
+    """
     import marshal
     from importlib.machinery import SourceFileLoader
     from importlib.util import source_hash

@@ -39,7 +39,7 @@ def job_facts(result: Result) -> JobFacts:
 
 
 def failure_facts(result: Result) -> FailureFacts | None:
-    """Return None if the forecast has no failure to describe, as when the guard gave up."""
+    """Describe a forecast's failure. None if it recorded none, as when the guard gave up."""
     usage = result.fullest
     if usage is None or result.failure is None:
         return None

@@ -275,7 +275,10 @@ def _fused_loss(failed: FailedJob) -> Remedies:
 
 
 def _allocator(failed: FailedJob) -> Remedies:
-    """The tensors stay as they are. The search allows for the lower fragmentation by itself."""
+    """Yield the remedy of expandable segments.
+
+    Its estimate changes no tensor. The search allows for the lower fragmentation by itself.
+    """
     yield failed.remedy("expandable", text("fixes.allocator"), _scaling())
 
 
@@ -372,7 +375,10 @@ def _optimizer(failed: FailedJob) -> Remedies:
 
 
 def _data_parallel(failed: FailedJob) -> Remedies:
-    """Either way out of nn.DataParallel leaves a GPU with what the least loaded one has now."""
+    """Yield the remedies that replace `nn.DataParallel`: DDP, and one GPU with accumulation.
+
+    Each is estimated to need what the least loaded GPU needs now.
+    """
     result = failed.result
     # A plain loop would have to wrap its own model in DDP, and do its own accumulation.
     if failed.setup.parallelism != "data-parallel" or not failed.facts.has_trainer:
@@ -395,7 +401,10 @@ def _data_parallel(failed: FailedJob) -> Remedies:
 
 
 def _sharded(memory: Breakdown, before: int, after: int, ranks: int) -> Breakdown:
-    """Go from one ZeRO stage to another: 1 shards the optimizer, 2 gradients, and 3 weights."""
+    """Estimate the memory after going from ZeRO stage `before` to stage `after`.
+
+    Stage 1 shards the optimizer's state, 2 the gradients too, and 3 the weights too.
+    """
     kinds = ("optimizer", "gradients", "weights")[before:after]
     return scaled(memory, **dict.fromkeys(kinds, 1 / ranks))
 

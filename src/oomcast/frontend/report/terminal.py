@@ -1,4 +1,4 @@
-"""Helps to print people's own text as text, so that no markup or escape code in it is obeyed."""
+"""Prints to the terminal, so that no markup or escape code in the user's text is obeyed."""
 
 from __future__ import annotations
 

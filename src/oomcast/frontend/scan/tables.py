@@ -36,7 +36,10 @@ class Csv:
     format = "csv"
 
     def __init__(self, path: Path, encoding: str, known: Callable[[Sequence[str]], bool]) -> None:
-        """`known` says whether column names make up a layout, which tells a header from a title."""
+        """Find the header and the delimiter, skipping any title above the header.
+
+        `known` says whether some column names make up a layout that we know.
+        """
         self.path, self.encoding = path, encoding
         with open_text(path, encoding, newline="") as file:
             lines = [file.readline(2**16) for _ in range(_TITLE_LINES)]

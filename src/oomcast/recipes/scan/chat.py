@@ -36,9 +36,10 @@ class Template:
     def __init__(
         self, owner: PreTrainedTokenizerBase | ProcessorMixin, assume: Callable[[Text], None]
     ) -> None:
-        """`owner` is a tokenizer, or a processor, whose template wants content in parts.
+        """Probe the chat template of `owner`, which is a tokenizer or a processor.
 
-        `assume` is told each assumption that rendering has to make.
+        A processor's template wants each message's content as a list of parts. `assume` is called
+        with each assumption that rendering has to make.
         """
         self._owner, self._assume = owner, assume
         self._wants_parts = hasattr(owner, "tokenizer")

@@ -88,5 +88,5 @@ class BatchSelector(Generic[B]):
 
 
 def _group(point: Point) -> tuple[object, bool]:
-    """Batches of one group are expected to run the same code."""
+    """Return a key that is equal for batches which are expected to run the same code."""
     return point.family, point.length % ALIGNMENT == 0

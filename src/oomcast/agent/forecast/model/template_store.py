@@ -75,7 +75,7 @@ class TemplateStore:
             self.use_values()
 
     def use_values(self) -> None:
-        """From now on, tell batches apart by their counts as well as by their shapes."""
+        """From now on, tell batches apart by their numbers of labels and tokens too."""
         if not self.by_values:
             self.by_values = True
             self._reindex()

@@ -13,10 +13,10 @@ SHUFFLERS = ("RandomSampler", "GroupedSampler")
 
 
 class BatchOrder:
-    """The order is known unless a sampler shuffles with a generator that the real run will not
-    match.
+    """Tracks whether the real run will have the same order of batches as the dry run.
 
-    That happens when the script sets no seed, or when a skipped call would have drawn from it.
+    It will not if a sampler shuffles with torch's global generator, and either the script sets no
+    seed or a skipped call would have drawn from that generator.
     """
 
     def __init__(self, scheduler: MicroBatchScheduler) -> None:

@@ -195,7 +195,11 @@ class ReplayController:
             yield from Summary(replay, device, owners.kind_of).records(suspects, total)
 
     def _add_range(self, usages: list[Usage]) -> None:
-        """Give the range of reserved memory, from streams that keep up to streams that lag."""
+        """Set each usage's `reserved_range`, if the job uses several CUDA streams.
+
+        One end is for streams that keep up with the host. The other comes from a second replay, in
+        which they lag.
+        """
         if self._recorder.builder.uses_streams:
             lagging = self._new_replay(0, unlimited=True)
             lagging.streams_keep_up = False
@@ -245,6 +249,6 @@ class ReplayController:
 
 
 def _note_on_leak(leak: Leak) -> Note:
-    """A leak in a loop of unknown length makes the verdict unknown."""
+    """Make the note that a loop of unknown length leaks. It makes the verdict unknown."""
     words = text("forecast.endless_leak", growth=leak.bytes_per_step, step=leak.fatal_step)
     return Note("guess", words, leak.tensor.site if leak.tensor else None)

@@ -64,7 +64,10 @@ class DecodingShortcut:
 
 
 def _outline(output: object, cache: object) -> _Outline | None:
-    """How to make a result like this one, or None if it holds states that the caller keeps."""
+    """Keep what is needed to make up the model's output for a skipped token.
+
+    Returns None if the output has no logits, or has tuples of states that the caller may keep.
+    """
     if not isinstance(output, dict) or "logits" not in output:
         return None
     rest = {name: value for name, value in output.items() if name != "logits"}

@@ -19,7 +19,10 @@ WORTH_SAYING = 2**28  # bytes of fp32 weights, below which they are not worth a 
 
 
 class VirtualGpuFacts:
-    """The virtual GPU's answers to `observe.setup.VirtualFacts`."""
+    """Tells `SetupRecorder` what only the virtual GPU knows of a job, such as its kernels.
+
+    It implements `observe.setup.VirtualFacts`.
+    """
 
     def models(self) -> list[torch.nn.Module]:
         return models.known()
@@ -47,7 +50,7 @@ def _name(dtype: torch.dtype) -> str:
 
 
 def _dtype(setup: Setup, model: torch.nn.Module) -> Iterator[Text]:
-    """Weights that are in fp32 where the user probably did not mean them to be."""
+    """Yield the findings about weights that are in fp32, probably by accident."""
     stored = next((loaded[module] for module in model.modules() if module in loaded), None)
     wide = [p for p in model.parameters() if p.dtype is torch.float32]
     size = sum(4 * getattr(p, "ds_numel", p.numel()) for p in wide)
@@ -66,7 +69,7 @@ def _dtype(setup: Setup, model: torch.nn.Module) -> Iterator[Text]:
 def _checkpointing(
     setup: Setup, model: torch.nn.Module, trainer: TrainerAdapter | None
 ) -> Iterator[Text]:
-    """Activation checkpointing that was switched on, and yet recomputed nothing."""
+    """Yield a finding if activation checkpointing was switched on, and yet recomputed nothing."""
     asked = trainer is not None and trainer.asks_for_checkpointing
     flagged = [m for m in model.modules() if vars(m).get("gradient_checkpointing") is True]
     if (asked or flagged) and not setup.checkpointing:
@@ -75,7 +78,7 @@ def _checkpointing(
 
 
 def _attention(setup: Setup) -> Iterator[Text]:
-    """Attention that builds the whole matrix of scores."""
+    """Yield a finding if attention builds the whole matrix of scores."""
     if setup.attention == "eager":
         yield text("findings.eager")
     if "math" in setup.attention_kernels:
@@ -83,8 +86,9 @@ def _attention(setup: Setup) -> Iterator[Text]:
 
 
 def _vision(model: torch.nn.Module) -> Iterator[Text]:
-    """LoRA adapters that landed in a vision encoder, because its layers share the language model's
-    names.
+    """Yield a finding if there are LoRA adapters in a vision encoder.
+
+    They land there when its layers have the same names as the language model's.
     """
     trained = (name for name, parameter in model.named_parameters() if parameter.requires_grad)
     adapters = [name for name in trained if "lora_A" in name and VISION.search(name)]

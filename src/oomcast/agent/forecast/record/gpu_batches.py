@@ -10,7 +10,7 @@ from oomcast.agent.virtual_gpu.tensor import storage_info
 
 
 def describe_on_gpu(batch: object) -> BatchInfo:
-    """Masks and labels keep their values on the virtual GPU, so they are read from CPU copies.
+    """Describe a batch that is on the virtual GPU, from CPU copies of its masks and labels.
 
     The copies are no part of the job, so call this inside `SpanRecorder.aside`.
     """

@@ -54,8 +54,9 @@ class LeakDetector:
         return any(not self._builder.queues[key] for key in self._watched)
 
     def _material(self, keys: list[int]) -> list[int]:
-        """The queues from the smallest to the largest, or none if together they are too small to
-        matter.
+        """Sort the keys of growing queues by the size of their latest tensor, smallest first.
+
+        Returns none if together those tensors are too small to count as a leak.
         """
         sizes = {key: self._builder.queues[key][-1].size for key in keys}
         return sorted(keys, key=sizes.__getitem__) if sum(sizes.values()) >= SLIGHT_LEAK else []

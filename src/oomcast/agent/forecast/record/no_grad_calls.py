@@ -48,7 +48,7 @@ def by_position_or_name(
 
 
 class NoGradCalls:
-    """Records each such call as a span, and skips it once a template covers its shapes."""
+    """Records each call without gradients as a span, and skips it once a template covers it."""
 
     def __init__(self, recorder: SpanRecorder) -> None:
         self._recorder = recorder

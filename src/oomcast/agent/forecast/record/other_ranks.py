@@ -29,7 +29,10 @@ class RankRows(list[int]):
 
 
 class _Branch:
-    """One rank's view of a sampler that must be drawn from only once."""
+    """Stands in for a sampler on one rank, and yields that rank's copy of the sampler's batches.
+
+    The sampler itself must be drawn from only once.
+    """
 
     def __init__(self, sampler: Sized, batches: Iterator[list[int]]) -> None:
         self._sampler, self._batches = sampler, batches

@@ -68,7 +68,10 @@ class PlainLoop(Listener):
                 self._recorder.abandon()
 
     def _arrived(self, batch: object, info: BatchInfo) -> object:
-        """A loader hands the job a batch. Returns the batch that the job gets."""
+        """Open a micro-batch's span, if one starts with this batch from a loader.
+
+        Returns the batch that the job gets, which may be another one that the scheduler chose.
+        """
         recorder = self._recorder
         if recorder.tracker.in_trainer or self._inside:
             return batch
@@ -145,7 +148,11 @@ class PlainLoop(Listener):
         return result
 
     def _give_up_if_evaluating(self, module: torch.nn.Module) -> None:
-        """A call without gradients in eval mode is a frozen teacher, or else an evaluation."""
+        """Close the span if this call without gradients is an evaluation.
+
+        A module in eval mode with no trained weights is taken for a frozen teacher, whose call is
+        part of the micro-batch.
+        """
         if not module.training and any(weight.requires_grad for weight in module.parameters()):
             self._paired = False
             self._give_up()

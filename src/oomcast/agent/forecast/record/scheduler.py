@@ -74,7 +74,7 @@ class MicroBatchScheduler(Listener):
     def start_training(
         self, accumulation: int = 0, steps: int | None = None, uses_deepspeed: bool = False
     ) -> None:
-        """Another training run begins, perhaps of another model. A trainer says how long it is."""
+        """Reset the counters for a new training run. `steps` is its length, if that is known."""
         self.run += 1
         self.step = self.slot = self.micro_batches = 0
         self.accumulation, self._uses_deepspeed = accumulation, uses_deepspeed
@@ -89,7 +89,7 @@ class MicroBatchScheduler(Listener):
         self._why_not_skip = None
 
     def cancel_micro_batch(self) -> None:
-        """The span that `begin` opened has turned out to be no micro-batch."""
+        """Stop counting the span that `begin` opened, which turned out to be no micro-batch."""
         self.slot = max(self.slot - 1, 0)
 
     @property
@@ -105,7 +105,10 @@ class MicroBatchScheduler(Listener):
 
     @property
     def _distributed(self) -> bool:
-        """Whether a step's first and last micro-batch do work that the other one depends on."""
+        """Whether the job has several ranks or uses DeepSpeed.
+
+        A step's first and last micro-batch then do work that the other one depends on.
+        """
         return self._uses_deepspeed or self.recorder.world > 1
 
     @property
@@ -187,7 +190,10 @@ class MicroBatchScheduler(Listener):
         return MicroBatchRole(self.run, slot == 0, last and differs, variant)
 
     def _is_past_one_time_work(self, role: MicroBatchRole) -> bool:
-        """One-time work fills the first step, and the second too in a distributed job."""
+        """Whether this micro-batch comes after the job's one-time allocations.
+
+        Those are made in the first step, and in the second too in a distributed job.
+        """
         warm_up = 2 if self._distributed else 1
         if role.first or role.last:
             return self.step >= warm_up

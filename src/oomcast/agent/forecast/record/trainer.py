@@ -108,11 +108,11 @@ class TrainerForecast(Interceptor):
         return self._calls.call(name, lambda *_, **__: proceed(step.batch), arguments, step.kwargs)
 
     def count_flops(self, proceed: Callable[[], int], trainer: TrainerAdapter) -> int:
-        """The count walks every parameter, which takes longer than all else in a skipped step."""
+        """Count 0 FLOPs for a skipped micro-batch, since the real count walks every parameter."""
         return 0 if self._skipped else proceed()
 
     def routine(self, proceed: Callable[[], T], trainer: TrainerAdapter, routine: Routine) -> T:
-        """Evaluation and saving are alike each time, so later ones repeat an earlier one."""
+        """Execute the first evaluations and checkpoints, and reuse their records for the rest."""
         recorder = self._recorder
         repeatable = recorder.tracker.in_trainer and recorder.may_skip
         if self._in_routine or recorder.span or not repeatable:
@@ -138,12 +138,16 @@ class TrainerForecast(Interceptor):
         return result
 
     def _must_really_save(self, trainer: TrainerAdapter, routine: Routine) -> bool:
-        """Callbacks may read what has been saved, so saving goes on for real while it is cheap."""
+        """Whether to execute this checkpoint: something may read it, and saving is still cheap."""
         cheap = self._saving_seconds < SAVING_SHARE * self._recorder.request.time_budget
         return routine.kind == "checkpoint" and cheap and trainer.checkpoint_is_read
 
     def step_end(self, proceed: Callable[[], None], trainer: TrainerAdapter) -> None:
-        """When time is up, training ends as at its last step, so that what follows is covered."""
+        """End training after this step if the time budget is used up.
+
+        It ends as it would at its last step, so that the evaluation and saving after it are
+        forecast.
+        """
         proceed()
         if self._controller.out_of_time() and not trainer.is_stopping:
             self._controller.cut_training_short()

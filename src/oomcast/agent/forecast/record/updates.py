@@ -30,7 +30,7 @@ class _Updates:
     def call(
         self, name: str, original: Callable[..., object], *args: object, **kwargs: object
     ) -> object:
-        """Run one of those calls as a span of its own, or make up its result."""
+        """Run clipping, the optimizer step or `zero_grad` as a span, or make up its result."""
         scheduler, recorder = self._scheduler, self._recorder
         if recorder.span or recorder.activity != "training" or not scheduler.micro_batches:
             return original(*args, **kwargs)

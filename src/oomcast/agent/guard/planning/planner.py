@@ -80,7 +80,10 @@ class PartPlanner:
         return parts
 
     def _joins(self, level: Level, own: Level, shape: Shape) -> bool:
-        """Whether a part at `level` can grow to `shape`, and not slow a unit that needs `own`."""
+        """Whether a unit may join a part at `level`, which would then have this `shape`.
+
+        The part must still fit, and must not be slower than the unit's `own` level.
+        """
         return (own == level or not level.costly) and self.fits(level, shape)
 
     def _confirmed(
@@ -103,7 +106,10 @@ def part_of(rows: BatchRows, units: list[list[int]], level: Level, trim: Collect
 
 
 def stretch(parts: list[Part], count: int, rows: BatchRows, trim: Collection[Side]) -> list[Part]:
-    """Make `count` parts out of fewer: by halving the largest, and then by adding fillers."""
+    """Make `count` parts out of fewer, so that every rank runs the same number of passes.
+
+    The largest part is halved while it can be. After that, filler parts repeat the last one.
+    """
     parts = list(parts)
     while len(parts) < count:
         part = max(parts, key=lambda part: len(part.rows))

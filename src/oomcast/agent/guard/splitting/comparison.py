@@ -69,7 +69,10 @@ class GradientSketch:
 
 
 def _project(gradient: torch.Tensor | None) -> torch.Tensor:
-    """[n, ...] to [n, 4], along the same random directions every time. A vector stays whole."""
+    """Project a gradient from [n, ...] to [n, 4], along the same random directions every time.
+
+    A vector is returned whole.
+    """
     if gradient is None:
         return torch.zeros(())
     gradient = gradient.to_dense()

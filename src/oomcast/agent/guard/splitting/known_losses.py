@@ -174,7 +174,10 @@ class _Tracer(TorchFunctionMode):
         self._followed: dict[int, tuple[torch.Tensor, int, _Reduction]] = {}
 
     def reduction_of(self, value: object) -> _Reduction | None:
-        """What kind of cross-entropy a value is. None: it is none, or was changed in place."""
+        """Return the reduction of the cross-entropy that `value` is.
+
+        Returns None if it is not a cross-entropy that we follow, or has been changed in place.
+        """
         if id(value) not in self._followed:
             return None
         tensor, version, reduction = self._followed[id(value)]

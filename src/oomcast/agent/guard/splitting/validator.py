@@ -230,7 +230,10 @@ def _unexpected(error: Exception) -> str | None:
 
 
 def _batch_kind(micro_batch: MicroBatch, rows: BatchRows) -> Hashable:
-    """Batches share a policy if they have the same fields, and all or none has a label count."""
+    """Return the key under which batches share a policy.
+
+    It is their fields' names, and whether they come with a label count.
+    """
     names = [name for name, _ in nested.leaves(rows.batch)]
     return *names, micro_batch.label_count is None
 

@@ -160,7 +160,10 @@ class _Link(torch.autograd.Function):
 
 
 class _Reveal(torch.autograd.Function):
-    """Gives an adopted tensor's values, and sends their gradient through whoever adopted it."""
+    """Gives the values of a `Deferred` that a custom `autograd.Function` has returned as its own.
+
+    Their gradient goes back through that function.
+    """
 
     @staticmethod
     def forward(ctx: object, tensor: Deferred) -> torch.Tensor:

@@ -39,7 +39,7 @@ def install() -> None:
 
 @contextlib.contextmanager
 def kept_on_host_when_large(gauge: MemoryGauge, log: GuardLog) -> Iterator[None]:
-    """Apply the technique to the evaluation that runs inside this block."""
+    """Inside this block, move an evaluation's predictions to the host once they crowd the GPU."""
     _active.append((gauge, log))
     try:
         yield

@@ -57,7 +57,7 @@ def _scalar(
 def _compare(
     operator: Operator, args: Arguments, kwargs: dict[str, object], inputs: Inputs
 ) -> object:
-    """`equal` and `allclose`. A fake tensor equals only itself."""
+    """Run `torch.equal` or `torch.allclose`. A fake tensor equals only itself."""
     if not inputs.fake:
         return operator.op(*args, **kwargs)
     return inputs.infos[0] is inputs.infos[1] and args[0].shape == args[1].shape

@@ -30,7 +30,7 @@ def _patch_planner(planner: ModuleType) -> None:
 
     @patching.wrap(planner, "dedup_save_plans", optional=True)
     def share_out(_: object, plans: list[SavePlan], *__: object, **___: object) -> list[SavePlan]:
-        """Have rank 0 save all its shards. Plans that are alike would be shared out."""
+        """Have rank 0 save all its shards. PyTorch would divide equal plans among the ranks."""
         return [plans[0], *(dataclasses.replace(plan, items=[]) for plan in plans[1:])]
 
 

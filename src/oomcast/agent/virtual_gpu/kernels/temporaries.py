@@ -76,7 +76,7 @@ def _contiguous_copies(*tensors: torch.Tensor) -> list[Temporary]:
 
 
 def _reduction(given: dict[str, Any], outputs: list[torch.Tensor]) -> Temporaries:
-    """A reduction may cast its whole input first, and may need a staging buffer."""
+    """The temporaries of a reduction: a cast of its input and a staging buffer, each if needed."""
     source, dtype = given["self"], outputs[0].dtype
     widens = source.dtype in (torch.float16, torch.bfloat16) and dtype is torch.float32
     cast = [] if dtype is source.dtype or widens else [_like(source, dtype)]
@@ -114,7 +114,10 @@ def _normalization_backward(given: dict[str, Any], outputs: list[torch.Tensor]) 
 
 
 def _matmul(given: dict[str, Any], outputs: list[torch.Tensor]) -> Temporaries:
-    """cuBLAS reads a matrix by rows or by columns, and any other layout is copied."""
+    """The temporaries of a matrix product: a copy of each factor that cuBLAS cannot read.
+
+    It reads only matrices that are stored by rows or by columns.
+    """
 
     def readable(matrix: torch.Tensor) -> bool:
         (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride()[-2:]
@@ -126,7 +129,7 @@ def _matmul(given: dict[str, Any], outputs: list[torch.Tensor]) -> Temporaries:
 
 
 def _index(given: dict[str, Any], outputs: list[torch.Tensor]) -> Temporaries:
-    """Indexing copies its indices unless, once broadcast, they all have the same strides."""
+    """The temporaries of indexing: copies of the broadcast indices, if their strides differ."""
     indices = [index for index in given["indices"] if index is not None]
     indices = torch.broadcast_tensors(*indices) if len(indices) > 1 else []
     strides_differ = len({index.stride() for index in indices}) > 1

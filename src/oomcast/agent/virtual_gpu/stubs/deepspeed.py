@@ -57,7 +57,7 @@ def _patch_events(module: ModuleType) -> None:
 
 
 class _SlowEvent(streams.Event):
-    """An event that says at first that it is not over.
+    """A CUDA event whose first few calls of `query` say that it has not completed.
 
     ZeRO-3 waits only for such events, and those waits limit how far its streams can lag.
     """
@@ -105,7 +105,7 @@ class _Optimizer:
 
 
 class _Utilities:
-    """Stands in for the extension in which older releases compile these two functions."""
+    """Stands in for the extension that gives older releases `flatten` and `unflatten`."""
 
     flatten = staticmethod(torch_private.flatten_tensors)
     unflatten = staticmethod(torch_private.unflatten_tensors)

@@ -1,4 +1,4 @@
-"""TRL: warns if it takes another loss here than on a GPU machine, for lack of Triton."""
+"""TRL: notes that without Triton it computes its loss differently than on a GPU machine."""
 
 from __future__ import annotations
 

@@ -50,7 +50,7 @@ def _extend(size: int) -> int:
 
 
 def zeroed(size: int) -> torch.UntypedStorage:
-    """A storage of zeros that may be written to. A large one costs RAM only where it is."""
+    """A writable storage of zeros. A large one takes RAM only for the pages that are written."""
     if size < _MIN_MAPPED_BYTES:
         return torch_private.storage_of(torch.zeros(size, dtype=torch.uint8))
     mapping = mmap.mmap(-1, size, flags=_FLAGS)

@@ -72,7 +72,10 @@ def _decoded_blocks(file: IO[bytes], head: bytes, name: str) -> Iterator[str]:
 
 
 def _is_binary(words: str) -> bool:
-    """A crash can leave a run of zeros in a real log, so zeros count only if that is all it has."""
+    """Whether this text has too many control characters to be a log, or is all zero bytes.
+
+    A crash can leave a run of zeros in a real log, so those alone do not count.
+    """
     return len(_CONTROL.findall(words)) > 4 + len(words) / 25 or not words.strip("\0")
 
 
