@@ -1,5 +1,6 @@
 """Other libraries, such as transformers, safetensors and Triton, run on the virtual GPU."""
 
+import gc
 import json
 
 import torch
@@ -28,6 +29,7 @@ def train(model, length=64):
 
 
 def held_by(load):
+    gc.collect()  # or an earlier model's garbage may be freed while this one loads
     before = torch.cuda.memory_allocated()
     model = load()
     return model, torch.cuda.memory_allocated() - before

@@ -72,15 +72,15 @@ class TemplateStore:
         self._executions.append(_Execution(role, signature, counts, trace))
         self._index(self._executions[-1])
         if depends_on_counts:
-            self.use_values()
+            self.use_counts()
 
-    def use_values(self) -> None:
+    def use_counts(self) -> None:
         """From now on, tell batches apart by their numbers of labels and tokens too."""
         if not self.by_values:
             self.by_values = True
             self._reindex()
 
-    def discard_samples(self, role: Role) -> None:
+    def discard_last_sample(self, role: Role) -> None:
         """Forget the role's latest sample, unless it is the only one."""
         places = [place for place, known in enumerate(self._executions) if known.role == role]
         if len(places) > 1:

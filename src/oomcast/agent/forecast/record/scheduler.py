@@ -257,7 +257,7 @@ class MicroBatchScheduler(Listener):
             self.leaks.look()
         if not self.accumulation and self._last and self._last.ran and self._last.is_sample:
             # Only now is it known that this micro-batch was its step's last, which is another role.
-            self.recorder.store.discard_samples(self._last.role)
+            self.recorder.store.discard_last_sample(self._last.role)
         self.accumulation = max(self.accumulation, self.slot)
         self._disagreements = max(self.recorder.disagreements.values(), default=0)
         self.step, self.slot, self.ran_in_step = self.step + 1, 0, False

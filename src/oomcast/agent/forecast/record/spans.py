@@ -213,7 +213,7 @@ class SpanRecorder(Listener):
             self._random.add(span.role)
         by_values, point = store.by_values, store.point(ran.signature, ran.counts)
         if self.journal.shapes_from_values > counter and ran.counts:
-            store.use_values()
+            store.use_counts()
         surprise = store.covers(span.role, point) and store.contradicts(span.role, point, trace)
         again = store.executed(span.role, point) is not None
         store.add_sample(span.role, ran.signature, ran.counts, trace)

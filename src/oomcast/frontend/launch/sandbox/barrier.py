@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 import os
@@ -12,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import oomcast
+from oomcast.common import debug
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import Text, text
 from oomcast.frontend.launch import environment
@@ -75,8 +75,10 @@ def start_behind(
         )
 
     if _allowed("overlay") and sys.platform == "linux":
-        with contextlib.suppress(subprocess.SubprocessError):
+        try:
             return start(True, env)
+        except subprocess.SubprocessError as error:
+            debug.caught("starting the job under an overlay", error)
         if not kernel and _overlay_works():  # the user was not warned, so do not go on
             raise RuntimeError("the overlay could not be mounted")
     path = environment.prepend(path_shims.redirected(scratch), env["PATH"])

@@ -16,6 +16,7 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
+from oomcast.common import debug
 from oomcast.frontend.launch.sandbox.restrict import checked, libc
 from oomcast.frontend.launch.scratch import Scratch
 
@@ -43,8 +44,11 @@ def overlay_everything(scratch: Scratch, writable: list[str], places: list[str])
     overlaid = []
     for index, folder in enumerate(_coverable(places)[:MAX_OVERLAYS]):
         if not any(_within(folder, path) for path in writable):
-            with contextlib.suppress(OSError):
+            try:
                 _overlay(folder, f"{store}/{index}", places, privileged)
+            except OSError as error:  # It becomes read-only, and Python's layer covers it.
+                debug.caught(f"mounting an overlay on {folder}", error)
+            else:
                 overlaid.append(folder)
     if not set(overlaid) - {"/dev/shm"}:
         raise OSError("no folder could be overlaid")
