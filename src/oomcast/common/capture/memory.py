@@ -127,3 +127,4 @@ class Coverage:
     order_known: bool = True
     finished: bool = False  # the forecast is complete: nothing more will come
     cut_short: bool = False  # the time budget ran out before the job's last step
+    rest_is_bounded: bool = False  # no step that was cut off can be heavier than those covered
