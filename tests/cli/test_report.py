@@ -38,7 +38,10 @@ def test_a_newer_capture_is_refused_with_the_remedy(oomcast, tmp_path):
     assert done.stderr.endswith("Upgrade oomcast.\n")
 
 
-@pytest.mark.parametrize("data", [b"", b'{"format":"oomc', b"\xff\xfe\0\1", b"[1]\n"])
+@pytest.mark.parametrize(
+    "data",
+    [b"", b'{"format":"oomc', b"\xff\xfe\0\1", b"[1]\n", pytest.param(b"[" * 9999, id="nested")],
+)
 def test_another_file_is_named_as_no_capture(oomcast, tmp_path, data):
     (tmp_path / "other").write_bytes(data)
 
@@ -75,5 +78,17 @@ def test_a_record_with_values_of_the_wrong_type_counts_as_damage(oomcast, tmp_pa
     path.write_bytes(path.read_bytes().replace(b'"step":5,', b'"step":"five",'))
 
     done = oomcast("report", path, "--html", tmp_path / "page")
+
+    assert (done.returncode, "1 line(s)" in done.stderr) == (0, True)
+
+
+@pytest.mark.parametrize("depth", [600, 100_000])
+def test_a_deeply_nested_line_counts_as_damage(oomcast, tmp_path, depth):
+    path = recorded.write(tmp_path / "job")
+    text = '{"id":"plan.sentence","values":{"words":' + "[" * depth + "]" * depth + "}}"
+    with path.open("a") as file:
+        file.write('{"record":"Note","kind":"finding","text":' + text + "}\n")
+
+    done = oomcast("report", path, "--json", "-")
 
     assert (done.returncode, "1 line(s)" in done.stderr) == (0, True)

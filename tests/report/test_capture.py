@@ -69,3 +69,23 @@ def test_explain_reads_the_cause_that_run_printed(capsys, language):
     run.print_summary(Capture(records=[failure(0, 7, "checkpoint"), Ended(1)]), language)
 
     assert answer(WHOLE + "\n" + capsys.readouterr().out)["causes"][0]["id"] == "checkpoint"
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"record": "Note", "kind": "finding", "text": "a sentence"},
+        {"record": "Crash", "type": "KeyError", "message": ["a list"]},
+        {"record": "Coverage", "steps": None},
+        {"record": "Coverage", "total_steps": "many"},
+        {"record": "Coverage", "steps": float("inf")},
+    ],
+)
+def test_a_field_of_the_wrong_form_counts_as_damage(tmp_path, record):
+    assert stored(tmp_path, record).damaged == 1
+
+
+def test_a_whole_number_that_was_rewritten_with_a_point_is_whole(tmp_path):
+    capture = stored(tmp_path, {"record": "Ended", "exit_code": 3.0})
+
+    assert str(capture.last(Ended).exit_code) == "3"

@@ -14,6 +14,7 @@ import typing
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+MAX_DEPTH = 32  # of lists and objects in a field of any type. Reports walk them by recursion.
 _hints = functools.cache(typing.get_type_hints)
 
 
@@ -39,7 +40,10 @@ def _names(kind: type) -> dict[str, str]:
 
 
 def decode(kind: type[T], value: object) -> T:
-    """Build a `kind` from parsed JSON, following the type hints of its fields."""
+    """Build a `kind` from parsed JSON, following the type hints of its fields.
+
+    Raises `TypeError` for a value of the wrong form, or `ValueError` if it is nested too deeply.
+    """
     return typing.cast(T, _decode(kind, value))
 
 
@@ -49,22 +53,39 @@ def _parts(kind: Any) -> tuple[object, tuple[object, ...]]:
 
 
 def _decode(kind: Any, value: object) -> object:
-    if kind is int and isinstance(value, (str, dict, list)):
-        raise TypeError(f"{value!r} is not a number")
-    if not isinstance(value, (dict, list)):
+    if kind is int and isinstance(value, int):  # by far the commonest
         return value
     origin, arguments = _parts(kind)
     if origin in (typing.Union, types.UnionType):
-        return _decode(arguments[0], value)
-    if origin is list:
-        return [_decode(arguments[0], item) for item in value]
-    if origin is tuple:
-        return tuple(_decode(arguments[0], item) for item in value)
-    if isinstance(value, dict):
-        if origin is dict:
-            return {key: _decode(arguments[1], item) for key, item in value.items()}
-        if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-            hints = _hints(kind)
-            present = ((name, key) for key, name in _names(kind).items() if key in value)
-            return kind(**{name: _decode(hints[name], value[key]) for name, key in present})
+        matches = type(value) in arguments
+        return value if matches else _decode(arguments[0], value)
+    if origin in (list, tuple):
+        items = [_decode(arguments[0], item) for item in _checked(value, list)]
+        return items if origin is list else tuple(items)
+    if origin is dict:
+        return {key: _decode(arguments[1], item) for key, item in _checked(value, dict).items()}
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        hints, stored = _hints(kind), _checked(value, dict)
+        present = ((name, key) for key, name in _names(kind).items() if key in stored)
+        return kind(**{name: _decode(hints[name], stored[key]) for name, key in present})
+    if kind is int:
+        return int(_checked(value, float))  # Some tools rewrite 14 as 14.0.
+    if kind is Any:
+        _check_depth(value, MAX_DEPTH)
+    elif isinstance(value, (dict, list)):
+        raise TypeError(f"a {type(value).__name__} stands where a plain value belongs")
     return value
+
+
+def _checked(value: object, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise TypeError(f"a {type(value).__name__} stands where a {kind.__name__} belongs")
+    return value
+
+
+def _check_depth(value: object, levels_left: int) -> None:
+    if isinstance(value, (dict, list)):
+        if not levels_left:
+            raise ValueError("a value is nested too deeply")
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, levels_left - 1)

@@ -45,6 +45,7 @@ RECORDS: dict[str, type] = {
     "DebugLine": debug.DebugLine,
 }
 _NAMES = {kind: name for name, kind in RECORDS.items()}
+_UNREADABLE = (ValueError, KeyError, TypeError, OverflowError, RecursionError)
 T = TypeVar("T")
 
 
@@ -170,7 +171,7 @@ class Capture:
         try:
             header = json.loads(line)
             version = int(header["version"]) if header["format"] == FORMAT else None
-        except (ValueError, KeyError, TypeError):
+        except _UNREADABLE:
             version = None
         if version is None:
             raise InputError(text("capture.foreign", path=str(self.path)))
@@ -184,7 +185,7 @@ class Capture:
             value = json.loads(line)
             if kind := RECORDS.get(value["record"]):
                 self.add(decode(kind, _upgraded(value)))
-        except (ValueError, KeyError, TypeError):
+        except _UNREADABLE:
             self.damaged += 1
 
 
