@@ -33,6 +33,7 @@ LOGGED = {
     "cuda_visible_devices": "0,1",
     "learning_rate": "1e-5",
     "output_dir": "out",
+    "model_name_or_path": "Qwen/Qwen2.5-7B",
 }
 SETUP = {
     "accumulation": 2,
@@ -50,10 +51,14 @@ def logged(framework="trainer", torch=(2, 5), **more):
     return LoggedJob(settings, {"torch": torch}, framework=framework)
 
 
+def _advice(fix):
+    return fix.what.values.get("advice", fix.what)
+
+
 def suggested(job):
     """All that `explain` suggests for this job, over every cause, by the id of the fix."""
     found = [fix for cause in ORDER for fix in fixes_for([Cause(cause, "high")], job)]
-    return {id: fix for fix in found for id, spec in FIXES.items() if spec.advice == fix.what}
+    return {id: fix for fix in found for id, spec in FIXES.items() if spec.advice == _advice(fix)}
 
 
 def planned(**setup):

@@ -16,7 +16,7 @@ from oomcast.common.capture.file import RECORDS, Capture
 from oomcast.common.messages import MESSAGES
 
 HERE = Path(__file__).parent
-UNRELEASED = {"DebugLine"}  # kinds of record that no release has written yet
+UNRELEASED = {"Trait", "DebugLine"}  # kinds of record that no release has written yet
 CAPTURES = sorted(HERE.glob("*/*.jsonl"))
 SENTENCES = {
     "summary", "reasons", "evidence", "title", "caveats", "will_not_help", "findings",

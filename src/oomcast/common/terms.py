@@ -74,3 +74,20 @@ GuardEventKind = Literal[
 
 # Why a real run's memory grows. With "cache", only the allocator's cache does.
 GrowthKind = Literal["leak", "long-batch", "cache"]
+
+# What makes a usually harmless fix change a job's training. Each has a message, `fixes.<id>`.
+TraitId = Literal[
+    "ignores_count",  # the trainer adds up the losses of a function that never reads the count
+    "summed_loss",  # it adds up losses that are not the stock one, and may not use the count
+    "router_loss",  # a mixture of experts has a balancing loss
+    "own_loss",  # the trainer averages the losses of the script's own function
+    "mean_loss",  # it averages those of a library's
+    "count_per_gpu",  # each GPU divides by the count of its own labels
+    "batch_norm",
+    "own_layers",  # the model has layers from outside the libraries that we know
+    "padded_length",  # a row's output depends on how far it was padded
+    "packed_batches",  # rows are packed to the size of a micro-batch
+    "soft_capping",
+    "attention_sinks",
+    "own_attention",  # attention's code is not a library's, or a log does not show whose it is
+]

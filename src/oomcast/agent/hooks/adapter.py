@@ -100,6 +100,21 @@ class TrainerAdapter(Protocol):
     def label_count(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
         """Among a training step's further arguments, the count that its loss is divided by."""
 
+    @property
+    def loss_function(self) -> Callable[..., object]:
+        """The outermost function that makes a micro-batch's loss, which may be the script's own."""
+
+    @property
+    def loss_factors(self) -> Sequence[float]:
+        """The numbers by which the trainer itself may multiply a loss before its backward pass."""
+
+    @property
+    def counts_labels_across_gpus(self) -> bool:
+        """Whether the count that a loss is divided by takes in the rows of every GPU."""
+
+    def averages_micro_batches(self, label_count: object) -> bool:
+        """Whether it divides each micro-batch's loss by their number, in a step with this count."""
+
     def hooking_backward(
         self, hook: BackwardHook, may_update: bool = True
     ) -> AbstractContextManager[None]:

@@ -26,6 +26,7 @@ class Layer(enum.IntEnum):
     FORECAST = enum.auto()
     GUARD = enum.auto()
     OVERRIDES = enum.auto()
+    TRAITS = enum.auto()
     # The others act on the step and the phase, so the tracker must have updated them by then.
     OBSERVE = enum.auto()
 

@@ -7,7 +7,7 @@ import inspect
 import os
 import sys
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -126,6 +126,28 @@ class TransformersAdapter:
 
     def label_count(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
         return args[0] if args else kwargs.get("num_items_in_batch")
+
+    @property
+    def loss_function(self) -> Callable[..., object]:
+        method: Callable[..., object] = self.native.compute_loss
+        given = getattr(self.native, "compute_loss_func", None)
+        return given if given is not None and _is_stock(method) else method
+
+    @property
+    def loss_factors(self) -> Sequence[float]:
+        # DDP and DataParallel average over the GPUs, which a count over all of them already does.
+        return 1, self.world_size, self.native.args.n_gpu
+
+    @property
+    def counts_labels_across_gpus(self) -> bool:
+        args = self.native.args
+        alone = args.world_size == 1 and args.n_gpu <= 1
+        return alone or bool(getattr(args, "average_tokens_across_devices", False))
+
+    def averages_micro_batches(self, label_count: object) -> bool:
+        takes_count = getattr(self.native, "model_accepts_loss_kwargs", False)
+        counted = label_count is not None and takes_count
+        return not counted and getattr(self.native, "compute_loss_func", None) is None
 
     @contextlib.contextmanager
     def hooking_backward(self, hook: BackwardHook, may_update: bool = True) -> Iterator[None]:

@@ -275,3 +275,13 @@ def wait_ops() -> list[OpOverload]:
     """The operators that wait for the result of a functional collective."""
     namespaces = torch.ops._c10d_functional, torch.ops.c10d_functional
     return [space.wait_tensor.default for space in namespaces if hasattr(space, "wait_tensor")]
+
+
+def python_operand(node: torch.autograd.graph.Node) -> float | None:
+    """The Python number in the product or quotient that made this node. None if it was a tensor."""
+    operand = getattr(node, "_saved_other", None)
+    if isinstance(operand, torch.Tensor):  # The dispatcher wraps a number in a tensor on the host.
+        wrapped = operand.dim() == 0 and operand.is_cpu and not operand.requires_grad
+        with without_function_mode(), without_dispatch_mode():
+            return float(operand) if wrapped else None
+    return operand if isinstance(operand, (int, float)) else None

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from oomcast.common.messages.text import Text
+from oomcast.common.terms import TraitId
 
 
 @dataclass
@@ -22,6 +23,13 @@ class Applied:
     """The agent's confirmation that one `--set` override reached the job."""
 
     key: str
+
+
+@dataclass
+class Trait:
+    """Something that was seen in the job, because of which some fix would change its training."""
+
+    id: TraitId
 
 
 @dataclass

@@ -36,6 +36,7 @@ RECORDS: dict[str, type] = {
     "Coverage": memory.Coverage,
     "Asked": advice.Asked,
     "Applied": advice.Applied,
+    "Trait": advice.Trait,
     "Fix": advice.Fix,
     "Searched": advice.Searched,
     "Most": advice.MaxFit,

@@ -44,6 +44,7 @@ class FrameworkSpec:
     frugal_defaults: bool = False  # it uses 16 bits and checkpointing unless it is told not to
     default_batch_size: int | None = None  # where a command that gives none is known to get one
     has_fused_loss: bool = False  # its fused loss does not need liger-kernel
+    batch_packing_keys: tuple[str, ...] = ()  # with one on, the batch size decides what is packed
 
     # How it is installed and started
     distribution: str = ""  # its name for pip
@@ -101,6 +102,7 @@ _TABLE = (
         "axolotl",
         style="yaml",
         has_fused_loss=True,
+        batch_packing_keys=("sample_packing",),
         distribution="axolotl",
         programs=("axolotl",),
         subcommands={"train": ()},

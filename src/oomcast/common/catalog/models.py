@@ -8,6 +8,18 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from oomcast.common.terms import TraitId
+
+# The types of model whose attention is more than a softmax: in transformers 5.17, those that hand
+# `softcap` or `s_aux` to their attention function. Its SDPA function ignores both.
+SPECIAL_ATTENTION: dict[TraitId, set[str]] = {
+    "soft_capping": {"gemma2", "t5gemma", "vaultgemma", "videoprism"},
+    "attention_sinks": {
+        "deepseek_v4", "gpt_oss", "granite_swa", "granitemoe_swa", "hy_v4", "mimo_v2_flash",
+        "openai_privacy_filter",
+    },
+}  # fmt: skip
+
 _CLASSES = {
     "llama": "Llama", "mistral": "Mistral", "mixtral": "Mixtral", "qwen2": "Qwen2",
     "qwen3": "Qwen3", "qwen3_moe": "Qwen3Moe", "gemma2": "Gemma2", "gemma3_text": "Gemma3",

@@ -65,6 +65,71 @@ MESSAGES = {
         "The loss is computed for each micro-batch by itself: a mean then weights the tokens differently, and a contrastive loss has fewer negatives.",
         "损失是按每个微批次单独计算的：取平均会改变各 token 的权重，对比学习的负样本也会变少。",
     ),
+    "fixes.ignores_count": (
+        "Your loss function ignores num_items_in_batch, and Trainer adds up the micro-batches' losses without dividing. If the loss is a mean, the gradient becomes {factor:g} times what it was. Sum the loss and divide it by num_items_in_batch.",
+        "你的损失函数没有使用 num_items_in_batch，而 Trainer 会把各微批次的损失直接相加。如果损失是平均值，梯度会变为原来的 {factor:g} 倍。请对损失求和后再除以 num_items_in_batch。",
+    ),
+    "fixes.summed_loss": (
+        "The loss is not the model's plain cross-entropy, and Trainer adds up the micro-batches' losses without dividing. The gradient of any term that is a mean, and is not divided by num_items_in_batch, becomes {factor:g} times what it was.",
+        "损失不是模型原本的交叉熵，而 Trainer 会把各微批次的损失直接相加。凡是取平均、且没有除以 num_items_in_batch 的损失项，其梯度都会变为原来的 {factor:g} 倍。",
+    ),
+    "fixes.router_loss": (
+        "The router's balancing loss is computed for each micro-batch by itself, so its value and its weight in the step change.",
+        "路由器的负载均衡损失是按每个微批次单独计算的，因此它的数值和在整个训练步中的权重都会改变。",
+    ),
+    "fixes.own_loss": (
+        "Your own loss sees other rows together: a mean then weights the tokens differently, and a contrastive loss has other negatives.",
+        "你自己的损失函数每次看到的样本组合变了：取平均会改变各 token 的权重，对比学习的负样本也会不同。",
+    ),
+    "fixes.count_per_gpu": (
+        "Each GPU averages the loss over its own labels, and it now gets other rows. With average_tokens_across_devices on, that would not matter.",
+        "每张卡只按自己的标签数对损失取平均，而它分到的样本变了。开启 average_tokens_across_devices 后就没有影响。",
+    ),
+    "fixes.batch_norm": (
+        "The model's BatchNorm layers take their statistics from each micro-batch by itself.",
+        "模型中的 BatchNorm 层是按每个微批次单独计算统计量的。",
+    ),
+    "fixes.batch_norm_twice": (
+        "A BatchNorm layer that is recomputed updates its running statistics twice in each step.",
+        "被重新计算的 BatchNorm 层每一步会更新两次滑动统计量。",
+    ),
+    "fixes.own_layers": (
+        "The model has layers of its own, which oomcast cannot vouch for. The training is the same only if they treat each row by itself.",
+        "模型含有自定义的层，oomcast 无法确认其行为。只有当它们对每条样本独立计算时，训练才不变。",
+    ),
+    "fixes.padded_length": (
+        "The micro-batches are padded to other lengths, and NEFTune's noise or the model's rotary scaling depends on that length.",
+        "各微批次填充后的长度变了，而 NEFTune 的噪声或模型的旋转位置编码缩放取决于该长度。",
+    ),
+    "fixes.packed_batches": (
+        "Rows are packed to the size of a micro-batch, so other rows reach each optimizer step.",
+        "样本是按微批次的大小打包的，因此每次参数更新用到的样本会不同。",
+    ),
+    "fixes.other_steps": (
+        "The run has {after:,} optimizer steps in place of {before:,}, so its rows are grouped differently.",
+        "参数更新次数从 {before:,} 变为 {after:,}，样本的分组方式不同了。",
+    ),
+    "fixes.soft_capping": (
+        "This model soft-caps its attention scores, and SDPA leaves the cap out. flash_attention_2 keeps it, in half precision.",
+        "该模型会对注意力分数做软截断（soft-capping），而 SDPA 会忽略它。flash_attention_2 在半精度下可以保留。",
+    ),
+    "fixes.attention_sinks": (
+        "This model has attention sinks, which this kernel leaves out.",
+        "该模型使用注意力汇（attention sinks），而这个内核会忽略它们。",
+    ),
+    "fixes.own_attention": (
+        "The training is the same only if the model's attention is a plain softmax, with no soft-capping or sinks, and oomcast could not check that.",
+        "只有当模型的注意力是普通的 softmax（没有软截断或注意力汇）时，训练才不变，而 oomcast 无法确认这一点。",
+    ),
+    "fixes.zero_precision": (
+        "In bf16 or fp16, DeepSpeed keeps 16-bit weights and gradients beside an fp32 copy, so the results are rounded differently.",
+        "在 bf16 或 fp16 下，DeepSpeed 使用 16 位的权重和梯度，另存一份 fp32 副本，因此数值舍入会不同。",
+    ),
+    "fixes.zero_optimizer": (
+        "ZeRO flattens the weights, and offloading puts DeepSpeed's CPU optimizer in place of yours, so {optimizer} may not update them as it does now.",
+        "ZeRO 会把权重展平，卸载时还会换用 DeepSpeed 的 CPU 优化器，因此 {optimizer} 的更新方式可能与现在不同。",
+    ),
+    "fixes.with_reason": ("{advice} {reason}", "{advice}{reason}"),
     "fixes.needs": ("It needs {package} to be installed.", "需要安装 {package}。"),
     "fixes.rounding": ("The results are rounded slightly differently.", "数值舍入略有不同。"),
     "fixes.half_updates": (
@@ -145,8 +210,8 @@ MESSAGES = {
         "在 oomcast 的显存保护下运行任务，它只对放不下的步骤做拆分或重算。",
     ),
     "fixes.try_smaller_batch": (
-        "Use a smaller batch with more gradient accumulation. Unless `oomcast plan` finds that the loss is averaged over the whole step, expect tokens to be weighted differently, and a contrastive loss to have fewer negatives.",
-        "减小批大小并增加梯度累积。除非 `oomcast plan` 确认损失是按整个训练步取平均的，否则各 token 的权重会改变，对比学习的负样本也会变少。",
+        "Use a smaller batch with more gradient accumulation. Unless `oomcast plan` finds that the loss is averaged over the whole step, expect tokens to be weighted differently, and a contrastive loss to have fewer negatives. A `compute_loss` that ignores `num_items_in_batch` also gets a larger gradient.",
+        "减小批大小并增加梯度累积。除非 `oomcast plan` 确认损失是按整个训练步取平均的，否则各 token 的权重会改变，对比学习的负样本也会变少。忽略 `num_items_in_batch` 的 `compute_loss` 还会得到更大的梯度。",
     ),
     "fixes.try_scan": ("Find the longest rows in the training data.", "找出训练数据中过长的样本。"),
     "fixes.try_shorter": (

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Sequence
+
+from oomcast.common.catalog.models import SPECIAL_ATTENTION, find_model
 from oomcast.common.catalog.settings import SETTINGS
+from oomcast.common.terms import TraitId
 from oomcast.frontend.explain.parse.job import Job
 from oomcast.frontend.fixes.facts import JobFacts
 
+_MODEL_FILE = re.compile(r"transformers[/\\]models[/\\](\w+)")
 
-def job_facts(job: Job) -> JobFacts:
-    """Describe a log's job as `JobFacts`.
+
+def job_facts(job: Job, paths: Sequence[str] = ()) -> JobFacts:
+    """Describe a log's job as `JobFacts`. `paths` are the files in its traceback.
 
     What a log cannot show keeps its default: the steps' lengths, and whether `num_items_in_batch`
     reached the loss.
@@ -19,11 +26,22 @@ def job_facts(job: Job) -> JobFacts:
         complete=job.spelled_out,
         has_trainer=job.framework != "plain",
         trains_all_weights=not job.adapters,
+        traits=frozenset(_attention_traits(job, paths)),
         gpus=max(job.ranks, job.visible, 1),
         deepspeed=job.on("deepspeed"),
         fsdp=job.on("fsdp"),
         supports_sdpa=job.supports_sdpa,
     )
+
+
+def _attention_traits(job: Job, paths: Sequence[str]) -> list[TraitId]:
+    """Return what SDPA would leave out of the model that the traceback or the settings name."""
+    types = {match[1] for path in paths if (match := _MODEL_FILE.search(path))} - {"auto"}
+    if not types and (model := find_model(job.word("model"))):
+        types = {model.model_type}
+    if not types:
+        return ["own_attention"]
+    return [trait for trait, known in SPECIAL_ATTENTION.items() if types & known]
 
 
 def _value(job: Job, name: str) -> object:

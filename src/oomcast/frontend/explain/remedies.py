@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from oomcast.common.catalog.frameworks import FRAMEWORKS, Style
 from oomcast.common.catalog.settings import Changes
+from oomcast.common.messages.text import text
 from oomcast.frontend.diagnosis.causes import TRANSIENT, Cause
 from oomcast.frontend.explain.answer import SuggestedFix
 from oomcast.frontend.explain.job_facts import job_facts
@@ -19,6 +20,8 @@ from oomcast.frontend.fixes.writing import as_lines, translate
 MAX_FIXES = 5
 YOUR_COMMAND = "<your command>"
 _KINDS_WITHOUT_FIXES = ("kernel_limit", "exception")  # of message: see parse/formats.py
+# Reasons that the advice already gives, in the words for a job whose loss was not seen.
+_IN_THE_ADVICE = ("fixes.mean_loss", "fixes.fewer_rows")
 
 
 def fixes_for(
@@ -27,14 +30,16 @@ def fixes_for(
     backend: str | None = "cuda",
     script: str = "",
     kind: str = "",
+    paths: Sequence[str] = (),
 ) -> list[SuggestedFix]:
     """Return the fixes to suggest, with those that leave the training the same first.
 
-    `script` is the user's own file in the traceback, and `kind` the kind of the failure's message.
+    `script` is the user's own file in the traceback, and `paths` are all of its files. `kind` is
+    the kind of the failure's message.
     """
     if kind in _KINDS_WITHOUT_FIXES:
         return []
-    facts = job_facts(job)
+    facts = job_facts(job, paths)
     specs = [spec for spec in FIXES.values() if kind in spec.message_kinds]
     specs = specs or _for_causes(causes, facts)
     if backend not in ("cuda", "hip"):
@@ -51,7 +56,10 @@ def fixes_for(
         changes = spec.changes_for(facts)
         command = [spec.command.format(**placeholders)] if spec.command else []
         same = same_training([spec.impact_on(facts, changes)])
-        fixes.append(SuggestedFix(spec.advice, same, command + _lines(changes, job)))
+        advice, difference = spec.advice, spec.difference(facts, changes)
+        if difference and difference.reason.id not in _IN_THE_ADVICE:
+            advice = text("fixes.with_reason", advice=advice, reason=difference.reason)
+        fixes.append(SuggestedFix(advice, same, command + _lines(changes, job)))
     return sorted(fixes, key=lambda fix: not fix.same_training)
 
 

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from oomcast.common.terms import TraitId
+
 
 @dataclass(frozen=True)
 class JobFacts:
@@ -17,6 +19,7 @@ class JobFacts:
     has_trainer: bool = False  # it uses transformers' Trainer, by itself or in a framework
     trains_all_weights: bool = True  # and not only adapters
     counts_items: bool = False  # `num_items_in_batch` was seen to reach the loss
+    traits: frozenset[TraitId] = frozenset()
     step_lengths: Sequence[int] = ()  # of each step's longest batch, in tokens
 
     gpus: int = 1

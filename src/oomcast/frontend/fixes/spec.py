@@ -22,12 +22,20 @@ class Impact(enum.IntEnum):
     DATA = 4  # much of the data is cut off
 
 
+@dataclass(frozen=True)
+class Difference:
+    """How a fix that is harmless in some jobs changes the training of this one."""
+
+    impact: Impact
+    reason: Text
+
+
 def same_training(impacts: Iterable[Impact]) -> bool:
     """Say whether fixes with these impacts, taken together, leave the training the same.
 
-    It is the same if the weights get the same updates. Speed, and what an evaluation reports, do
-    not count. A fix that is harmless only under a condition counts as harmless only where the
-    condition was seen to hold.
+    It is the same if the weights get the same updates. Speed, dropout's draws and what an
+    evaluation reports do not count. A fix that is harmless only under a condition counts as
+    harmless only where the condition was seen to hold.
     """
     return all(impact is Impact.NONE for impact in impacts)
 
@@ -44,6 +52,8 @@ class FixSpec:
     # The settings that it changes. Where there is a choice of values, `plan` tries several.
     changes: Changes | Callable[[JobFacts], Changes] = field(default_factory=dict)
     impact: Impact | Callable[[JobFacts, Changes], Impact] = Impact.NONE
+    # For a fix that is harmless only under a condition: how it changes a job where that fails.
+    difference: Callable[[JobFacts, Changes], Difference | None] = lambda job, changes: None
     # Whether the job does this already, where that is not just having the values in `changes`.
     already_on: Callable[[JobFacts], bool] | None = None
     command: str | None = None  # a line for `explain` to show, before any keys
@@ -58,7 +68,9 @@ class FixSpec:
         return self.changes(job) if callable(self.changes) else dict(self.changes)
 
     def impact_on(self, job: JobFacts, changes: Changes) -> Impact:
-        return self.impact if isinstance(self.impact, Impact) else self.impact(job, changes)
+        usual = self.impact if isinstance(self.impact, Impact) else self.impact(job, changes)
+        difference = self.difference(job, changes)
+        return max(usual, difference.impact) if difference else usual
 
     def is_on(self, job: JobFacts) -> bool:
         if self.already_on is not None:

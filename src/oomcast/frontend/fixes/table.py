@@ -9,6 +9,7 @@ from __future__ import annotations
 from oomcast.common.catalog.settings import EXPANDABLE_SEGMENTS, Changes
 from oomcast.common.terms import CauseId
 from oomcast.frontend.diagnosis.causes import TRANSIENT
+from oomcast.frontend.fixes import differences
 from oomcast.frontend.fixes.facts import JobFacts
 from oomcast.frontend.fixes.spec import FixSpec, Impact
 
@@ -63,21 +64,6 @@ def _shard_state(job: JobFacts) -> Changes:
     return {"zero": stage, "offload": "optimizer"} if stage >= 2 else {"zero": 2}
 
 
-def _impact_of_regrouping(job: JobFacts, changes: Changes) -> Impact:
-    """Say how the training changes if a step's rows are grouped into other micro-batches.
-
-    The update is the same only if the loss is divided by the count of labels in the whole step. A
-    mean over each micro-batch weights the tokens differently.
-    """
-    return Impact.NONE if "accumulation" in changes and job.counts_items else Impact.WEIGHTING
-
-
-def _impact_of_more_gpus(job: JobFacts, changes: Changes) -> Impact:
-    """Say how more GPUs change the training: a step has more rows, unless accumulation shrinks."""
-    same_rows = job.parallelism == "device-map" or "accumulation" in changes
-    return Impact.NONE if same_rows else Impact.WEIGHTING
-
-
 def _impact_of_truncating(job: JobFacts, changes: Changes) -> Impact:
     few = truncated_share(job, changes.get("max_length", 0)) <= FEW_STEPS
     return Impact.WEIGHTING if few else Impact.DATA
@@ -113,15 +99,21 @@ _TABLE = (
         "shard_weights",
         causes=("weights",),
         changes={"zero": 3},
+        difference=differences.of_zero,
         already_on=lambda job: job.get("zero") == 3 or job.fsdp,
     ),
-    FixSpec("offload_weights", changes={"zero": 3, "offload": "all"}),
-    FixSpec("more_gpus", changes=lambda job: {"gpus": 2 * job.gpus}, impact=_impact_of_more_gpus),
+    FixSpec(
+        "offload_weights", changes={"zero": 3, "offload": "all"}, difference=differences.of_zero
+    ),
+    FixSpec(
+        "more_gpus", changes=lambda job: {"gpus": 2 * job.gpus}, difference=differences.of_more_gpus
+    ),
     # The gradients and the optimizer's state
     FixSpec(
         "shard_state",
         causes=("optimizer",),
         changes=_shard_state,
+        difference=differences.of_zero,
         already_on=lambda job: bool(job.get("offload")) and job.get("zero") != 1,
     ),
     FixSpec(
@@ -158,10 +150,16 @@ _TABLE = (
         "fused_attention",
         causes=("attention",),
         changes=lambda job: {"attention": "sdpa" if job.supports_sdpa else "flash_attention_2"},
+        difference=differences.of_fused_attention,
         already_on=lambda job: job.get("attention") in ("sdpa", "flash_attention_2"),
     ),
     FixSpec("fused_loss", causes=("logits",), changes={"fused_loss": True}),
-    FixSpec("checkpointing", causes=("activations", "attention"), changes={"checkpointing": True}),
+    FixSpec(
+        "checkpointing",
+        causes=("activations", "attention"),
+        changes={"checkpointing": True},
+        difference=differences.of_recomputing,
+    ),
     FixSpec(
         "precision",
         causes=("activations",),
@@ -183,7 +181,7 @@ _TABLE = (
         "smaller_batch",
         causes=(*_ANY_STEP, "fragmentation"),
         changes=_smaller_batch,
-        impact=_impact_of_regrouping,
+        difference=differences.of_regrouping,
         already_on=lambda job: job.get("batch_size") == 1,
     ),
     FixSpec("scan", causes=("long-batch",), command="oomcast scan DATA --model {model}"),
@@ -201,13 +199,14 @@ _TABLE = (
         "torchrun",
         causes=("data-parallel",),
         changes=lambda job: {"ddp": job.gpus},
+        difference=differences.of_ddp,
         command="torchrun --nproc_per_node {gpus} {script}",
     ),
     FixSpec(
         "one_gpu",
         causes=("data-parallel",),
         changes=_one_gpu,
-        impact=_impact_of_regrouping,
+        difference=differences.of_regrouping,
         command="export CUDA_VISIBLE_DEVICES=0",
     ),
     FixSpec(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from oomcast.common.capture.advice import Trait
 from oomcast.common.catalog.settings import SETTINGS
+from oomcast.common.terms import TraitId
 from oomcast.frontend.fixes.facts import JobFacts
 from oomcast.frontend.fixes.futile import FailureFacts
 from oomcast.frontend.plan.estimate import STATE, breakdowns
@@ -29,6 +31,7 @@ def job_facts(result: Result) -> JobFacts:
         has_trainer=setup.framework != "plain",
         trains_all_weights=setup.trainable > setup.parameters / 2,
         counts_items=setup.counts_items,
+        traits=traits_of(result),
         step_lengths=lengths(result),
         gpus=result.gpus,
         parallelism=setup.parallelism,
@@ -36,6 +39,10 @@ def job_facts(result: Result) -> JobFacts:
         fsdp=setup.parallelism.startswith("fsdp"),
         supports_bf16=result.gpu_spec is None or result.gpu_spec.capability >= (8, 0),
     )
+
+
+def traits_of(result: Result) -> frozenset[TraitId]:
+    return frozenset(trait.id for trait in result.capture.all(Trait))
 
 
 def failure_facts(result: Result) -> FailureFacts | None:

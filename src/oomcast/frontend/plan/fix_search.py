@@ -13,11 +13,10 @@ from dataclasses import dataclass
 from oomcast.common.capture.advice import Fix, Searched
 from oomcast.common.catalog.settings import EXPANDABLE_SEGMENTS, Changes
 from oomcast.common.messages.text import Text, text
-from oomcast.frontend.fixes.spec import same_training
 from oomcast.frontend.plan.estimate import Breakdown, breakdowns, total
 from oomcast.frontend.plan.job import Job
 from oomcast.frontend.plan.paste import mended_command, paste
-from oomcast.frontend.plan.remedies import Remedy, remedies
+from oomcast.frontend.plan.remedies import Remedy, judge_training, remedies
 from oomcast.frontend.plan.settings import without_effect
 from oomcast.frontend.plan.verdict import Result
 
@@ -202,14 +201,14 @@ def proves(trial: Result, failed: Result) -> bool:
 
 
 def _fix(job: Job, result: Result, candidate: Candidate, trial: Result) -> Fix:
-    caveats = [remedy.caveat for remedy in candidate.remedies if remedy.caveat]
+    same, caveats = judge_training(job, result, candidate.remedies, trial)
     return Fix(
         title=candidate.title,
         changes=candidate.changes,
         paste=paste(job, result, candidate.changes),
         needs=trial.needs,
         slowdown=round(candidate.slowdown, 2),
-        same_training=same_training(remedy.impact for remedy in candidate.remedies),
+        same_training=same,
         caveats=caveats + trial.reasons,
         tight=trial.verdict == "tight",
         command=mended_command(job, result, candidate.changes),

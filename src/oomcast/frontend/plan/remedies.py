@@ -7,8 +7,8 @@ for frontend/fixes/table.py to say.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from oomcast.common.capture.memory import Leak, Step
 from oomcast.common.catalog.frameworks import FRAMEWORKS
@@ -16,7 +16,7 @@ from oomcast.common.catalog.settings import Changes
 from oomcast.common.messages.text import Text, text
 from oomcast.frontend.diagnosis.causes import TRANSIENT
 from oomcast.frontend.fixes.facts import JobFacts
-from oomcast.frontend.fixes.spec import FixSpec, Impact
+from oomcast.frontend.fixes.spec import FixSpec, Impact, same_training
 from oomcast.frontend.fixes.table import FIXES, truncated_share, with_micro_batch
 from oomcast.frontend.plan.estimate import (
     Breakdown,
@@ -25,7 +25,7 @@ from oomcast.frontend.plan.estimate import (
     with_length,
     with_rows,
 )
-from oomcast.frontend.plan.facts import job_facts
+from oomcast.frontend.plan.facts import job_facts, traits_of
 from oomcast.frontend.plan.job import Job, is_plain_python
 from oomcast.frontend.plan.verdict import Result
 from oomcast.frontend.plan.versions import release
@@ -62,7 +62,7 @@ class Remedy:
     impact: Impact
     effect: Effect  # the memory with it, from the memory without it
     slowdown: float  # the time with it, as a multiple of the time without it
-    caveat: Text | None
+    caveat: Text | None  # one that holds for every job
     needs_package: str | None
 
     @property
@@ -81,7 +81,10 @@ class FailedJob:
         self.job = job
         self.result = result
         self.setup = result.setup
-        self.facts: JobFacts = job_facts(result)
+        facts, config = job_facts(result), job.config
+        if config and any(map(config.values.get, FRAMEWORKS[config.framework].batch_packing_keys)):
+            facts = replace(facts, traits=facts.traits | {"packed_batches"})
+        self.facts: JobFacts = facts
 
     def changes(self, fix_id: str) -> Changes:
         """Return the changes that the table gives for a fix."""
@@ -97,20 +100,14 @@ class FailedJob:
         changes: Changes | None = None,
         group: str | None = None,
         caveat: Text | None = None,
-        if_not_same: Text | None = None,
         needs_package: str | None = None,
     ) -> Remedy:
-        """Make a remedy, by default with the table's changes and in a group of its own.
-
-        `if_not_same` is a caveat that applies only if the remedy changes this job's training.
-        """
+        """Make a remedy, by default with the table's changes and in a group of its own."""
         fix = FIXES[fix_id]
         changes = self.changes(fix_id) if changes is None else changes
         impact = fix.impact_on(self.facts, changes)
         if needs_package:
             caveat = text("fixes.needs", package=needs_package)
-        elif if_not_same and impact is not Impact.NONE:
-            caveat = if_not_same
         return Remedy(
             fix, group or fix_id, title, changes, impact, effect, slowdown, caveat, needs_package
         )
@@ -121,6 +118,25 @@ def remedies(job: Job, result: Result) -> list[Remedy]:
     failed = FailedJob(job, result)
     found = (remedy for estimate in _ESTIMATES for remedy in estimate(failed))
     return [remedy for remedy in found if not remedy.fix.is_on(failed.facts)]
+
+
+def judge_training(
+    job: Job, result: Result, chosen: Sequence[Remedy], trial: Result
+) -> tuple[bool, list[Text]]:
+    """Say whether the job trains the same with these remedies, and give their caveats.
+
+    `trial` is the forecast with them. It got further than the job that failed, so it may have seen
+    more, such as a term that joins the loss late.
+    """
+    facts = FailedJob(job, result).facts
+    facts = replace(facts, traits=facts.traits | traits_of(trial))
+    same = same_training(remedy.fix.impact_on(facts, remedy.changes) for remedy in chosen)
+    differences = (remedy.fix.difference(facts, remedy.changes) for remedy in chosen)
+    caveats = [difference.reason for difference in differences if difference]
+    before, after = result.coverage.total_steps, trial.coverage.total_steps
+    if same and before and after and before != after:
+        same, caveats = False, [text("fixes.other_steps", before=before, after=after)]
+    return same, caveats + [remedy.caveat for remedy in chosen if remedy.caveat]
 
 
 def _scaling(**factors: float) -> Effect:
@@ -186,18 +202,14 @@ def _batch(failed: FailedJob) -> Remedies:
         changes = with_micro_batch(failed.facts, size)
         if "accumulation" in changes:
             title = text("fixes.micro_batch", size=size, accumulation=changes["accumulation"])
-            caveat = text("fixes.mean_loss")
         else:
             title = text("fixes.batch", size=size)
-            caveat = text("fixes.fewer_rows")
 
         def effect(memory: Breakdown, ratio: float = size / rows) -> Breakdown:
             return with_rows(memory, ratio) | {"gradients": gradients}
 
         slowdown = 1 + 0.03 * (rows / size) ** 0.5
-        yield failed.remedy(
-            "smaller_batch", title, effect, slowdown=slowdown, changes=changes, if_not_same=caveat
-        )
+        yield failed.remedy("smaller_batch", title, effect, slowdown=slowdown, changes=changes)
 
 
 def _length(failed: FailedJob) -> Remedies:
@@ -389,15 +401,8 @@ def _data_parallel(failed: FailedJob) -> Remedies:
         return scaled(memory, **dict.fromkeys(memory, share))
 
     if is_plain_python(failed.job.command):
-        caveat = None if failed.facts.counts_items else text("fixes.own_rows")
-        yield failed.remedy("torchrun", text("fixes.ddp"), effect, slowdown=0.8, caveat=caveat)
-    yield failed.remedy(
-        "one_gpu",
-        text("fixes.one_card"),
-        effect,
-        slowdown=0.8 * result.gpus,
-        if_not_same=text("fixes.mean_loss"),
-    )
+        yield failed.remedy("torchrun", text("fixes.ddp"), effect, slowdown=0.8)
+    yield failed.remedy("one_gpu", text("fixes.one_card"), effect, slowdown=0.8 * result.gpus)
 
 
 def _sharded(memory: Breakdown, before: int, after: int, ranks: int) -> Breakdown:
@@ -464,7 +469,6 @@ def _more_gpus(failed: FailedJob) -> Remedies:
             effect,
             slowdown=1 / factor,
             changes=changes,
-            if_not_same=text("fixes.larger_batch", factor=factor),
         )
 
 

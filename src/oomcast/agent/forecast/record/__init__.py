@@ -12,7 +12,7 @@ already tells what an expensive call would allocate, the call is skipped and its
 
 from __future__ import annotations
 
-from oomcast.agent.forecast.record import other_ranks, prefetch, updates
+from oomcast.agent.forecast.record import other_ranks, prefetch, traits, updates
 from oomcast.agent.forecast.record.controller import ReplayController
 from oomcast.agent.forecast.record.no_grad_calls import NoGradCalls
 from oomcast.agent.forecast.record.plain_loop import PlainLoop
@@ -32,6 +32,7 @@ def install(request: Request, journal: Journal, writer: Writer) -> None:
     tracker().listeners += [recorder, scheduler]
     prefetch.install(recorder)
     other_ranks.install()
+    traits.install(writer)
     updates.install(scheduler)
     no_grad_calls.install()
     PlainLoop(scheduler, no_grad_calls, controller).install()
