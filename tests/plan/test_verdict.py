@@ -7,7 +7,7 @@ from plan.toy import GIB, Toy
 
 from oomcast.common.capture.file import Capture
 from oomcast.common.capture.job import Crash, HostMemory, Note
-from oomcast.common.capture.memory import Coverage, Leak
+from oomcast.common.capture.memory import Coverage, Failure, Leak, Moment, TensorInfo, Usage
 from oomcast.common.messages.text import text
 from oomcast.common.terms import KINDS
 from oomcast.frontend.plan.verdict import judge
@@ -36,7 +36,7 @@ def test_a_failure_names_its_step_and_row(ask):
     expected = {"steps_done": 2, "gpu": 0, "phase": "forward", "requested_bytes": GIB}
     assert expected.items() <= seen.answer["oom"].items()
     assert seen.screen.startswith("OUT OF MEMORY at step 3 of 5 on RTX 4090")
-    assert "dataset row 103" in seen.screen
+    assert "4 row(s) of 2048 tokens, and its longest is dataset row 103" in seen.screen
     assert "One later step would fail too" in seen.screen
     assert "at least 38.5 GiB" in seen.screen
 
@@ -48,12 +48,111 @@ def test_under_three_percent_to_spare_is_tight(ask, limit, verdict):
     assert (seen.code, seen.answer["verdict"], seen.answer["fits"]) == (0, verdict, True)
 
 
-@pytest.mark.parametrize(("total", "words"), [(1000, "3 of 1,000 steps"), (None, "after 3 steps")])
-def test_a_run_that_was_covered_in_part_never_plainly_fits(ask, total, words):
-    seen = ask(Toy(records=[Coverage(3, total, 3, finished=True, cut_short=True)]))
+@pytest.mark.parametrize(
+    ("total", "words"), [(1000, "3 of 1,000 steps"), (None, "the first 3 steps")]
+)
+def test_a_run_that_was_covered_in_part_fits_so_far(ask, total, words):
+    toy = Toy(records=[Coverage(3, total, 3, finished=True, cut_short=True)])
+    seen = ask(toy)
 
-    assert seen.answer["verdict"] == "tight"
-    assert words in seen.screen
+    grounds = [seen.answer[key] for key in ("verdict", "partial", "little_margin")]
+    assert grounds == ["tight", True, False]
+    assert seen.answer["summary"].startswith(f"FITS SO FAR on RTX 4090 (23.5 GiB), for {words}:")
+    assert "TIGHT" not in seen.screen
+    assert len(toy.launches) == 1
+
+
+def test_a_run_fits_if_the_steps_that_were_cut_off_cannot_be_heavier(ask):
+    coverage = Coverage(3, 1000, 3, finished=True, cut_short=True, rest_is_bounded=True)
+    seen = ask(Toy(records=[coverage]))
+
+    assert (seen.answer["verdict"], seen.answer["partial"]) == ("fits", False)
+    assert "None of the remaining steps can be heavier" in seen.screen
+
+
+def test_more_time_is_not_advised_for_a_script_that_stopped_by_itself(ask):
+    seen = ask(Toy(records=[Coverage(3, 1000, 3, finished=True)]))
+
+    assert seen.answer["partial"]
+    assert "--time-budget" not in seen.screen
+
+
+def test_a_job_with_little_margin_gets_fixes_that_leave_more(ask):
+    seen = ask(Toy(), "--memory-limit", "20.5GiB")
+
+    assert (seen.code, seen.answer["little_margin"], seen.answer["partial"]) == (0, True, False)
+    assert seen.screen.startswith("TIGHT")
+    assert {fix["tight"] for fix in seen.answer["fixes"]} == {False}
+
+
+def test_a_change_that_leaves_a_tight_job_tight_is_no_fix(ask):
+    usage = Usage(0, 20 * GIB, *[20 * GIB - 1] * 4, Moment(1, "forward", 0, 0, {"logits": GIB}))
+    seen = ask(Toy(records=[usage]))
+
+    assert (seen.answer["verdict"], seen.answer["fixes"]) == ("tight", [])
+    assert "No fix was found that leaves a safe margin" in seen.screen
+
+
+def test_the_scripts_own_memory_fraction_is_named_as_the_limit(ask):
+    seen = ask(Toy(records=[Usage(0, 10 * GIB, *[GIB] * 4)]))
+
+    assert "limited to 10.0 GiB plus CUDA overhead: needs 1.49 GiB, with 9.00 GiB" in seen.screen
+
+
+def test_fragmentation_is_not_said_to_leave_room_in_a_job_that_is_too_large(ask):
+    moment = Moment(3, "forward", 18 * GIB, 23 * GIB, {"activations": 18 * GIB})
+    records = [Failure(0, 2, GIB, moment, step_needs=22 * GIB), Leak(0, GIB)]
+    seen = ask(Toy(lengths=UNEVEN, records=records), "--no-fixes")
+
+    assert "fragmentation" in [cause["id"] for cause in seen.answer["causes"]]
+    assert "enough is free" not in seen.screen
+    assert "Without fragmentation, it would only fail later" in seen.screen
+
+
+def test_a_workspace_is_not_shown_as_a_tensor_of_some_layer(ask):
+    workspace = TensorInfo(2**23, "buffers", module="Linear", site="train.py:6")
+    peak = Moment(1, "forward", GIB, GIB, {"buffers": GIB}, [workspace])
+    seen = ask(Toy(records=[Usage(0, 20 * GIB, *[GIB] * 4, peak)]))
+
+    assert "8.00 MiB cuBLAS workspace train.py:6" in seen.screen
+
+
+def test_a_script_that_fails_is_said_to_crash_and_where(ask):
+    crash = Crash("KeyError", "'text'", site="train.py:3")
+    seen = ask(Toy(records=[crash], exit_code=1))
+
+    assert (seen.code, seen.answer["verdict"], seen.answer["will_crash"]) == (3, "unknown", True)
+    assert seen.screen.startswith("WILL CRASH at train.py:3, after step 3")
+    assert "Fix that" in seen.screen
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        [Crash("KeyError", "", ours=True, site="train.py:3")],
+        [Crash("OSError", "", site="train.py:3", doubt=text("plan.doubt_barrier"))],
+        [
+            Crash("KeyError", "", site="train.py:3"),
+            Note("guess", text("forecast.imitation_failed")),
+        ],
+        [Crash("KeyError", "", site="train.py:3"), Coverage(3, finished=True, cut_short=True)],
+        [Note("guess", text("virtual.branch"), "train.py:3")],
+    ],
+)
+def test_the_reader_is_not_told_to_fix_what_may_be_our_fault_or_limit(ask, records):
+    seen = ask(Toy(records=records))
+
+    assert seen.screen.startswith("UNKNOWN")
+    assert not seen.answer["will_crash"]
+    assert "Fix that" not in seen.screen
+
+
+def test_a_crash_that_would_follow_the_failure_is_told_too(ask):
+    crash = Crash("KeyError", "", site="train.py:3")
+    seen = ask(Toy(lengths=UNEVEN, records=[crash], exit_code=1), "--no-fixes")
+
+    assert seen.code == 1
+    assert "go on to raise KeyError at train.py:3" in seen.screen
 
 
 @pytest.mark.parametrize("lengths", [(512,), UNEVEN])

@@ -16,7 +16,8 @@ from oomcast.common.capture.file import RECORDS, Capture
 from oomcast.common.messages import MESSAGES
 
 HERE = Path(__file__).parent
-UNRELEASED = {"Trait", "DebugLine"}  # kinds of record that no release has written yet
+# The kinds of record that no release has written yet.
+UNRELEASED = {"DebugLine", "Process", "Trait", "Work"}
 CAPTURES = sorted(HERE.glob("*/*.jsonl"))
 SENTENCES = {
     "summary", "reasons", "evidence", "title", "caveats", "will_not_help", "findings",

@@ -20,7 +20,7 @@ def start() -> None:
     if request is None:
         return
     language.requested = request.language
-    writer = Writer(request.capture)
+    writer = Writer(request.capture, signed=request.mode == "plan")
     debug.send_to(writer.write)
     if request.mode == "plan":
         sandbox.install(request, writer)

@@ -13,17 +13,23 @@ from oomcast.agent.patching import MissingTargetError
 from oomcast.common import debug
 from oomcast.common.capture.file import Writer
 from oomcast.common.capture.job import Crash
+from oomcast.common.errors import OomcastError
+from oomcast.common.messages.text import Text, text
 
 # Errors that a machine with a real GPU would not raise, and so are limits of the virtual one.
 _NO_GPU = re.compile(
     r"not compiled with CUDA|not linked with support for cuda|no NVIDIA driver|libcuda|"
     r"'(?:CUDA|Meta)' backend|[Mm]eta (?:kernel|tensors)|fake impl|torch\._C' has no attribute|"
-    r"dummy base class|SparseTensorImpl|"
+    r"dummy base class|SparseTensorImpl|virtual GPU|"
     r"storage that is not resizable|without ATen_cuda|ATen_cuda library"
 )
 # When our code fails at one of these bytecodes, it was passing on the job's own call, or was
 # refusing that call as CUDA would. The fault is then the job's.
 _ON_BEHALF = ("CALL_FUNCTION_EX", "RAISE_VARARGS", "RERAISE")
+_REFUSED_WRITE = re.compile(r"Permission denied|Read-only file system")
+
+# The lines, as "file:line", whose assertion, `raise` or division depends on an invented value.
+placeholder_checks: set[str] = set()
 
 
 def install(writer: Writer, virtual: bool) -> None:
@@ -44,11 +50,30 @@ def describe(error: BaseException, virtual: bool = True) -> Crash:
     report = traceback.TracebackException.from_exception(error)
     if not ours and not debug.enabled("frames"):
         report.stack[:] = [frame for frame in report.stack if not frames.is_ours(frame.filename)]
-    return Crash(type(error).__name__, str(error), "".join(report.format()), ours)
+    crash = Crash(type(error).__name__, str(error), "".join(report.format()), ours, _site(error))
+    if virtual and not ours:
+        crash.doubt = _doubt(crash)
+    return crash
+
+
+def _site(error: BaseException) -> str | None:
+    """The innermost line of the user's own code in the traceback, or else of a library."""
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{error.filename}:{error.lineno}"
+    stack = [f for f in frames.job_frames(error) if not f.filename.startswith("<frozen")]
+    own = [frame for frame in stack if not frames.is_installed(frame.filename)]
+    return frames.failing_line(own or stack)
+
+
+def _doubt(crash: Crash) -> Text | None:
+    """The reason why only a dry run might raise this exception, if there is one."""
+    if crash.site in placeholder_checks:
+        return text("plan.doubt_placeholder")
+    return text("plan.doubt_barrier") if _REFUSED_WRITE.search(crash.message) else None
 
 
 def _is_ours(error: BaseException) -> bool:
-    if isinstance(error, MissingTargetError) or _NO_GPU.search(str(error)):
+    if isinstance(error, (MissingTargetError, OomcastError)) or _NO_GPU.search(str(error)):
         return True
     if error.__cause__ is not None:
         return _is_ours(error.__cause__)

@@ -54,9 +54,11 @@ def _start_parts(request: Request, writer: Writer) -> None:
         SetupRecorder(writer, _virtual_facts() if virtual else None).install()
     if request.mode == "plan":
         from oomcast.agent.forecast import record
+        from oomcast.agent.forecast.record.work import WorkRecorder
         from oomcast.agent.virtual_gpu.machine import machine
 
         record.install(request, machine.journal, writer)
+        WorkRecorder(writer).install()
     if request.mode == "run" or request.guard:
         with faults.tolerated(faults.no_guard):
             from oomcast.agent import guard

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,7 +24,9 @@ FORMAT, VERSION = "oomcast-capture", 1
 # The name under which each record is stored. A class may be renamed, but never its name here.
 RECORDS: dict[str, type] = {
     "Started": job.Started,
+    "Process": job.Process,
     "Setup": job.Setup,
+    "Work": job.Work,
     "Note": job.Note,
     "Crash": job.Crash,
     "HostMemory": job.HostMemory,
@@ -53,17 +56,24 @@ T = TypeVar("T")
 class Writer:
     """Appends records to a capture file.
 
-    Each call is a single write, so lines from several ranks never interleave.
+    Each call is a single write, so lines from several ranks never interleave. With `signed`, each
+    line names the process that wrote it, which tells the jobs of one command apart.
     """
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, signed: bool = False) -> None:
+        self._signed, self._process = signed, 0
         self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
         if os.fstat(self._descriptor).st_size == 0:
             self._append([{"format": FORMAT, "version": VERSION, "oomcast": __version__}])
 
     def write(self, *records: object) -> None:
+        if self._signed and self._process != os.getpid():  # A fork is a new process too.
+            self._process = os.getpid()
+            records = (job.Process(sys.orig_argv), *records)
+        signature = {"pid": self._process} if self._signed else {}
         self._append(
-            {"record": _NAMES[type(record)], **stored_fields(record)} for record in records
+            {"record": _NAMES[type(record)], **stored_fields(record), **signature}
+            for record in records
         )
 
     def _append(self, values: Iterable[dict[str, object]]) -> None:
@@ -82,6 +92,7 @@ class Capture:
     def __init__(self, path: str | Path | None = None, records: Iterable[object] = ()) -> None:
         self.path = Path(path) if path else None
         self.damaged = 0  # lines that could not be read
+        self.in_order: list[tuple[int, object]] = []  # each with its process, or 0 if unsigned
         self._offset = 0
         self._by_kind: dict[type, list[Any]] = {}
         self.add(*records)
@@ -99,8 +110,9 @@ class Capture:
             raise InputError(text("capture.foreign", path=str(path)))
         return capture
 
-    def add(self, *records: object) -> None:
+    def add(self, *records: object, process: int = 0) -> None:
         for record in records:
+            self.in_order.append((process, record))
             self._by_kind.setdefault(type(record), []).append(record)
 
     def all(self, kind: type[T]) -> list[T]:
@@ -185,7 +197,7 @@ class Capture:
         try:
             value = json.loads(line)
             if kind := RECORDS.get(value["record"]):
-                self.add(decode(kind, _upgraded(value)))
+                self.add(decode(kind, _upgraded(value)), process=int(value.get("pid", 0)))
         except _UNREADABLE:
             self.damaged += 1
 

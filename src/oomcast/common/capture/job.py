@@ -25,6 +25,13 @@ class Started:
 
 
 @dataclass
+class Process:
+    """The command line of a process in a dry run, written before its first other record."""
+
+    command: list[str]
+
+
+@dataclass
 class Setup:
     """How the job really ran, which may differ from what was asked for. The last one counts."""
 
@@ -77,6 +84,20 @@ class Crash:
     message: str
     traceback: str = ""
     ours: bool = False  # raised by the virtual GPU or the agent, and not by the script
+    site: str | None = None  # file:line, in the user's own code if the traceback has any
+    doubt: Text | None = None  # why a real run may not raise it
+
+
+@dataclass
+class Work:
+    """What kind of work a process did in a dry run. The last one counts."""
+
+    gpus: str | None = None  # the first GPU that it can see, once it has used one
+    computed_on_gpu: bool = False  # it ran a model or a matrix product there
+    made_optimizer: bool = False
+    trained_on_gpu: bool = False
+    trained_on_cpu: bool = False
+    caught: Crash | None = None  # an exception that the script printed, and did no work after
 
 
 @dataclass
@@ -95,3 +116,4 @@ class Ended:
     exit_code: int
     seconds: float = 0.0
     output_tail: str = ""
+    stopped: bool = False  # the command was still running, and we ended it

@@ -61,20 +61,20 @@ MESSAGES = {
         "这张卡有 {size:size}（{share:.0%}）的显存不归本任务的 PyTorch 分配器所有，任务只剩 {limit:size} 可用。",
     ),
     "causes.weights_gathered": (
-        "This GPU's shard of the weights, plus the layers that stay gathered, takes {weights:size}, and only {limit:size} is available.",
-        "本卡的分片加上聚合后未释放的层共需 {weights:size}，而可用显存只有 {limit:size}。",
+        "This GPU's shard of the weights, plus the layers that stay gathered, takes {weights:size}, and PyTorch can use only {limit:size}.",
+        "本卡的分片加上聚合后未释放的层共需 {weights:size}，而 PyTorch 只能使用 {limit:size}。",
     ),
     "causes.weights_over": (
-        "The weights alone take {weights:size}, and only {limit:size} is available.",
-        "仅权重就需要 {weights:size}，而可用显存只有 {limit:size}。",
+        "The weights alone take {weights:size}, and PyTorch can use only {limit:size}.",
+        "仅权重就需要 {weights:size}，而 PyTorch 只能使用 {limit:size}。",
     ),
     "causes.while_loading": (
         "The job fails while it loads, moves or casts the model, before its first batch.",
         "在加载、搬运模型或转换精度时就失败了，还没有处理任何批次。",
     ),
     "causes.state_over": (
-        "The weights take {weights:size}, gradients and optimizer state take {state:size} more, and only {limit:size} is available.",
-        "权重占 {weights:size}，梯度和优化器状态还需要 {state:size}，而可用显存只有 {limit:size}。",
+        "The weights take {weights:size}, gradients and optimizer state take {state:size} more, and PyTorch can use only {limit:size}.",
+        "权重占 {weights:size}，梯度和优化器状态还需要 {state:size}，而 PyTorch 只能使用 {limit:size}。",
     ),
     "causes.while_building_state": (
         "The model loads, but the job fails while it creates optimizer state or gradient buffers, before its first batch.",
@@ -106,8 +106,8 @@ MESSAGES = {
         "这一步需要 {needs:size}；一般的训练步只需 {typical:size}，是放得下的。",
     ),
     "causes.would_fit": (
-        "The step's tensors need only {needs:size} of the {limit:size} available, but {idle:size} is reserved in blocks that are too small to use.",
-        "这一步的张量只需 {needs:size}，可用 {limit:size}，但有 {idle:size} 已预留的显存过于零碎，无法使用。",
+        "The step's tensors need only {needs:size} of the {limit:size} that PyTorch can use, but {idle:size} is reserved in blocks that are too small to use.",
+        "这一步的张量只需 {needs:size}，PyTorch 可用 {limit:size}，但有 {idle:size} 已预留的显存过于零碎，无法使用。",
     ),
     "causes.in_pieces": (
         "{idle:size} ({share:.0%} of the available memory) is reserved but unused, and no single block of it can hold the {requested:size} requested.",

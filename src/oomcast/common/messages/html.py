@@ -35,6 +35,7 @@ MESSAGES = {
     "html.column_tensors": ("Tensors", "张量"),
     "html.column_kind": ("Kind", "类别"),
     "html.column_site": ("Created at", "创建位置"),
+    "html.tensors": ("{count:,} x {what}", "{count:,} x {what}"),
     "html.fix": ("{title} {summary}", "{title}{summary}"),
     # Charts
     "html.reserved": ("reserved", "已预留"),

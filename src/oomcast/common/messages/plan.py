@@ -10,6 +10,46 @@ MESSAGES = {
         "TIGHT on {cards}: needs {needs:size}, with {spare:size} to spare",
         "勉强放得下：{cards}，需要 {needs:size}，余量 {spare:size}",
     ),
+    "plan.tight_cache": (
+        "TIGHT on {cards}: needs {needs:size}, and PyTorch's cache may fill the other {spare:size}",
+        "勉强放得下：{cards}，需要 {needs:size}，其余 {spare:size} 可能被 PyTorch 的缓存占满",
+    ),
+    "plan.fits_so_far": (
+        "FITS SO FAR on {cards}, for {how_far}: needs {needs:size}, with {spare:size} to spare",
+        "目前放得下：{cards}，已覆盖{how_far}，需要 {needs:size}，余量 {spare:size}",
+    ),
+    "plan.fits_untrained": (
+        "FITS on {cards}, though it takes no training step: needs {needs:size}, with {spare:size} to spare",
+        "放得下（但没有执行任何训练步）：{cards}，需要 {needs:size}，余量 {spare:size}",
+    ),
+    "plan.far_steps": (
+        "the first {steps:,} steps",
+        "前 {steps:,} 步",
+    ),
+    "plan.far_steps_of": (
+        "{steps:,} of {total:,} steps",
+        "全部 {total:,} 步中的 {steps:,} 步",
+    ),
+    "plan.far_job": (
+        "{steps} of job {number}",
+        "任务 {number} 的{steps}",
+    ),
+    "plan.will_crash": (
+        "WILL CRASH at {site}, {when}",
+        "任务会崩溃：位于 {site}，{when}",
+    ),
+    "plan.before_steps": (
+        "before its first step",
+        "在第一步完成之前",
+    ),
+    "plan.after_step": (
+        "after step {step:,}",
+        "在第 {step:,} 步之后",
+    ),
+    "plan.in_job": (
+        "{verdict} (job {number} of {count})",
+        "{verdict}（{count} 个任务中的第 {number} 个）",
+    ),
     "plan.oom": ("OUT OF MEMORY {when} on {where}", "显存不足：{where}，{when}"),
     "plan.oom_guarded": (
         "OUT OF MEMORY on {cards}, even under `oomcast run`",
@@ -18,7 +58,10 @@ MESSAGES = {
     "plan.unknown": ("UNKNOWN whether it fits on {cards}", "无法判断是否放得下：{cards}"),
     "plan.card": ("{name} ({size:size})", "{name}（{size:size}）"),
     "plan.cards": ("{count} x {name} ({size:size} each)", "{count} x {name}（每张 {size:size}）"),
-    "plan.limited": ("{cards}, limited to {limit:size}", "{cards}，上限 {limit:size}"),
+    "plan.limited": (
+        "{cards}, limited to {limit:size} plus CUDA overhead",
+        "{cards}，上限为 {limit:size} 加 CUDA 开销",
+    ),
     "plan.gpu_of": ("GPU {gpu} of {cards}", "{cards}中的 GPU {gpu}"),
     "plan.step": ("at step {step:,}", "发生在第 {step:,} 步"),
     "plan.step_of": ("at step {step:,} of {total:,}", "发生在第 {step:,} 步（共 {total:,} 步）"),
@@ -28,15 +71,54 @@ MESSAGES = {
         "at the checkpoint after step {step:,}",
         "发生在第 {step:,} 步之后读写检查点时",
     ),
+    # A command with several jobs
+    "plan.job_line": ("{number}. {command}: {outcome}", "{number}. {command}：{outcome}"),
+    "plan.job_fits": ("fits, and needs {needs:size}.", "放得下，需要 {needs:size}。"),
+    "plan.job_tight": ("tight, and needs {needs:size}.", "勉强放得下，需要 {needs:size}。"),
+    "plan.job_so_far": (
+        "fits for {how_far}, and needs {needs:size}.",
+        "已覆盖的{how_far}放得下，需要 {needs:size}。",
+    ),
+    "plan.job_oom": ("out of memory.", "显存不足。"),
+    "plan.job_oom_at": (
+        "out of memory {when}, and needs {needs:size}.",
+        "显存不足，{when}，需要 {needs:size}。",
+    ),
+    "plan.job_crashes": ("will crash. {why}", "会崩溃。{why}"),
+    "plan.job_unknown": ("unknown. {why}", "无法判断。{why}"),
+    "plan.of_job": ("Job {number}: {what}", "任务 {number}：{what}"),
+    "plan.still_running": (
+        "The command was still running when the forecast stopped, so any later job of it is not covered. Forecast that job by itself, or raise --time-budget.",
+        "预测停止时命令仍在运行，其后的任务没有覆盖到。请单独预测那些任务，或增大 --time-budget。",
+    ),
+    "plan.at_once": (
+        "{count} jobs run on one GPU at the same time. Each fits by itself, but if their peaks meet they need {needs:size}, and more for PyTorch's caches.",
+        "有 {count} 个任务同时使用一张卡。每个任务单独都放得下，但峰值重叠时共需 {needs:size}，另加 PyTorch 的缓存。",
+    ),
     # Why
     "plan.sentence": ("{words}.", "{words}。"),
     "plan.at": ("{what} ({site})", "{what}（{site}）"),
     "plan.large_parts": ("Also large: {parts}.", "占用较多的还有：{parts}。"),
     "plan.also": ("Another cause: {cause}.", "其他因素：{cause}。"),
-    "plan.batch": ("The batch's shape is {shape}.", "该批次的形状为 {shape}。"),
+    "plan.batch": (
+        "The batch has {shape}.",
+        "该批次有{shape}。",
+    ),
+    "plan.batch_tokens": (
+        "{rows} row(s) of {length} tokens",
+        " {rows} 条样本，每条 {length} 个 token",
+    ),
+    "plan.batch_tensor": (
+        "a tensor of shape [{shape}]",
+        "一个形状为 [{shape}] 的张量",
+    ),
     "plan.batch_row": (
-        "The batch's shape is {shape}, and its longest row is dataset row {row:,} (counting from 0).",
-        "该批次的形状为 {shape}，其中最长的是数据集的第 {row:,} 条（从 0 开始计）。",
+        "The batch has {shape}, and its longest is dataset row {row:,} (counting from 0).",
+        "该批次有{shape}，其中最长的是数据集的第 {row:,} 条（从 0 开始计）。",
+    ),
+    "plan.fragmentation_sooner": (
+        "Without fragmentation, it would only fail later.",
+        "即使没有显存碎片，也只是推迟失败。",
     ),
     "plan.leak_site": (
         "The leaked tensors are allocated at {site}.",
@@ -45,8 +127,16 @@ MESSAGES = {
     "plan.later_one": ("One later step would fail too.", "之后还有 1 步也会失败。"),
     "plan.later": ("{count:,} later steps would fail too.", "之后还有 {count:,} 步也会失败。"),
     "plan.to_finish": (
-        "To finish, the job needs at least {needs:size}, and {room:size} is available.",
-        "跑完全程至少需要 {needs:size}，现有 {room:size}。",
+        "To finish, the job needs at least {needs:size} with CUDA overhead, and the GPU has {room:size}.",
+        "连同 CUDA 开销，跑完全程至少需要 {needs:size}，而显卡只有 {room:size}。",
+    ),
+    "plan.to_finish_limited": (
+        "To finish, the job needs at least {needs:size} with CUDA overhead, and the limit plus that overhead is {room:size}.",
+        "连同 CUDA 开销，跑完全程至少需要 {needs:size}，而上限加上这部分开销只有 {room:size}。",
+    ),
+    "plan.to_finish_packed": (
+        "Without fragmentation, the job would need {needs:size} of {room:size}, both with CUDA overhead.",
+        "若没有显存碎片，任务只需 {room:size} 中的 {needs:size}（均含 CUDA 开销）。",
     ),
     "plan.little_spare": (
         "Only {spare:size} is left at the peak, which is within the forecast's margin of error.",
@@ -64,6 +154,10 @@ MESSAGES = {
         "Only {steps:,} of {total:,} steps were covered, and a longer batch may come later. Raise --time-budget to cover more.",
         "只覆盖了 {total:,} 步中的 {steps:,} 步，后面可能还有更长的批次。增大 --time-budget 可覆盖更多。",
     ),
+    "plan.stopped_itself": (
+        "The script itself stopped training after {steps:,} of {total:,} steps. If a real run goes further, a heavier step may come.",
+        "脚本在 {total:,} 步中的第 {steps:,} 步后自行停止了训练。如果真实运行继续下去，后面可能还有更重的步。",
+    ),
     "plan.crash_theirs": (
         "Your script raised {type}: {message}",
         "你的脚本抛出了 {type}：{message}",
@@ -71,6 +165,38 @@ MESSAGES = {
     "plan.crash_ours": (
         "oomcast's virtual GPU failed; this is not a fault in your script. {type}: {message}",
         "oomcast 的虚拟 GPU 出错了，这不是你的脚本的问题。{type}：{message}",
+    ),
+    "plan.doubt_placeholder": (
+        "That line checks a value which a dry run does not compute, so your script may not be at fault.",
+        "这一行检查的是试运行不计算的数值，所以未必是你的脚本的问题。",
+    ),
+    "plan.doubt_barrier": (
+        "A dry run may not write to your files, so your script may not be at fault.",
+        "试运行不能写入你的文件，所以未必是你的脚本的问题。",
+    ),
+    "plan.doubt_cut_short": (
+        "Earlier training was stopped at the time budget, and may not have saved what a real run would, so your script may not be at fault. Raise --time-budget.",
+        "之前的训练因时间预算用完而提前停止，可能没有保存真实运行会保存的内容，所以未必是你的脚本的问题。请增大 --time-budget。",
+    ),
+    "plan.crashes_later": (
+        "With enough memory, the job would go on to raise {type} at {site}.",
+        "即使显存足够，任务随后也会在 {site} 抛出 {type}。",
+    ),
+    "plan.caught": (
+        "The script ended early, {when}: it caught an exception from {site}, and did no more work.",
+        "脚本提前结束了（{when}）：它捕获了来自 {site} 的异常，之后没有再做任何计算。",
+    ),
+    "plan.stayed_on_cpu": (
+        "The model stayed on the CPU: the job trains, but none of the weights that it updates are on the GPU. Move the model and its batches there, as with `model.to('cuda')`.",
+        "模型留在了 CPU 上：任务在训练，但它更新的权重都不在 GPU 上。请把模型和批次移到 GPU，例如 `model.to('cuda')`。",
+    ),
+    "plan.never_stepped": (
+        "The script ended early: it made an optimizer, but never took a training step.",
+        "脚本提前结束了：它创建了优化器，却没有执行任何训练步。",
+    ),
+    "plan.never_ran": (
+        "The script ended early: it put tensors on the GPU, but never ran a model there.",
+        "脚本提前结束了：它把张量放到了 GPU 上，却没有在上面运行任何模型。",
     ),
     "plan.exit_code": (
         "The command ended with exit code {code} before the forecast was complete.",
@@ -93,6 +219,7 @@ MESSAGES = {
         "该任务使用 {library} {version}，而预测需要 {needed} 或更高版本。可在较新的环境中用 `oomcast plan --model NAME` 估算同样的配置；`oomcast explain` 不受版本限制。",
     ),
     # Sections
+    "plan.label_jobs": ("Jobs", "各任务"),
     "plan.label_why": ("Why", "原因"),
     "plan.label_peak": ("Peak", "峰值"),
     "plan.label_largest": ("Largest", "最大张量"),
@@ -121,6 +248,12 @@ MESSAGES = {
         "PyTorch reserves {least:size} to {most:size}.",
         "PyTorch 会预留 {least:size} 至 {most:size}。",
     ),
+    "plan.whole_pages": (
+        "Expandable segments are reserved in whole pages, so PyTorch can pass its limit by part of a page.",
+        "可扩展段按整页预留，因此 PyTorch 可能超出上限不到一页。",
+    ),
+    "plan.blas_workspace": ("cuBLAS workspace", "cuBLAS 工作区"),
+    "plan.workspace": ("a kernel's workspace", "内核的工作区"),
     "plan.kind_weights": ("weights", "权重"),
     "plan.kind_gradients": ("gradients", "梯度"),
     "plan.kind_optimizer": ("optimizer state", "优化器状态"),
@@ -159,8 +292,8 @@ MESSAGES = {
     "plan.ran_as": ("{parts}.", "{parts}。"),
     "plan.as_weights": ("{dtype} weights", "{dtype} 权重"),
     "plan.as_batch": (
-        "micro-batch {rows} x accumulation {times}",
-        "微批次 {rows} x 梯度累积 {times}",
+        "micro-batch size {rows}, gradient accumulation {times}",
+        "微批次大小 {rows}、梯度累积 {times}",
     ),
     "plan.as_attention": ("{kernel} attention", "{kernel} 注意力"),
     "plan.as_checkpointing": ("gradient checkpointing", "开启梯度检查点"),
@@ -193,10 +326,18 @@ MESSAGES = {
         "（实际执行 {ran:,} 步，其余为重放）",
     ),
     "plan.covered_no_steps": ("The job took no optimizer step.", "该任务没有执行任何参数更新。"),
+    "plan.rest_is_bounded": (
+        "None of the remaining steps can be heavier.",
+        "其余各步都不会更重。",
+    ),
     "plan.resumed": ("It resumes at step {step:,}.", "从第 {step:,} 步恢复训练。"),
     "plan.order_unknown": (
         "The order of the batches is not seeded, so in a real run they will come at different steps.",
         "批次顺序没有固定随机种子，真实运行时各批次出现在哪一步会有所不同。",
+    ),
+    "plan.no_margin_fix": (
+        "No fix was found that leaves a safe margin, in {count} further forecast(s).",
+        "又做了 {count} 次预测，没有找到能留出足够余量的办法。",
     ),
     "plan.would_do": ("should fit", "应该可以"),
     "plan.might_do": ("might fit", "也许可以"),
@@ -243,6 +384,18 @@ MESSAGES = {
     "plan.next_mend": (
         "Fix that, or see all of the job's output with:",
         "请先解决上述问题，或用以下命令查看任务的完整输出：",
+    ),
+    "plan.next_output": (
+        "See all of the job's output with:",
+        "用以下命令查看任务的完整输出：",
+    ),
+    "plan.next_every_step": (
+        "Execute every step, and skip none:",
+        "实际执行每一步，不跳过任何一步：",
+    ),
+    "plan.next_real": (
+        "A dry run cannot settle this. A real run can, guarded against running out of memory:",
+        "试运行无法确定这一点。可以真实运行一次，并防止显存不足：",
     ),
     "plan.next_keep": (
         "Make the same change in the job itself, then check it:",

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from oomcast.common.capture.file import Capture
-from oomcast.common.capture.job import Crash, Ended
+from oomcast.common.capture.job import Crash, Ended, Work
 from oomcast.common.capture.memory import Coverage, Failure
 from oomcast.common.capture.request import Request
 from oomcast.common.errors import InputError, OomcastError
@@ -28,6 +28,8 @@ from oomcast.frontend.launch.scratch import Scratch
 TAIL_BYTES = 16_384
 POLL_SECONDS = 0.1
 GRACE_SECONDS = 0.5  # for a job to end by itself once its forecast is complete
+NEXT_JOB_SECONDS = 60.0  # for a command's next job to get going, however small the time budget
+MAX_JOBS = 16  # that are forecast in one command, which may start them without end
 
 
 def dry_run(
@@ -49,7 +51,7 @@ def dry_run(
         supervisor = _Supervisor({**order, "scratch": str(scratch.root)}, show_output)
         try:
             _wait(supervisor, follow, patience=request.time_budget)
-            exit_code = int(supervisor.reports.get("exit", "0"))
+            exit_code = supervisor.reports.get("exit")
         finally:
             supervisor.stop()
     tail = supervisor.tail.decode(errors="replace")
@@ -58,7 +60,7 @@ def dry_run(
         raise InputError(text("launch.cannot_start", program=command[0], reason=reason))
     if "stopped" not in supervisor.reports:
         raise OomcastError(text("launch.warden_failed", output=tail[-1000:]))
-    return Ended(exit_code, output_tail=tail)
+    return Ended(int(exit_code or 0), output_tail=tail, stopped=exit_code is None)
 
 
 def _exit(number: int) -> NoReturn:
@@ -73,7 +75,7 @@ def _wait(supervisor: _Supervisor, follow: Callable[[], Capture], patience: floa
     state, since = None, time.monotonic()
     while supervisor.listen(POLL_SECONDS):
         capture, exit_code = follow(), supervisor.reports.get("exit")
-        latest = (len(capture.all(Coverage)), exit_code)
+        latest = (len(capture.all(Coverage)), len(capture.all(Work)), exit_code)
         if latest != state:
             state, since = latest, time.monotonic()
         if time.monotonic() - since >= _worth_waiting(capture, exit_code, patience):
@@ -93,9 +95,13 @@ def _worth_waiting(capture: Capture, exit_code: str | None, patience: float) -> 
         return patience if exit_code else math.inf
     if not coverage.finished:
         return math.inf
-    if coverage.cut_short or capture.all(Failure) or (exit_code and coverage.steps):
+    jobs = sum(each.finished for each in capture.all(Coverage))
+    worked = coverage.steps or coverage.cut_short or capture.all(Failure)
+    if jobs >= MAX_JOBS or (exit_code and worked):
         return GRACE_SECONDS
-    return patience if exit_code or coverage.steps else math.inf
+    if worked:
+        return max(patience, NEXT_JOB_SECONDS)
+    return patience if exit_code else math.inf
 
 
 class _Supervisor:

@@ -82,8 +82,11 @@ def plan(question: Question, listener: Listener | None = None) -> Result:
     progress = listener.forecasting(text("plan.forecasting"))
     result = job.forecast(progress, question.capture, question.show_output)
 
+    whole = result.whole or result.capture
+
     def keep(*records: object) -> None:
-        result.capture.add(*records)
+        for capture in {whole, result.capture}:
+            capture.add(*records)
         if question.capture is not None:
             writer = Writer(question.capture)
             writer.write(*records)
@@ -94,7 +97,7 @@ def plan(question: Question, listener: Listener | None = None) -> Result:
 
     keep(Asked(job.command, job.recipe, job.changes))
     keep(*notes, *_remarks(job, result), *_host_memory(result, question))
-    result = judge(result.capture)
+    result = judge(whole)
     if failure := failure_facts(result):
         keep(*(Note("futile", remedy) for remedy in futile_remedies(job_facts(result), failure)))
     listener.verdict(result)
@@ -110,7 +113,8 @@ def _searches(question: Question, result: Result) -> list[Search]:
         return []
     sizes: list[Search] = [max_fit.QUESTIONS[what] for what in dict.fromkeys(question.most)]
     fixes = functools.partial(search, wanted=question.max_fixes)
-    return [fixes, *sizes] if question.fixes and result.verdict == "oom" else sizes
+    needs_fixes = result.verdict == "oom" or result.little_margin
+    return [fixes, *sizes] if question.fixes and needs_fixes else sizes
 
 
 def _gpus(question: Question) -> tuple[GpuSpec, int | None, list[Note]]:

@@ -18,7 +18,7 @@ from oomcast.frontend.plan.job import Job
 from oomcast.frontend.plan.paste import mended_command, paste
 from oomcast.frontend.plan.remedies import Remedy, judge_training, remedies
 from oomcast.frontend.plan.settings import without_effect
-from oomcast.frontend.plan.verdict import Result
+from oomcast.frontend.plan.verdict import TIGHT, Result
 
 Attempt = Callable[[Job, Text], Result]
 MAX_FIXES = 3
@@ -78,7 +78,8 @@ class Shortlist:
 
     def __init__(self, job: Job, result: Result) -> None:
         assert result.fullest is not None
-        self._limit = result.fullest.limit
+        # A job that is only tight needs a fix that leaves it a margin.
+        self._limit = result.fullest.limit * (TIGHT if result.fits else 1)
         self._expandable = EXPANDABLE_SEGMENTS in result.setup.allocator
         self._candidates = _combinations(remedies(job, result), breakdowns(result))
         if result.cause in _ROOT_CAUSES:
@@ -169,7 +170,8 @@ def search(job: Job, result: Result, attempt: Attempt, wanted: int) -> Iterator[
         screen = result.coverage.steps > LONG_RUN and shortlist.load(candidate) > DOUBTFUL
         trial = _forecast(changed, candidate.title, attempt, screen)
         missed = [] if trial.verdict == "unknown" else without_effect(changed, trial)
-        if trial.verdict == "oom" and trial.fullest and not missed:
+        no_better = trial.verdict == "oom" or (result.fits and trial.little_margin)
+        if no_better and trial.fullest and not missed:
             shortlist.too_large(candidate, trial.fullest.needed_allocated)
         elif missed or not proves(trial, result):
             shortlist.broke(candidate, missed)
@@ -194,10 +196,12 @@ def proves(trial: Result, failed: Result) -> bool:
 
     A forecast that ran out of time before that step has shown nothing.
     """
-    coverage, usage = trial.coverage, failed.fullest
+    same_job = next((job for job in trial.jobs if job.number == failed.number), trial)
+    coverage, usage = same_job.coverage, failed.fullest
     worst = usage.peak.step if usage and usage.peak else 0
     last = coverage.first_step + coverage.steps - 1
-    return bool(trial.fits) and last >= min(worst, coverage.total_steps or worst)
+    reached = last >= min(worst, coverage.total_steps or worst)
+    return bool(trial.fits) and reached and len(trial.jobs) >= len(failed.jobs)
 
 
 def _fix(job: Job, result: Result, candidate: Candidate, trial: Result) -> Fix:

@@ -2,33 +2,49 @@
 
 from __future__ import annotations
 
+import dataclasses
+import shlex
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from oomcast.common.capture.advice import Asked, Fix, MaxFit
 from oomcast.common.capture.file import Capture
-from oomcast.common.capture.job import Crash, Ended, HostMemory, Note, Setup, Started
+from oomcast.common.capture.job import Crash, Ended, HostMemory, Note, Process, Setup, Started
 from oomcast.common.capture.memory import Coverage, Failure, Leak, Usage
 from oomcast.common.catalog.gpus import GpuSpec
 from oomcast.common.messages.text import Text, text
 from oomcast.common.terms import CauseId, NoteKind, Verdict
 from oomcast.frontend.diagnosis import Cause, diagnose_run
+from oomcast.frontend.plan import endings, stages
 from oomcast.frontend.plan.versions import too_old
 
 TIGHT = 0.97  # above this share of the limit, a job that fits is "tight"
 # A cache that fills the GPU is released when it has to be, and matters only near the limit.
 CROWDED = 0.9
 EXIT_CODES = {"fits": 0, "tight": 0, "oom": 1, "unknown": 3}
+_SEVERITY = {"fits": 0, "tight": 0, "unknown": 1, "oom": 2}
+MAX_COMMAND = 80  # characters of a job's command line that a report shows
 
 
 @dataclass
 class Result:
-    """A forecast's capture with its verdict. The properties read the records that reports use."""
+    """A forecast's capture with its verdict. The properties read the records that reports use.
+
+    If the command ran several jobs, `capture` is that of the job which decides the verdict.
+    """
 
     capture: Capture
     verdict: Verdict = "unknown"
     reasons: list[Text] = field(default_factory=list)  # why it is tight or unknown
     failure: Failure | None = None
     causes: list[Cause] = field(default_factory=list)
+    # The two grounds for a verdict of "tight".
+    little_margin: bool = False  # the GPU is nearly full
+    partial: bool = False  # steps or jobs that were not covered may be heavier
+    will_crash: bool = False  # the script itself fails, as it would in a real run
+    number: int = 1  # of this job, among those of its command
+    jobs: list[Result] = field(default_factory=list)  # each job's own result, if there are several
+    whole: Capture | None = None  # the records of the whole command
 
     @property
     def fits(self) -> bool | None:
@@ -64,8 +80,21 @@ class Result:
 
     @property
     def crash(self) -> Crash | None:
-        """The first exception. A launcher adds one of its own when a rank dies."""
-        return next(iter(self.capture.all(Crash)), None)
+        return endings.crash_of(self.capture)
+
+    @property
+    def command(self) -> list[str]:
+        """The command line of this job's own process."""
+        process = self.capture.last(Process)
+        return process.command if process else self.asked.command
+
+    @property
+    def name(self) -> str:
+        """That command line, short enough for a line of a report."""
+        program, *words = self.command or [""]
+        line = " ".join(shlex.join([Path(program).name, *words]).split())
+        half = MAX_COMMAND // 2
+        return line if len(line) <= MAX_COMMAND else f"{line[:half]} ... {line[-half:]}"
 
     @property
     def usages(self) -> list[Usage]:
@@ -119,7 +148,25 @@ class Result:
 
 
 def judge(capture: Capture) -> Result:
-    """Give the verdict on a capture, with its causes or the reasons why it is not sure."""
+    """Give the verdict on a command: that of its worst job, and of those alike, the largest."""
+    jobs: list[Result] = []
+    for own in stages.split(capture):
+        after_cut = any(job.coverage.cut_short for job in jobs)
+        jobs.append(_judge_job(own, after_cut))
+        jobs[-1].number = len(jobs)
+    # One job's crash may leave the next without its input, so the first unknown one is shown.
+    worst = max(jobs, key=lambda job: (_SEVERITY[job.verdict], job.fits is not None and job.needs))
+    result = dataclasses.replace(worst, jobs=jobs if len(jobs) > 1 else [], whole=capture)
+    if result.fits:
+        _add_other_jobs(result, capture)
+    return result
+
+
+def _judge_job(capture: Capture, after_cut: bool) -> Result:
+    """Give the verdict on one job, with its causes or the reasons why it is not sure.
+
+    `after_cut` says that an earlier job of the command was stopped at the time budget.
+    """
     result = Result(capture)
     failure = capture.first_failure()
     # No guess about a step can save a job that has failed before its first one.
@@ -131,12 +178,36 @@ def judge(capture: Capture) -> Result:
         result.verdict, result.failure, result.causes = "oom", failure, diagnose_run(capture)
     elif _ran_out(result) and not guesses:
         result.verdict, result.reasons = "oom", _given_up(result)[:1]
-    elif reasons := _why_incomplete(result) + guesses:
+    elif reasons := (endings.why_incomplete(capture) or _why_unproven(result)) + guesses:
         result.reasons = reasons
+        if (crash := result.crash) and not (crash.ours or crash.doubt or guesses):
+            result.will_crash = not (after_cut or result.coverage.cut_short)
+            result.reasons += [] if result.will_crash else [text("plan.doubt_cut_short")]
     else:
-        result.reasons = _why_tight(result)
+        margin, coverage = _why_little_margin(result), _why_partial(result.coverage)
+        result.little_margin, result.partial = bool(margin), bool(coverage)
+        result.reasons = margin + coverage
         result.verdict = "tight" if result.reasons else "fits"
     return result
+
+
+def _add_other_jobs(result: Result, capture: Capture) -> None:
+    """Weaken the verdict of the largest job by what is known of the rest of its command."""
+    result.reasons = list(result.reasons)
+    for job in result.jobs:
+        if job.number != result.number:
+            result.little_margin |= job.little_margin
+            result.partial |= job.partial
+            result.reasons += [text("plan.of_job", number=job.number, what=r) for r in job.reasons]
+    if (ended := capture.last(Ended)) and ended.stopped:
+        result.partial = True
+        result.reasons.append(text("plan.still_running"))
+    result.verdict = "tight" if result.reasons else "fits"
+    together = stages.sharing_a_gpu(capture)
+    needs = sum(together) + len(together) * result.overhead
+    if result.gpu_spec and needs > CROWDED * result.gpu_spec.capacity:
+        result.verdict, result.little_margin, result.partial = "unknown", False, False
+        result.reasons = [text("plan.at_once", count=len(together), needs=needs)]
 
 
 def located(note: Note) -> Text:
@@ -158,29 +229,17 @@ def _given_up(result: Result) -> list[Text]:
     return [event.text for event in result.capture.events("skipped", "stopped")]
 
 
-def _why_incomplete(result: Result) -> list[Text]:
-    """Return the reason why the forecast does not cover the whole job, if there is one."""
-    crash, ended = result.crash, result.capture.last(Ended)
-    if crash is not None:
-        whose = "plan.crash_ours" if crash.ours else "plan.crash_theirs"
-        return [text(whose, type=crash.type, message=" ".join(crash.message.split())[:400])]
-    if ended is not None and ended.exit_code != 0:
-        return [text("plan.exit_code", code=ended.exit_code)]
-    if ended is None and not result.coverage.finished:
-        return [text("plan.cut_off")]
-    if not any(usage.needed_allocated for usage in result.usages):
-        return [text("plan.no_gpu_used")]
-    if not result.coverage.finished or result.capture.damaged:
-        return [text("plan.unfinished")]
+def _why_unproven(result: Result) -> list[Text]:
+    """Return the reason why the steps that ran under the guard say too little of the others."""
     over = any(usage.needed_allocated > usage.limit for usage in result.usages)
     if result.started.guard and (over or (result.coverage.cut_short and result.capture.all(Leak))):
         return [text("guard.unproven")]
     return []
 
 
-def _why_tight(result: Result) -> list[Text]:
-    """Return the reasons why a job that fits in the forecast may still fail on a real GPU."""
-    reasons, coverage = [], result.coverage
+def _why_little_margin(result: Result) -> list[Text]:
+    """Return the reasons why steps that fit in the forecast may still fail on a real GPU."""
+    reasons = []
     if (usage := result.fullest) and usage.needed_allocated > TIGHT * usage.limit:
         reasons.append(text("plan.little_spare", spare=usage.limit - usage.needed_allocated))
     elif not result.started.guard and any(  # the guard survives a full cache
@@ -191,9 +250,15 @@ def _why_tight(result: Result) -> list[Text]:
     ranges = [(u.reserved_range[-1], u.limit) for u in result.usages if u.reserved_range]
     if over := [most for most, limit in ranges if most > limit]:
         reasons.append(text("plan.streams", most=max(over)))
-    last = coverage.first_step + coverage.steps - 1
-    if coverage.total_steps and last < coverage.total_steps:
-        reasons.append(text("plan.partly", steps=coverage.steps, total=coverage.total_steps))
-    elif coverage.cut_short:
-        reasons.append(text("plan.cut_short", steps=coverage.steps))
     return reasons
+
+
+def _why_partial(coverage: Coverage) -> list[Text]:
+    """Return the reason why the job may have heavier steps than those that were covered."""
+    steps, total = coverage.steps, coverage.total_steps
+    if coverage.rest_is_bounded:
+        return []
+    if total and coverage.first_step + steps - 1 < total:
+        ending = "plan.partly" if coverage.cut_short else "plan.stopped_itself"
+        return [text(ending, steps=steps, total=total)]
+    return [text("plan.cut_short", steps=steps)] if coverage.cut_short else []

@@ -12,13 +12,14 @@ from rich.table import Table
 from rich.text import Text as Styled
 
 from oomcast.common.capture.advice import Fix, MaxFit, Searched
-from oomcast.common.capture.job import Crash, Ended
 from oomcast.common.capture.memory import TensorInfo, Usage
 from oomcast.common.messages.text import Text, format_size, text
 from oomcast.common.terms import Verdict
 from oomcast.frontend.plan.max_fit import gpus_that_would_do
 from oomcast.frontend.plan.verdict import Result
 from oomcast.frontend.report import plan_sentences as words
+from oomcast.frontend.report.plan_headline import headline, job_lines
+from oomcast.frontend.report.plan_next import next_command
 from oomcast.frontend.report.terminal import chinese_lines, clean, console
 
 COLOURS: dict[Verdict, str] = {
@@ -41,6 +42,7 @@ class Printer:
     def __init__(self, language: str) -> None:
         self._language, self._screen = language, console()
         self._fixes = 0
+        self._result: Result | None = None
 
     def _say(self, *sentences: Text | str) -> str:
         rendered = (s.render(self._language) if isinstance(s, Text) else s for s in sentences)
@@ -72,10 +74,11 @@ class Printer:
 
     def verdict(self, result: Result) -> None:
         """Print all that the first forecast showed."""
-        self._screen.print(
-            self._say(words.headline(result)), style=COLOURS[result.verdict], soft_wrap=True
-        )
+        self._result = result
+        colour = COLOURS["oom" if result.will_crash else result.verdict]
+        self._screen.print(self._say(headline(result)), style=colour, soft_wrap=True)
         self._screen.print()
+        self._section("jobs", [self._say(line) for line in job_lines(result)])
         if why := words.why(result):
             apart = result.verdict == "unknown"
             self._section("why", self._lines(why) if apart else [self._say(*why)])
@@ -97,10 +100,8 @@ class Printer:
             self._gpus(result)
 
     def _output(self, result: Result) -> None:
-        """Print the last lines of a job that crashed or never used a GPU."""
-        crash, ended = result.crash, result.capture.last(Ended)
-        failed = crash is not None or (ended and (ended.exit_code or not result.needs))
-        output = (crash and _frames(crash)) or (ended.output_tail if ended and failed else "")
+        """Print the last lines of a job that crashed or ended early."""
+        output = words.last_output(result)
         if lines := [line for line in output.splitlines() if line.strip()][-MAX_OUTPUT_LINES:]:
             self._section("output", [self._say(text("plan.last_lines"))])
             self._verbatim((line[:300] for line in lines), "dim")
@@ -131,7 +132,8 @@ class Printer:
         self._section("peak", [self._say(moment, *self._reserved(result, usage)), grid])
         transient = [tensor for tensor in usage.peak.tensors if tensor.kind != "weights"]
         tensors = sorted(transient or usage.peak.tensors, key=lambda t: -t.size * t.count)
-        self._section("largest", [_hanging(map(_tensor, tensors[:MAX_TENSORS]))] if tensors else [])
+        if tensors:
+            self._section("largest", [_hanging(map(self._tensor, tensors[:MAX_TENSORS]))])
         if len({format_size(gpu.needed_allocated) for gpu in result.usages}) > 1:
             by_need = sorted(result.usages, key=lambda gpu: -gpu.needed_allocated)
             each = (
@@ -140,15 +142,24 @@ class Printer:
             )
             self._section("each", [", ".join(each)])
 
+    def _tensor(self, tensor: TensorInfo) -> tuple[str, str]:
+        """Describe a tensor in one line: its size, and what it is. The JSON has the full names."""
+        size = (f"{tensor.count} x " if tensor.count > 1 else "") + format_size(tensor.size)
+        site = tensor.site and "/".join(tensor.site.split("/")[-2:])
+        what, module = words.tensor_words(tensor)
+        module = re.sub(r"^.*\.\d+\.|^(base_model\.|model\.|module\.)+", "", module)
+        return size, clean("  ".join(filter(None, (self._say(what), module, site))))
+
     def _reserved(self, result: Result, usage: Usage) -> list[Text]:
         if not result.fits:
             return []
         least, most = usage.reserved_range or (usage.peak_reserved, usage.peak_reserved)
-        return [
+        found = [
             text(
                 "plan.reserved" if least == most else "plan.reserved_range", least=least, most=most
             )
         ]
+        return [*found, text("plan.whole_pages")] if usage.peak_reserved > usage.limit else found
 
     def _gpus(self, result: Result) -> None:
         """Print the GPUs on which the job would fit, grouped by size."""
@@ -173,9 +184,9 @@ class Printer:
             self._fix(record)
         elif isinstance(record, MaxFit):
             self._section("most", [self._say(*words.max_fit_sentences(record))])
-        elif not self._fixes:
+        elif not self._fixes and self._result:
             self._screen.print()
-            self._section("fixes", [self._say(text("fixes.none", count=record.forecasts))])
+            self._section("fixes", [self._say(words.no_fix(self._result, record))])
 
     def _fix(self, fix: Fix) -> None:
         if not self._fixes:
@@ -192,16 +203,10 @@ class Printer:
 
     def finish(self, result: Result) -> None:
         """Print the command to run next."""
-        label, command = words.next_command(result)
+        label, command = next_command(result)
         self._screen.print()
         self._screen.print(self._say(label))
         self._verbatim([command], "bold", margin=2)
-
-
-def _frames(crash: Crash) -> str:
-    """Return a traceback without its message, which was shown already and may be long."""
-    before, message, _ = crash.traceback.rpartition(crash.message.strip() or "\0")
-    return before.rstrip(": ") if message else crash.traceback
 
 
 def _hanging(rows: Iterable[tuple[str, RenderableType]], gap: int = 2) -> Table:
@@ -226,14 +231,6 @@ def _few(sentences: Sequence[Text]) -> list[Text]:
             kept.append(sentence)
     more = len(sentences) - len(kept)
     return [*kept, text("plan.more_alike", count=more)] if more else kept
-
-
-def _tensor(tensor: TensorInfo) -> tuple[str, str]:
-    """Describe a tensor in one line: its size, and what it is. The JSON has the full names."""
-    size = (f"{tensor.count} x " if tensor.count > 1 else "") + format_size(tensor.size)
-    site = tensor.site and "/".join(tensor.site.split("/")[-2:])
-    module = re.sub(r"^.*\.\d+\.|^(base_model\.|model\.|module\.)+", "", tensor.module)
-    return size, clean("  ".join(filter(None, (f"{tensor.dtype}{tensor.shape}", module, site))))
 
 
 def print_result(result: Result, language: str) -> None:

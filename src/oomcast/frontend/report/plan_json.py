@@ -9,6 +9,7 @@ from oomcast.frontend.plan.max_fit import gpus_that_would_do
 from oomcast.frontend.plan.verdict import Result
 from oomcast.frontend.report import plan_sentences
 from oomcast.frontend.report.json_values import plain_fields
+from oomcast.frontend.report.plan_headline import headline, job_outcome
 
 
 def to_json(result: Result, language: str = "en") -> dict[str, object]:
@@ -16,8 +17,11 @@ def to_json(result: Result, language: str = "en") -> dict[str, object]:
     answer = {
         "verdict": result.verdict,
         "fits": result.fits,
+        "little_margin": result.little_margin,
+        "partial": result.partial,
+        "will_crash": result.will_crash,
         "cause": result.cause,
-        "summary": plan_sentences.headline(result),
+        "summary": headline(result),
         "reasons": result.reasons,
         "causes": result.causes,
         "oom": result.failure and _failure(result.failure),
@@ -40,8 +44,24 @@ def to_json(result: Result, language: str = "en") -> dict[str, object]:
         "setup": result.setup,
         "crash": result.crash,
         "command": result.asked.command,
+        "jobs": [_job(job, job.number == result.number) for job in result.jobs or [result]],
     }
     return plain_fields(answer, language)
+
+
+def _job(job: Result, decides: bool) -> dict[str, object]:
+    return {
+        "command": job.command,
+        "decides": decides,
+        "verdict": job.verdict,
+        "fits": job.fits,
+        "summary": job_outcome(job),
+        "reasons": job.reasons,
+        "cause": job.cause,
+        "oom": job.failure and _failure(job.failure),
+        "needs_bytes": job.needs or None,
+        "coverage": job.coverage,
+    }
 
 
 def _failure(failure: Failure) -> dict[str, object]:

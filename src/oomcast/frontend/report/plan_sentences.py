@@ -2,51 +2,28 @@
 
 from __future__ import annotations
 
-import shlex
-from collections.abc import Sequence
+import math
+import re
 
 from oomcast.common.capture.advice import Fix, MaxFit, Searched
 from oomcast.common.capture.guard import GuardEvent
-from oomcast.common.capture.memory import Failure, Leak, Usage
-from oomcast.common.catalog.gpus import GpuSpec, option_name
+from oomcast.common.capture.job import Crash, Ended, Work
+from oomcast.common.capture.memory import Batch, Failure, Leak, TensorInfo, Usage
 from oomcast.common.messages.text import Text, text
 from oomcast.common.terms import NoteKind
 from oomcast.frontend.diagnosis import title
 from oomcast.frontend.diagnosis.causes import TRANSIENT
-from oomcast.frontend.plan.max_fit import gpus_that_would_do
 from oomcast.frontend.plan.verdict import Result, located
-from oomcast.frontend.plan.versions import too_old
-from oomcast.frontend.report.sizes import exact_size
+from oomcast.frontend.report.plan_headline import memory_limit
 
 _SHOWN_VERSIONS = ("torch", "transformers")
 _ONE_PROCESS = {"data-parallel": "plan.data_parallel", "device-map": "plan.device_map"}
-
-
-def describe_gpus(result: Result) -> Text:
-    """Name the GPUs of the forecast, with their number, size and any memory limit."""
-    gpu_spec, limit = result.gpu_spec, result.started.memory_limit
-    name, size = (gpu_spec.name, gpu_spec.capacity) if gpu_spec else ("GPU", result.room)
-    kind = "plan.cards" if result.gpus > 1 else "plan.card"
-    found = text(kind, count=result.gpus, name=name, size=size)
-    return text("plan.limited", cards=found, limit=limit) if limit else found
-
-
-def headline(result: Result) -> Text:
-    failure, total = result.failure, result.coverage.total_steps
-    if result.verdict == "unknown":
-        return text("plan.unknown", cards=describe_gpus(result))
-    if result.fits:
-        spare = max(result.room - result.needs, 0)
-        return text(
-            f"plan.{result.verdict}", cards=describe_gpus(result), needs=result.needs, spare=spare
-        )
-    if failure is None:
-        return text("plan.oom_guarded", cards=describe_gpus(result))
-    when = text("plan.step_of" if total else "plan.step", step=failure.steps_done + 1, total=total)
-    if failure.moment.phase in ("setup", "evaluation", "checkpoint"):
-        when = text(f"plan.in_{failure.moment.phase}", step=failure.steps_done)
-    where = text("plan.gpu_of", gpu=failure.gpu, cards=describe_gpus(result))
-    return text("plan.oom", when=when, where=where if result.gpus > 1 else describe_gpus(result))
+# A frame of the agent, with its source lines, in a traceback that the script printed itself.
+_OUR_FRAME = re.compile(r'^  File ".*/oomcast/agent/.*\n(?:    .*\n)*', re.MULTILINE)
+# What Triton's bindings print as Python exits. It is long enough to hide the script's last words.
+_EXIT_NOISE = re.compile(
+    r"^(nanobind: | - leaked | - \.\.\. skipped|See https://nanobind).*\n?", re.M
+)
 
 
 def why(result: Result) -> list[Text]:
@@ -58,18 +35,21 @@ def why(result: Result) -> list[Text]:
     found += _details(result, result.failure)
     if parts := [text(f"plan.kind_{cause.id}") for cause in others if cause.id in TRANSIENT]:
         found.append(text("plan.large_parts", parts=parts))
-    found += [text("plan.also", cause=title(c.id)) for c in others if c.id not in TRANSIENT]
-    return found
+    # The failing step may have had room for its tensors, though a later one has none.
+    too_large = result.needs > result.room
+    if too_large and any(cause.id == "fragmentation" for cause in result.causes):
+        found.append(text("plan.fragmentation_sooner"))
+    said = (*TRANSIENT, "fragmentation") if too_large else TRANSIENT
+    return found + [text("plan.also", cause=title(c.id)) for c in others if c.id not in said]
 
 
 def _details(result: Result, failure: Failure) -> list[Text]:
     found, batch, leak = [], failure.moment.batch, result.capture.last(Leak)
-    shape = batch and (batch.shapes.get("input_ids") or next(iter(batch.shapes.values()), None))
-    if batch and shape and result.cause not in ("weights", "optimizer", "leak"):
+    if batch and batch.shapes and result.cause not in ("weights", "optimizer", "leak"):
         uneven = batch.rows and result.fullest and batch.length != result.fullest.typical_length
         row = batch.rows[0] if batch.rows else None
         found.append(
-            text("plan.batch_row" if uneven else "plan.batch", shape=size_of(shape), row=row)
+            text("plan.batch_row" if uneven else "plan.batch", shape=_shape(batch), row=row)
         )
     if leak and leak.tensor and leak.tensor.site and result.cause == "leak":
         found.append(text("plan.leak_site", site=leak.tensor.site))
@@ -77,8 +57,41 @@ def _details(result: Result, failure: Failure) -> list[Text]:
     if later and result.cause in ("long-batch", "fragmentation"):
         found.append(text("plan.later_one" if later == 1 else "plan.later", count=later))
     if not result.started.guard:  # there the job really dies, and what came next is unknown
-        found.append(text("plan.to_finish", needs=result.needs, room=result.room))
+        kind = "plan.to_finish_limited" if memory_limit(result) else "plan.to_finish"
+        kind = kind if result.needs > result.room else "plan.to_finish_packed"
+        found.append(text(kind, needs=result.needs, room=result.room))
     return found
+
+
+def _shape(batch: Batch) -> Text:
+    tokens = batch.shapes.get("input_ids", [])
+    if len(tokens) == 2:
+        return text("plan.batch_tokens", rows=tokens[0], length=tokens[1])
+    return text("plan.batch_tensor", shape=max(batch.shapes.values(), key=math.prod))
+
+
+def tensor_words(tensor: TensorInfo) -> tuple[Text | str, str]:
+    """Say what a tensor is, and name its module. Memory with no dtype is a kernel's workspace."""
+    if tensor.dtype or tensor.shape:
+        scalar_or_unknown = not tensor.shape
+        return f"{tensor.dtype}{'' if scalar_or_unknown else tensor.shape}", tensor.module
+    if tensor.kind == "buffers":  # cuBLAS keeps it for good, whichever module first needed it
+        return text("plan.blas_workspace"), ""
+    return text("plan.workspace"), tensor.module
+
+
+def last_output(result: Result) -> str:
+    """Return the traceback of a job that crashed, or the last output of one that ended early."""
+    crash, ended = result.crash, result.capture.last(Ended)
+    if crash is not None and crash.traceback:
+        # The message was shown already, and may be long.
+        before, message, _ = crash.traceback.rpartition(crash.message.strip() or "\0")
+        return before.rstrip(": ") if message else crash.traceback
+    caught = (result.capture.last(Work) or Work()).caught
+    early = not result.coverage.steps or not result.needs or caught
+    output = ended.output_tail if ended and (crash or ended.exit_code or early) else ""
+    output = _EXIT_NOISE.sub("", output)
+    return output if caught and caught.ours else _OUR_FRAME.sub("", output)
 
 
 def size_of(shape: list[int]) -> str:
@@ -109,9 +122,15 @@ def findings(result: Result) -> list[Text]:
         found.append(text("plan.slow_leak", size=leak.bytes_per_step, where=where))
         if leak.fatal_step:
             found.append(text("plan.slow_leak_fatal", step=leak.fatal_step))
+    if result.failure and (crash := result.crash) and crash.site and _is_a_bug(crash):
+        found.append(text("plan.crashes_later", type=crash.type, site=crash.site))
     # Under an unknown verdict the guesses have been given already, as its reasons.
     kinds: list[NoteKind] = ["finding"] if result.verdict == "unknown" else ["finding", "guess"]
     return found + [located(note) for kind in kinds for note in result.notes(kind)]
+
+
+def _is_a_bug(crash: Crash) -> bool:
+    return not (crash.ours or crash.doubt or crash.type.endswith("OutOfMemoryError"))
 
 
 def _used(result: Result) -> list[Usage]:
@@ -166,6 +185,8 @@ def covered(result: Result) -> list[Text]:
     ]
     if phases := [text(f"plan.phase_{phase}") for phase in coverage.phases]:
         found.append(text("plan.sentence", words=phases))
+    if coverage.cut_short and coverage.rest_is_bounded:
+        found.append(text("plan.rest_is_bounded"))
     if coverage.first_step > 1:
         found.append(text("plan.resumed", step=coverage.first_step))
     if not coverage.order_known:
@@ -204,46 +225,5 @@ def max_fit_sentences(most: MaxFit) -> list[Text]:
     return [*found, *filter(None, [most.note])]
 
 
-def next_command(result: Result) -> tuple[Text, str]:
-    """Choose the command that the reader should run next. Returns its label, and the command."""
-    asked = result.asked
-    if too_old(result.setup):
-        return text("plan.next_recipe"), "oomcast plan --model Qwen3-8B --lora 16 --batch 4"
-    if result.verdict == "unknown":
-        if result.crash is not None and result.crash.ours:
-            return text("plan.next_report"), "oomcast env"
-        return text("plan.next_mend"), _plan(result, ["--show-output"])
-    if result.notes("no-card") and (found := gpus_that_would_do(result)):
-        return text("plan.next_card"), _plan(result, gpu_spec=found[0])
-    if result.fixes:
-        if command := result.fixes[0].command:
-            return text("plan.next_fixed"), shlex.join(command)
-        return text("plan.next_edit"), _plan(result, changes=False)
-    if not result.fits and not result.capture.all(Searched):
-        return text("plan.next_search"), _plan(result)
-    if not result.fits:
-        return text("plan.next_size"), _plan(result, ["--no-fixes", "--max", "card"])
-    if asked.recipe is not None and result.most:
-        return text("plan.next_script"), "oomcast plan -- python train.py"
-    if asked.recipe is not None:
-        return text("plan.next_most"), _plan(result, ["--max", "batch"])
-    if asked.changes:
-        return text("plan.next_keep"), _plan(result, changes=False)
-    return text("plan.next_run"), shlex.join(["oomcast", "run", "--", *asked.command])
-
-
-def _plan(
-    result: Result, more: Sequence[str] = (), gpu_spec: GpuSpec | None = None, changes: bool = True
-) -> str:
-    """Write the `oomcast plan` command of this forecast, with `more` options.
-
-    `changes=False` leaves out its `--set` options.
-    """
-    started, asked, words = result.started, result.asked, ["oomcast", "plan"]
-    if gpu_spec := gpu_spec or started.gpu_spec:
-        words += ["--gpu", option_name(gpu_spec, started.gpus)]
-    if started.memory_limit:
-        words += ["--memory-limit", exact_size(started.memory_limit)]
-    for key, value in asked.changes.items() if changes else ():
-        words += ["--set", f"{key}={value}"]
-    return shlex.join([*words, *more, *(asked.recipe or ["--", *asked.command])])
+def no_fix(result: Result, searched: Searched) -> Text:
+    return text("plan.no_margin_fix" if result.fits else "fixes.none", count=searched.forecasts)

@@ -94,6 +94,8 @@ def summary(capture: Capture) -> list[Text]:
     if usage := max(capture.usages(), key=lambda usage: usage.peak_allocated, default=None):
         sizes = {"allocated": usage.peak_allocated, "reserved": usage.peak_reserved}
         lines.append(text("run.peak", limit=usage.limit, **sizes))
+        if usage.peak_reserved > usage.limit:
+            lines.append(text("plan.whole_pages"))
     return [*lines, *_help_given(capture), *guesses[:1]]
 
 

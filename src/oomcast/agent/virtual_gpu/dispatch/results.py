@@ -91,6 +91,11 @@ def open_workspace(gpu: int, with_bias: bool = False) -> None:
                 info.allocation.kind = "buffers"
 
 
+def has_multiplied_on_gpu() -> bool:
+    """Whether the job has run any matrix product on a GPU."""
+    return bool(_workspaces)
+
+
 def execute(operator: Operator, args: Arguments, kwargs: dict[str, object], gpu: int) -> Any:
     """Really run an operator on the CPU, drawing random numbers from this GPU's generator."""
     if operator.random:

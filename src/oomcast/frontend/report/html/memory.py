@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from oomcast.common.capture.memory import Failure, Step, Timeline, Usage
+from oomcast.common.capture.memory import Failure, Step, TensorInfo, Timeline, Usage
 from oomcast.common.messages.text import Text, format_size, text
 from oomcast.common.terms import KINDS
 from oomcast.frontend.plan.verdict import Result
@@ -197,16 +197,16 @@ def _parts(usage: Usage, result: Result) -> list[Part]:
 def largest_tensors(result: Result) -> Panel:
     peak = result.fullest.peak if result.fullest else None
     tensors = sorted(peak.tensors if peak else (), key=lambda t: -t.size * t.count)[:MAX_ROWS]
-    rows: list[Sequence[Words]] = [
-        (
-            format_size(tensor.size * tensor.count),
-            f"{tensor.count:,} x {tensor.dtype}{tensor.shape}",
-            text(f"plan.kind_{tensor.kind}"),
-            " · ".join(
-                filter(None, [tensor.module, (tensor.site or "").rpartition("packages/")[2]])
-            ),
-        )
-        for tensor in tensors
-    ]
+    rows = [_tensor_row(tensor) for tensor in tensors]
     heading = [text(f"html.column_{name}") for name in ("size", "tensors", "kind", "site")]
     return Panel("tensors", text("html.largest"), table=[heading, *rows] if rows else ())
+
+
+def _tensor_row(tensor: TensorInfo) -> Sequence[Words]:
+    what, module = plan_sentences.tensor_words(tensor)
+    return (
+        format_size(tensor.size * tensor.count),
+        text("html.tensors", count=tensor.count, what=what),
+        text(f"plan.kind_{tensor.kind}"),
+        " · ".join(filter(None, [module, (tensor.site or "").rpartition("packages/")[2]])),
+    )

@@ -13,17 +13,20 @@ from oomcast.frontend.report import plan_sentences as words
 from oomcast.frontend.report.html.charts import Words
 from oomcast.frontend.report.html.memory import largest_tensors, pictures
 from oomcast.frontend.report.html.page import Entry, Page, Panel, Tone, listed, render
+from oomcast.frontend.report.plan_headline import headline, job_lines
+from oomcast.frontend.report.plan_next import next_command
 
 TONES: dict[Verdict, Tone] = {"fits": "good", "tight": "warn", "unknown": "warn", "oom": "bad"}
 TRACEBACK_LINES = 40
 
 
 def to_html(result: Result, language: str = "en") -> str:
-    asked, (label, command) = result.asked, words.next_command(result)
+    asked, (label, command) = result.asked, next_command(result)
     host = words.host_memory(result)
     most = [sentence for most in result.most for sentence in words.max_fit_sentences(most)]
     covered = [sentence.render(language) for sentence in words.covered(result)]
     panels = [
+        listed("jobs", text("plan.label_jobs"), job_lines(result)),
         *pictures(result),
         _fixes(result),
         _crash(result),
@@ -36,8 +39,8 @@ def to_html(result: Result, language: str = "en") -> str:
         Panel("next", text("explain.heading_next"), entries=[Entry(label, code=[command])]),
     ]
     page = Page(
-        tone=TONES[result.verdict],
-        headline=words.headline(result),
+        tone=TONES["oom" if result.will_crash else result.verdict],
+        headline=headline(result),
         lead=words.why(result),
         command=shlex.join(asked.recipe or asked.command),
         figures=list(_figures(result)) if result.verdict != "unknown" else [],
@@ -67,16 +70,14 @@ def _fixes(result: Result) -> Panel:
         for fix in result.fixes
     ]
     if not entries and (searched := result.capture.last(Searched)):
-        return listed(
-            "fixes", text("plan.label_fixes"), [text("fixes.none", count=searched.forecasts)]
-        )
+        return listed("fixes", text("plan.label_fixes"), [words.no_fix(result, searched)])
     return Panel(
         "fixes", text("plan.label_fixes"), text("fixes.heading"), entries=entries, numbered=True
     )
 
 
 def _crash(result: Result) -> Panel:
-    crash = result.crash if result.verdict == "unknown" else None
-    lines = crash.traceback.splitlines()[-TRACEBACK_LINES:] if crash else []
+    output = words.last_output(result) if result.verdict == "unknown" else ""
+    lines = output.splitlines()[-TRACEBACK_LINES:]
     entries = [Entry(text("plan.last_lines"), code=lines)] if lines else []
     return Panel("output", text("plan.label_output"), entries=entries)

@@ -1,0 +1,76 @@
+"""Chooses the command that ends a forecast's report: the one that the reader should run next."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+
+from oomcast.common.capture.advice import Searched
+from oomcast.common.capture.job import Work
+from oomcast.common.catalog.gpus import GpuSpec, option_name
+from oomcast.common.messages.text import Text, text
+from oomcast.frontend.plan.max_fit import gpus_that_would_do
+from oomcast.frontend.plan.verdict import Result
+from oomcast.frontend.plan.versions import too_old
+from oomcast.frontend.report.sizes import exact_size
+
+# Guesses that a dry run cannot avoid, whatever its options. Only a real run settles them.
+_OUR_LIMITS = ("virtual.", "ranks.unlike")
+
+
+def next_command(result: Result) -> tuple[Text, str]:
+    """Choose the command that the reader should run next. Returns its label, and the command."""
+    asked = result.asked
+    if too_old(result.setup):
+        return text("plan.next_recipe"), "oomcast plan --model Qwen3-8B --lora 16 --batch 4"
+    if result.verdict == "unknown":
+        return _after_unknown(result)
+    if result.notes("no-card") and (found := gpus_that_would_do(result)):
+        return text("plan.next_card"), _plan(result, gpu_spec=found[0])
+    if result.fixes:
+        if command := result.fixes[0].command:
+            return text("plan.next_fixed"), shlex.join(command)
+        return text("plan.next_edit"), _plan(result, changes=False)
+    if not result.fits and not result.capture.all(Searched):
+        return text("plan.next_search"), _plan(result)
+    if not result.fits:
+        return text("plan.next_size"), _plan(result, ["--no-fixes", "--max", "card"])
+    if asked.recipe is not None and result.most:
+        return text("plan.next_script"), "oomcast plan -- python train.py"
+    if asked.recipe is not None:
+        return text("plan.next_most"), _plan(result, ["--max", "batch"])
+    if asked.changes:
+        return text("plan.next_keep"), _plan(result, changes=False)
+    return text("plan.next_run"), shlex.join(["oomcast", "run", "--", *asked.command])
+
+
+def _after_unknown(result: Result) -> tuple[Text, str]:
+    """Choose the next command by whose fault it is. The reader can fix only the script's."""
+    work, guesses = result.capture.last(Work), [note.text.id for note in result.notes("guess")]
+    crash = result.crash or (work.caught if work else None)
+    if crash is not None and crash.ours:
+        return text("plan.next_report"), "oomcast env"
+    if "forecast.imitation_failed" in guesses:
+        return text("plan.next_every_step"), _plan(result, ["--every-step"])
+    our_limit = any(guess.startswith(_OUR_LIMITS) for guess in guesses) or (crash and crash.doubt)
+    if our_limit and result.asked.recipe is None:
+        return text("plan.next_real"), shlex.join(["oomcast", "run", "--", *result.asked.command])
+    label = "plan.next_mend" if result.will_crash else "plan.next_output"
+    return text(label), _plan(result, ["--show-output"])
+
+
+def _plan(
+    result: Result, more: Sequence[str] = (), gpu_spec: GpuSpec | None = None, changes: bool = True
+) -> str:
+    """Write the `oomcast plan` command of this forecast, with `more` options.
+
+    `changes=False` leaves out its `--set` options.
+    """
+    started, asked, words = result.started, result.asked, ["oomcast", "plan"]
+    if gpu_spec := gpu_spec or started.gpu_spec:
+        words += ["--gpu", option_name(gpu_spec, started.gpus)]
+    if started.memory_limit:
+        words += ["--memory-limit", exact_size(started.memory_limit)]
+    for key, value in asked.changes.items() if changes else ():
+        words += ["--set", f"{key}={value}"]
+    return shlex.join([*words, *more, *(asked.recipe or ["--", *asked.command])])
