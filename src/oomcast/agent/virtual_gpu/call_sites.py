@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterator
 from types import FrameType
 
 import torch
@@ -50,6 +51,15 @@ def current() -> Site | None:
             return file, frame.f_lineno
         frame = frame.f_back
     return None
+
+
+def running_frames() -> Iterator[FrameType]:
+    """The frames that are not PyTorch's plumbing or ours, from the innermost outwards."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not _skipped[frame.f_code.co_filename]:
+            yield frame
+        frame = frame.f_back
 
 
 def origin(module: str) -> tuple[Site | None, str]:

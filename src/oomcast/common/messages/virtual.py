@@ -8,6 +8,10 @@ MESSAGES = {
         "The model reads a tensor's value here, and may use it to decide what to run. A dry run computes no values, so a real run may take another path.",
         "模型在此读取了张量的值，并可能据此决定执行什么。试运行不计算数值，因此实际运行可能走另一条分支。",
     ),
+    "virtual.decides": (
+        "What the job runs here depends on a value that it read from a tensor. A dry run computes no values, so a real run may do other work.",
+        "任务在此执行什么，取决于它从张量中读取的值。试运行不计算数值，因此实际运行可能执行不同的计算。",
+    ),
     "virtual.read": (
         "The script reads a tensor's value here. A dry run computes no values, so it was given a placeholder.",
         "脚本在此读取了张量的值。试运行不计算数值，因此得到的是占位值。",

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 from oomcast.agent.virtual_gpu import call_sites
+from oomcast.agent.virtual_gpu.dispatch import branches
 from oomcast.agent.virtual_gpu.dispatch.inputs import Inputs
 from oomcast.agent.virtual_gpu.dispatch.operators import Operator
 from oomcast.agent.virtual_gpu.machine import machine
@@ -28,7 +29,7 @@ def report(tensor: torch.Tensor, info: StorageInfo | None) -> None:
     """Record that Python has read a tensor's values, and tell the user if they were invented.
 
     An integer or a boolean that is read inside a model may choose what runs next, so it makes the
-    forecast a guess.
+    forecast a guess. Any other value does so if the source shows that it decides the GPU's work.
     """
     if info is None or tls.in_kernel_wrapper:
         return
@@ -37,8 +38,11 @@ def report(tensor: torch.Tensor, info: StorageInfo | None) -> None:
     if info.trust != INVENTED or machine.compute:
         return
     site, journal = call_sites.current(), machine.journal
+    deciding = branches.deciding_site()
     if journal.module and journal.phase != "setup" and not tensor.dtype.is_floating_point:
         machine.note("guess", "branch", site)
+    elif deciding:
+        machine.note("guess", "decides", deciding)
     elif not call_sites.is_library(site):
         machine.note("assumption", "read", site)
 
