@@ -102,3 +102,34 @@ def test_a_crash_is_placed_in_the_scripts_own_code(plan, handler):
     answer, _ = plan(f"try: train(model.cuda(), 'cuda', rows=-1)\nexcept Exception: {handler}")
 
     assert answer["summary"] == "WILL CRASH at job.py:6, before its first step"
+
+
+def test_a_crash_in_a_loaders_worker_is_placed_in_the_dataset(plan):
+    script = """
+        class Rows(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                yield {}["text"]
+        list(torch.utils.data.DataLoader(Rows(), num_workers=1))
+        """
+
+    answer, _ = plan(script)
+
+    assert answer["summary"].startswith("WILL CRASH at job.py:12,")
+    assert answer["reasons"] == ["Your script raised KeyError: 'text'"]
+
+
+def test_each_forked_process_that_trains_is_a_job(plan):
+    script = """
+        import multiprocessing
+        for rows in (10**7, 8):
+            work = lambda: train(model.cuda(), "cuda", rows=rows)
+            process = multiprocessing.get_context("fork").Process(target=work)
+            process.start()
+            process.join()
+        """
+
+    answer, _ = plan(script)
+
+    assert [job["verdict"] for job in answer["jobs"]] == ["fits", "fits"]
+    assert answer["needs_bytes"] > 10**7 * 128 * 4
+    assert answer["setup"]["optimizer"] == "SGD"

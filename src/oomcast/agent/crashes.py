@@ -26,6 +26,7 @@ _NO_GPU = re.compile(
 # When our code fails at one of these bytecodes, it was passing on the job's own call, or was
 # refusing that call as CUDA would. The fault is then the job's.
 _ON_BEHALF = ("CALL_FUNCTION_EX", "RAISE_VARARGS", "RERAISE")
+_FRAME = re.compile(r'^  File "(.+)", line (\d+)', re.MULTILINE)
 _REFUSED_WRITE = re.compile(r"Permission denied|Read-only file system")
 
 # The lines, as "file:line", whose assertion, `raise` or division depends on an invented value.
@@ -60,7 +61,12 @@ def _site(error: BaseException) -> str | None:
     """The innermost line of the user's own code in the traceback, or else of a library."""
     if isinstance(error, SyntaxError) and error.filename:
         return f"{error.filename}:{error.lineno}"
-    stack = [f for f in frames.job_frames(error) if not f.filename.startswith("<frozen")]
+    stack = frames.job_frames(error)
+    # A loader's worker sends its traceback inside the message.
+    stack += [traceback.FrameSummary(file, int(n), "") for file, n in _FRAME.findall(str(error))]
+    stack = [
+        f for f in stack if not (f.filename.startswith("<frozen") or frames.is_ours(f.filename))
+    ]
     own = [frame for frame in stack if not frames.is_installed(frame.filename)]
     return frames.failing_line(own or stack)
 

@@ -94,6 +94,7 @@ class SetupRecorder(Listener):
 
     def step_ended(self, step: int, batches: list[BatchInfo]) -> None:
         self._steps += 1
+        self._process = os.getpid()  # A fork that trains is a job of its own.
         if self._steps <= 2:
             if batches and not self._rows:
                 self._rows = batches[0].signature.size or None

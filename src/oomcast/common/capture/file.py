@@ -69,7 +69,7 @@ class Writer:
     def write(self, *records: object) -> None:
         if self._signed and self._process != os.getpid():  # A fork is a new process too.
             self._process = os.getpid()
-            records = (job.Process(sys.orig_argv), *records)
+            records = (job.Process(_command_line()), *records)
         signature = {"pid": self._process} if self._signed else {}
         self._append(
             {"record": _NAMES[type(record)], **stored_fields(record), **signature}
@@ -200,6 +200,12 @@ class Capture:
                 self.add(decode(kind, _upgraded(value)), process=int(value.get("pid", 0)))
         except _UNREADABLE:
             self.damaged += 1
+
+
+def _command_line() -> list[str]:
+    """Return this process's command line. One that `multiprocessing` spawned gives its parent's."""
+    spawned = "--multiprocessing-fork" in sys.orig_argv
+    return [sys.executable, *sys.argv] if spawned else sys.orig_argv
 
 
 def _upgraded(stored: dict[str, Any]) -> dict[str, Any]:

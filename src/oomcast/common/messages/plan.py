@@ -50,6 +50,10 @@ MESSAGES = {
         "{verdict} (job {number} of {count})",
         "{verdict}（{count} 个任务中的第 {number} 个）",
     ),
+    "plan.in_largest_job": (
+        "{verdict} (the largest of {count} jobs)",
+        "{verdict}（{count} 个任务中最大的一个）",
+    ),
     "plan.oom": ("OUT OF MEMORY {when} on {where}", "显存不足：{where}，{when}"),
     "plan.oom_guarded": (
         "OUT OF MEMORY on {cards}, even under `oomcast run`",
@@ -239,6 +243,7 @@ MESSAGES = {
         "{size:size} of tensors, in step {step:,} ({phase}).",
         "张量共 {size:size}，出现在第 {step:,} 步（{phase}）。",
     ),
+    "plan.peak": ("{size:size} of tensors.", "张量共 {size:size}。"),
     "plan.peak_setup": (
         "{size:size} of tensors, before the first step.",
         "张量共 {size:size}，出现在训练开始之前。",

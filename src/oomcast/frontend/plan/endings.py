@@ -29,7 +29,15 @@ def describe(crash: Crash) -> list[Text]:
 
 
 def _message(crash: Crash) -> str:
-    return " ".join(crash.message.split())[:MAX_MESSAGE]
+    message = crash.message
+    if holds_a_traceback(crash):
+        message = message.rpartition(f"\n{crash.type}: ")[2]
+    return " ".join(message.split())[:MAX_MESSAGE]
+
+
+def holds_a_traceback(crash: Crash) -> bool:
+    """Say whether an exception's message is the traceback of another process, such as a worker."""
+    return "Traceback (most recent call last)" in crash.message
 
 
 def why_incomplete(capture: Capture) -> list[Text]:

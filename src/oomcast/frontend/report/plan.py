@@ -123,8 +123,9 @@ class Printer:
                     "cyan" if kind in parts else "dim",
                 )
                 grid.add_row(self._say(text(f"plan.kind_{kind}")), bar, format_size(size))
+        stepless = "plan.peak_setup" if result.coverage.steps or result.failure else "plan.peak"
         moment = text(
-            "plan.peak_at" if usage.peak.step else "plan.peak_setup",
+            "plan.peak_at" if usage.peak.step else stepless,
             size=usage.peak.allocated,
             step=usage.peak.step,
             phase=text(f"plan.phase_{usage.peak.phase}"),

@@ -29,8 +29,10 @@ def describe_gpus(result: Result) -> Text:
 
 def headline(result: Result) -> Text:
     found = _verdict(result)
-    if result.jobs:
+    if not all(job.fits for job in result.jobs):
         return text("plan.in_job", verdict=found, number=result.number, count=len(result.jobs))
+    if result.jobs and result.fits:
+        return text("plan.in_largest_job", verdict=found, count=len(result.jobs))
     return found
 
 

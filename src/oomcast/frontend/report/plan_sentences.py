@@ -13,6 +13,7 @@ from oomcast.common.messages.text import Text, text
 from oomcast.common.terms import NoteKind
 from oomcast.frontend.diagnosis import title
 from oomcast.frontend.diagnosis.causes import TRANSIENT
+from oomcast.frontend.plan import endings
 from oomcast.frontend.plan.verdict import Result, located
 from oomcast.frontend.report.plan_headline import memory_limit
 
@@ -83,6 +84,8 @@ def tensor_words(tensor: TensorInfo) -> tuple[Text | str, str]:
 def last_output(result: Result) -> str:
     """Return the traceback of a job that crashed, or the last output of one that ended early."""
     crash, ended = result.crash, result.capture.last(Ended)
+    if crash is not None and endings.holds_a_traceback(crash):
+        return crash.message if crash.ours else _OUR_FRAME.sub("", crash.message)
     if crash is not None and crash.traceback:
         # The message was shown already, and may be long.
         before, message, _ = crash.traceback.rpartition(crash.message.strip() or "\0")

@@ -50,6 +50,7 @@ class WorkRecorder(Listener):
             self._writer.write(self._work)
 
     def _gpu_opened(self) -> None:
+        self._process = os.getpid()  # A fork that uses the GPU is a job of its own.
         self._work.gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
         self._write()
 

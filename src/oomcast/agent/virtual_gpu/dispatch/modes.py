@@ -8,20 +8,24 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from oomcast.agent import patching
+from oomcast.agent import frames, patching
 from oomcast.agent.virtual_gpu import call_sites, torch_private
 from oomcast.agent.virtual_gpu.cuda import generators
 from oomcast.agent.virtual_gpu.dispatch import dispatch_mode, gradient_reuse, placement
+from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.tensor.storage_info import gpu_of
 from oomcast.agent.virtual_gpu.thread_state import HOST, setting, tls
 
 T = TypeVar("T")
+_DATA_PACKAGES = ("torch.utils.data.", "datasets.")  # whose forks only prepare data
 
 
 def install() -> None:
@@ -56,8 +60,13 @@ def _leave() -> None:
 
 
 def _leave_in_child() -> None:
-    """Switch the modes off in a forked child, such as a loader's worker: it cannot use CUDA."""
-    if torch_private.has_function_mode(placement.mode):
+    """Switch the modes off in a forked child that will not use a GPU, so that it runs fast.
+
+    A child cannot use CUDA if its parent has, and one that prepares data has no need to.
+    """
+    callers = (frames.module_of(frame) for frame, _ in traceback.walk_stack(sys._getframe()))
+    unused = machine.initialized or any(name.startswith(_DATA_PACKAGES) for name in callers)
+    if unused and torch_private.has_function_mode(placement.mode):
         _leave()
 
 
