@@ -89,3 +89,12 @@ def test_a_whole_number_that_was_rewritten_with_a_point_is_whole(tmp_path):
     capture = stored(tmp_path, {"record": "Ended", "exit_code": 3.0})
 
     assert str(capture.last(Ended).exit_code) == "3"
+
+
+@pytest.mark.parametrize("reserved", [60, 66])
+def test_reserved_memory_above_the_limit_is_explained(reserved):
+    usage = Usage(0, 64 * 2**20, *[50 * 2**20, reserved * 2**20] * 2)
+
+    lines = run.summary(Capture(records=[usage, Ended(0)]))
+
+    assert (text("plan.whole_pages") in lines) == (reserved > 64)

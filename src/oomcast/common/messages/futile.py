@@ -10,8 +10,8 @@ MESSAGES = {
         "empty_cache() 和分配器设置：这些张量仍被程序引用，无法释放。减小批大小也只是推迟失败。",
     ),
     "futile.allocator": (
-        "empty_cache() and allocator settings: the tensors alone are {over:size} too large for the GPU.",
-        "empty_cache() 和分配器设置：仅张量本身就比可用显存多出 {over:size}。",
+        "empty_cache() and allocator settings: at their peak, the tensors alone are {over:size} too large.",
+        "empty_cache() 和分配器设置：峰值时仅张量本身就比可用显存多出 {over:size}。",
     ),
     "futile.empty_cache": (
         "Calling empty_cache() after the error: PyTorch already empties its cache before it reports one.",
