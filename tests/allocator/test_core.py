@@ -92,7 +92,16 @@ def test_reads_a_list_of_divisions():
 
 
 @pytest.mark.parametrize(
-    "text", ["expandable_segments:true", "max_split_size_mb=128", "max_split_size_mb:4"]
+    "text",
+    [
+        "expandable_segments:true",
+        "max_split_size_mb=128",
+        "max_split_size_mb:4",
+        "expandable_segment:True",
+        "garbage_collection_threshold:1",
+        "garbage_collection_threshold:0",
+        "backend:async",
+    ],
 )
 def test_refuses_what_pytorch_refuses(text):
     with pytest.raises(InputError, match=text):
@@ -100,4 +109,18 @@ def test_refuses_what_pytorch_refuses(text):
 
 
 def test_the_first_variable_wins():
-    assert settings_text({"PYTORCH_ALLOC_CONF": "b", "PYTORCH_CUDA_ALLOC_CONF": "a"}) == "a"
+    assert (
+        settings_text({"PYTORCH_ALLOC_CONF": "b", "PYTORCH_CUDA_ALLOC_CONF": "a"}, "2.10.0") == "a"
+    )
+
+
+@pytest.mark.parametrize(("version", "read"), [("2.9.1+cu128", ""), ("2.10.0a0+git", "b")])
+def test_the_new_variable_is_read_only_by_a_torch_that_knows_it(version, read):
+    assert settings_text({"PYTORCH_ALLOC_CONF": "b"}, version) == read
+
+
+def test_options_that_change_nothing_on_the_gpu_are_accepted_and_skipped():
+    assert Settings.parse("pinned_use_cuda_host_register:True") == Settings()
+    assert not Settings.parse(
+        "backend:cudaMallocAsync,expandable_segments:True"
+    ).expandable_segments

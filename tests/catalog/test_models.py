@@ -37,3 +37,11 @@ def test_bundled_dimensions_are_those_of_the_public_configs(shared):
             checked += 1
 
     assert checked >= 12
+
+
+def test_an_exact_match_has_the_same_dtype_and_the_same_code():
+    dtypes = [find_model(f"google/gemma-2-9b{end}").config()["torch_dtype"] for end in ("", "-it")]
+
+    assert dtypes == ["float32", "bfloat16"]
+    assert find_model("THUDM/glm-4-9b-chat", exact=True) is None
+    assert find_model("THUDM/glm-4-9b-chat") is find_model("THUDM/glm-4-9b-chat-hf", exact=True)

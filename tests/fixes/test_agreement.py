@@ -168,6 +168,19 @@ def test_every_fix_has_its_sentence_and_every_cause_has_a_fix():
         ("trl", ("torch_dtype",), {"dtype": "bfloat16"}, {"torch_dtype": "bfloat16"}),
         ("axolotl", (), {"accumulation": 2}, {"gradient_accumulation_steps": 2}),
         ("axolotl", (), {"eval_loss_only": True}, {}),
+        ("axolotl", (), {"eval_accumulation": 1}, {}),
+        (
+            "axolotl",
+            ("eager_attention",),
+            {"attention": "sdpa"},
+            {"attn_implementation": "sdpa", "eager_attention": False},
+        ),
+        (
+            "axolotl",
+            ("liger_cross_entropy",),
+            {"fused_loss": True},
+            {"chunked_cross_entropy": True, "liger_cross_entropy": False},
+        ),
     ],
 )
 def test_a_change_is_written_in_the_keys_of_the_jobs_own_release(framework, given, changes, keys):
@@ -177,3 +190,24 @@ def test_a_change_is_written_in_the_keys_of_the_jobs_own_release(framework, give
 def test_a_scripts_own_length_is_set_and_not_only_cut_to():
     """Truncating cannot make rows longer, so it would not forecast a higher limit."""
     assert parse_changes(["model_max_length=4096"]) == {"model_max_length": 4096}
+
+
+@pytest.mark.parametrize(
+    ("words", "versions", "key"),
+    [
+        ([], {"swift": "4.6.0"}, "tuner_type"),
+        ([], {"swift": "3.12.6"}, "train_type"),
+        (["--train_type", "full"], {}, "train_type"),
+    ],
+)
+def test_a_command_line_gets_the_keys_of_its_own_release_too(words, versions, key):
+    job = Job(["swift", "sft", *words], Request(), versions=versions)
+
+    assert job.split({"lora": 8})[0] == {key: "lora", "lora_rank": 8}
+
+
+@pytest.mark.parametrize(("torch", "offered"), [((2, 9), True), ((2, 10), False)])
+def test_explain_knows_which_torch_ignores_the_new_variable(torch, offered):
+    job = logged(torch=torch, pytorch_alloc_conf="expandable_segments:True")
+
+    assert ("expandable" in suggested(job)) == offered

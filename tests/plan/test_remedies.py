@@ -107,3 +107,14 @@ def test_a_fix_for_a_file_is_in_its_own_keys(tmp_path, program, content, lines):
     found = paste(*failed([program, "train", str(path)]), {"batch_size": 1, "max_length": 512})
 
     assert found == lines
+
+
+def test_axolotl_is_offered_only_what_its_file_can_say_and_its_packing_counts(tmp_path):
+    (path := tmp_path / "train.yaml").write_text("base_model: m\nsample_packing: true")
+
+    found = {
+        r.fix.id: r for r in remedies(*failed(["axolotl", "train", str(path)], (), "evaluation"))
+    }
+
+    assert [id for id in found if id.startswith("eval")] == ["eval_batch"]
+    assert found["smaller_batch"].impact

@@ -128,11 +128,11 @@ def test_set_without_effect_gives_no_verdict(ask, how, key):
 def test_the_largest_batch_and_smallest_gpu(ask):
     batch, gpu_spec = ask(Toy(), "--max", "batch,card").answer["most"]
 
-    assert (batch["value"], batch["fails_at"]) == (6, 7)  # 14 GiB, and 1.5 GiB a row, in 23.03
+    assert (batch["value"], batch["fails_at"]) == (5, 6)  # 14 GiB, and 1.5 GiB a row, in 22.98
     assert gpu_spec["value"] == "A10"
 
 
 def test_the_longest_length(ask):
     (length,) = ask(Toy(lengths=LONG), "--no-fixes", "--max", "length").answer["most"]
 
-    assert (length["value"], length["fails_at"]) == (768, 832)  # 12 MiB a token, in 9.03 GiB
+    assert (length["value"], length["fails_at"]) == (704, 768)  # 12 MiB a token, in 8.98 GiB

@@ -55,6 +55,11 @@ def started(capture):
         ("h100", "accelerate launch --config_file zero3.yaml job.py", "0 16 8 127.0.0.1"),
         ("4090", "deepspeed --include localhost:2,5 job.py", "0 2 2 127.0.0.1 --local_rank=0"),
         (
+            "4x4090",
+            "env CUDA_VISIBLE_DEVICES=0,1 deepspeed --exclude localhost:0 --no_local_rank job.py",
+            "0 3 3 127.0.0.1",
+        ),
+        (
             "h100",
             "deepspeed -H hosts --exclude c.invalid --no_local_rank job.py",
             "0 16 8 127.0.0.1 backend:native",

@@ -16,10 +16,9 @@ from oomcast.agent import patching
 from oomcast.agent.guard import torch_private
 from oomcast.agent.guard.session import GuardLog, GuardSession, summarise
 from oomcast.common import debug
+from oomcast.common.allocator.settings import ignored_text, settings_text
 from oomcast.common.capture.request import Request
 from oomcast.common.messages.text import text
-
-_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 
 def install(request: Request, session: GuardSession) -> None:
@@ -42,12 +41,19 @@ def _expand_unless_configured(session: GuardSession) -> None:
     def expand() -> None:
         # vLLM's own pools, and platforms other than CUDA on Linux, cannot use them.
         usable = sys.platform == "linux" and not torch.version.hip and "vllm" not in sys.modules
-        if usable and not configured and not any(map(os.environ.get, _VARIABLES)):
+        if usable and not configured and not _has_settings():
             _use_expandable_segments(GuardLog(session))
 
     for owner, name in torch_private.allocator_setters():
         patching.wrap(owner, name)(note_configured)
     torch_private.when_cuda_starts(expand)
+
+
+def _has_settings() -> bool:
+    """Whether the environment configures the allocator, or asks for no expandable segments."""
+    ignored = "".join(ignored_text(os.environ, torch.__version__).split())
+    refuses = "expandable_segments:False" in ignored
+    return refuses or bool(settings_text(os.environ, torch.__version__))
 
 
 def _use_expandable_segments(log: GuardLog) -> None:

@@ -126,7 +126,11 @@ class SetupRecorder(Listener):
         return max((m for m in candidates if m is not None), key=_importance, default=None)
 
     def _describe(self, model: torch.nn.Module, trainer: TrainerAdapter | None) -> Setup:
-        setup = Setup(versions(), allocator=settings_text(os.environ), optimizer=self._optimizer)
+        setup = Setup(
+            versions(),
+            allocator=settings_text(os.environ, torch.__version__),
+            optimizer=self._optimizer,
+        )
         setup.batch_size, setup.accumulation = self._rows, self._accumulation
         setup.counts_items = self._counts_items
         _describe_weights(setup, model)

@@ -205,7 +205,9 @@ def _deepspeed_gpus(
             return [list(map(int, options.include.partition(":")[2].split(",")))]
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         count = max(options.num_nodes, 1)  # the cluster's /job/hostfile is not on this machine
-        devices = len(visible.split(",")) if visible else gpus or 1
+        listed = len(visible.split(",")) if visible else 0
+        chooses = options.exclude or options.num_nodes > 1  # DeepSpeed then ignores the variable
+        devices = (gpus or listed if chooses else listed or gpus) or 1
         pool = dict.fromkeys(
             ["localhost", *(f"node-{index}" for index in range(1, count))], devices
         )

@@ -15,6 +15,7 @@ from oomcast.agent.virtual_gpu import journal as events
 from oomcast.agent.virtual_gpu.journal import Allocation, Journal, Site
 from oomcast.common.allocator import Allocator, OutOfMemory, Settings, settings_text
 from oomcast.common.allocator.blocks import Block
+from oomcast.common.allocator.settings import ignored_text
 from oomcast.common.capture.file import Writer
 from oomcast.common.capture.job import Note
 from oomcast.common.capture.request import Request
@@ -159,6 +160,8 @@ class Machine:
             parsed = Settings.parse(settings)
         except InputError as error:  # PyTorch would refuse it too, so the fault is the job's
             raise ValueError(language.render(error.message)) from None
+        if parsed.backend != "native":
+            self.note("assumption", "allocator_backend", backend=parsed.backend)
         self.allocator_settings, self._configured = settings, True
         self.journal.events.append((events.CONFIGURE, settings))
         for allocator in self._allocators.values():
@@ -194,7 +197,9 @@ class Machine:
         if not 0 <= gpu < self.count:
             raise self.invalid_ordinal(gpu)
         if not self._configured:  # Read as late as CUDA reads it, since frameworks set it too.
-            self.configure(settings_text(os.environ))
+            self.configure(settings_text(os.environ, torch.__version__))
+            if ignored := ignored_text(os.environ, torch.__version__):
+                self.write(Note("finding", text("findings.allocator_variable", options=ignored)))
         settings = Settings.parse(self.allocator_settings)
         if settings.per_process_memory_fraction < 1:
             self.fractions[gpu] = settings.per_process_memory_fraction

@@ -13,12 +13,32 @@ from oomcast.common.messages.text import text as message
 MIB = 2**20
 UNLIMITED = 2**62
 INTERVALS = 16  # of `roundup_power2_divisions`: one for each doubling from 1 MiB
-VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
+# Earlier releases ignore this name, although 2.9 warns that it is the one to use (pytorch#183387).
+NEW_VARIABLE, NEW_VARIABLE_FROM = "PYTORCH_ALLOC_CONF", (2, 10)
+# PyTorch's other options, which do not change what is allocated on a GPU.
+_OTHER_KEYS = frozenset({
+    "expandable_segments_reserve", "expandable_segments_reserve_by_class",
+    "graph_capture_record_stream_reuse", "pinned_free_catch_all", "pinned_max_cached_size_mb",
+    "pinned_max_round_threshold_mb", "pinned_num_register_threads",
+    "pinned_reserve_segment_size_mb", "pinned_use_background_threads",
+    "pinned_use_cuda_host_register", "pinned_use_hip_host_register", "release_lock_on_cudamalloc",
+    "release_lock_on_hipmalloc", "throw_on_cudamalloc_oom",
+})  # fmt: skip
+_FOR_ANY_BACKEND = ("backend", "per_process_memory_fraction")
 
 
-def settings_text(environ: Mapping[str, str]) -> str:
-    """Return the allocator's options. The first variable that is set wins; none are merged."""
-    return next((environ[name] for name in VARIABLES if name in environ), "")
+def settings_text(environ: Mapping[str, str], torch_version: str) -> str:
+    """Return the options that this torch reads. The first variable that is set wins."""
+    release = tuple(map(int, re.findall(r"\d+", torch_version)[:2]))
+    names = (*VARIABLES, NEW_VARIABLE) if release >= NEW_VARIABLE_FROM else VARIABLES
+    return next((environ[name] for name in names if name in environ), "")
+
+
+def ignored_text(environ: Mapping[str, str], torch_version: str) -> str:
+    """Return the options that were given only under a name that this torch does not read."""
+    is_read = any(name in environ for name in VARIABLES) or settings_text(environ, torch_version)
+    return "" if is_read else environ.get(NEW_VARIABLE, "")
 
 
 @dataclass(frozen=True)
@@ -44,12 +64,14 @@ class Settings:
         for option in re.findall(r"(?:\[[^\]]*\]|[^,])+", "".join(text.split())):
             key, colon, value = option.partition(":")
             try:
-                if not colon:
+                if not colon or not (key in _READERS or key in _OTHER_KEYS):
                     raise ValueError(option)
                 if key in _READERS:
                     values[key.removesuffix("_mb")] = _READERS[key](value)
             except (ValueError, KeyError) as error:
                 raise InputError(message("allocator.invalid", option=option)) from error
+        if values.get("backend", "native") != "native":  # CUDA's pool takes none of the others.
+            values = {key: values[key] for key in values.keys() & _FOR_ANY_BACKEND}
         return cls(**values)
 
 
@@ -63,6 +85,18 @@ def _fraction(value: str) -> float:
     if not 0 <= float(value) <= 1:
         raise ValueError(value)
     return float(value)
+
+
+def _threshold(value: str) -> float:
+    if not 0 < float(value) < 1:
+        raise ValueError(value)
+    return float(value)
+
+
+def _backend(value: str) -> str:
+    if value not in ("native", "cudaMallocAsync", "hipMallocAsync"):
+        raise ValueError(value)
+    return value
 
 
 def _power_of_two(value: str) -> int:
@@ -94,8 +128,8 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "max_split_size_mb": _megabytes,
     "max_non_split_rounding_mb": _megabytes,
     "large_segment_size_mb": _megabytes,
-    "garbage_collection_threshold": _fraction,
+    "garbage_collection_threshold": _threshold,
     "roundup_power2_divisions": _divisions,
     "per_process_memory_fraction": _fraction,
-    "backend": str,
+    "backend": _backend,
 }

@@ -26,6 +26,7 @@ class OldKey:
 
     current: str
     old: str
+    before: tuple[int, int]  # the first release that takes today's key in its place
     sign: str | None = None  # the key that shows a job to be that old, if that is not `old` itself
     value: object = VALUE
 
@@ -41,6 +42,8 @@ class FrameworkSpec:
     base: str | None = "trainer"  # the framework whose keys it has, where it has none of its own
     style: Style = "flags"
     old_keys: tuple[OldKey, ...] = ()  # of two that apply, the later one counts
+    # For a key of ours, the switches that it refuses to have on beside it.
+    conflicts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     frugal_defaults: bool = False  # it uses 16 bits and checkpointing unless it is told not to
     default_batch_size: int | None = None  # where a command that gives none is known to get one
     has_fused_loss: bool = False  # its fused loss does not need liger-kernel
@@ -101,6 +104,17 @@ _TABLE = (
         "axolotl",
         "axolotl",
         style="yaml",
+        conflicts={  # axolotl/utils/schemas/: validation.py and config.py
+            "chunked_cross_entropy": (
+                "cut_cross_entropy",
+                "liger_cross_entropy",
+                "liger_fused_linear_cross_entropy",
+            ),
+            "attn_implementation": tuple(
+                f"{kernel}_attention"
+                for kernel in ("eager", "sdp", "flash", "flex", "sage", "xformers")
+            ),
+        },
         has_fused_loss=True,
         batch_packing_keys=("sample_packing",),
         distribution="axolotl",
@@ -121,10 +135,10 @@ _TABLE = (
         "ms-swift",
         "ms-swift",
         old_keys=(
-            OldKey("tuner_type", "train_type"),  # 3.x
-            OldKey("tuner_type", "sft_type"),  # 2.x, as are the next two
-            OldKey("attn_impl", "use_flash_attn", sign="sft_type", value=True),
-            OldKey("use_liger_kernel", "use_liger", sign="sft_type"),
+            OldKey("tuner_type", "train_type", (4, 0)),
+            OldKey("tuner_type", "sft_type", (3, 0)),
+            OldKey("attn_impl", "use_flash_attn", (3, 0), sign="sft_type", value=True),
+            OldKey("use_liger_kernel", "use_liger", (3, 0), sign="sft_type"),
         ),
         frugal_defaults=True,
         default_batch_size=1,
@@ -147,7 +161,7 @@ _TABLE = (
     FrameworkSpec(
         "trl",
         "TRL",
-        old_keys=(OldKey("dtype", "torch_dtype"),),
+        old_keys=(OldKey("dtype", "torch_dtype", (0, 23)),),
         distribution="trl",
         programs=("trl",),
         subcommands={"sft": (), "dpo": ("beta", "max_prompt_length")},

@@ -69,7 +69,8 @@ class Model:
 
 _TIED = {"tie_word_embeddings": True}
 _HALF = {"torch_dtype": "float16"}
-_GEMMA2 = {**_TIED, "sliding_window": 4096, "torch_dtype": "float32"}
+_GEMMA2_IT = {**_TIED, "sliding_window": 4096}
+_GEMMA2 = {**_GEMMA2_IT, "torch_dtype": "float32"}
 _GEMMA3 = {**_TIED, "sliding_window": 512, "sliding_window_pattern": 6}
 _MIXTRAL = {"num_local_experts": 8, "num_experts_per_tok": 2, "sliding_window": None}
 _QWEN_MOE = {
@@ -113,6 +114,8 @@ MODELS = (
     Model("Qwen/Qwen3-30B-A3B", "qwen3_moe", 151936, 2048, 6144, 48, 32, 4, 128, 40960, _QWEN_MOE),
     Model("google/gemma-2-2b", "gemma2", 256000, 2304, 9216, 26, 8, 4, 256, 8192, _GEMMA2),
     Model("google/gemma-2-9b", "gemma2", 256000, 3584, 14336, 42, 16, 8, 256, 8192, _GEMMA2),
+    Model("google/gemma-2-2b-it", "gemma2", 256000, 2304, 9216, 26, 8, 4, 256, 8192, _GEMMA2_IT),
+    Model("google/gemma-2-9b-it", "gemma2", 256000, 3584, 14336, 42, 16, 8, 256, 8192, _GEMMA2_IT),
     Model("google/gemma-3-1b-it", "gemma3_text", 262144, 1152, 6912, 26, 4, 1, 256, 32768, _GEMMA3,
           "gemma-3-1b"),
     Model("zai-org/glm-4-9b-hf", "glm", 151552, 4096, 13696, 40, 32, 2, 128, 131072, {},
@@ -134,7 +137,10 @@ def _key(name: str) -> str:
 
 
 _NAMES = {name: model for model in MODELS for name in (model.short_name, *model.aliases.split())}
-_BY_KEY = {_key(name): model for name, model in _NAMES.items()}
+_BY_NAME = {name.lower(): model for name, model in _NAMES.items()}
+_BY_KEY = {_key(name): model for name, model in reversed(_NAMES.items())}  # the first one wins
+# Without "-hf", these types' repositories hold the makers' own code, which allocates differently.
+_REMOTE_CODE_TYPES = ("glm",)
 
 
 def _within(name: str, words: str) -> bool:
@@ -148,8 +154,10 @@ def find_model(name: str, *, exact: bool = False) -> Model | None:
     Unless `exact`, the name may also be part of a path or of a derived model's name. A derived
     model may be quantized or have more tokens, so only an exact match can be forecast.
     """
-    if model := _BY_KEY.get(_key(name.rstrip("/").rpartition("/")[2])):
-        return model
+    owner, _, short = name.rstrip("/").rpartition("/")
+    if model := _BY_NAME.get(short.lower()) or _BY_KEY.get(_key(short)):
+        is_remote = owner and model.model_type in _REMOTE_CODE_TYPES and not short.endswith("-hf")
+        return None if exact and is_remote else model
     if exact:
         return None
     found = [known for known in _NAMES if _within(known, name)]

@@ -265,7 +265,12 @@ _TABLE = (
         setup_field="eval_batch_size",
         in_effect=_unchecked,
     ),
-    SettingSpec("eval_accumulation", int, keys={"trainer": "eval_accumulation_steps"}),
+    SettingSpec(
+        "eval_accumulation",
+        int,
+        # axolotl always sets it to the gradient accumulation.
+        keys={"trainer": "eval_accumulation_steps", "axolotl": None},
+    ),
     SettingSpec("eval_loss_only", bool, keys={"trainer": "prediction_loss_only", "axolotl": None}),
     # DeepSpeed, which takes these in a config of its own: see deepspeed.py
     SettingSpec(

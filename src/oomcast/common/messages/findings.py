@@ -25,6 +25,10 @@ MESSAGES = {
         "Gradient checkpointing is turned on, but it does nothing while the model is in eval mode. Call model.train().",
         "已设置梯度检查点，但模型处于 eval 模式时它不起作用。请调用 model.train()。",
     ),
+    "findings.allocator_variable": (
+        "PYTORCH_ALLOC_CONF={options} has no effect, because torch reads that name only from 2.10. Set PYTORCH_CUDA_ALLOC_CONF instead.",
+        "PYTORCH_ALLOC_CONF={options} 没有生效，因为 torch 从 2.10 起才读取这个变量名。请改用 PYTORCH_CUDA_ALLOC_CONF。",
+    ),
     "findings.eager": (
         "The model uses eager attention, so each layer keeps a length x length score matrix for every head.",
         "注意力使用 eager 实现：每层的每个头都保存一个 长度 x 长度 的分数矩阵。",

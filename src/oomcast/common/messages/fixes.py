@@ -40,6 +40,7 @@ MESSAGES = {
         "predictions moved to the CPU after each batch",
         "每个批次的评估结果立即移到 CPU",
     ),
+    "fixes.eval_batch": ("evaluation batch size 1", "评估批大小 1"),
     "fixes.eval_loss": ("evaluating the loss only", "评估时只计算损失"),
     "fixes.allocator": ("expandable segments", "可扩展显存段"),
     "fixes.release": ("keep CPU copies in {holder}", "让 {holder} 只保存 CPU 上的副本"),

@@ -14,6 +14,10 @@ MESSAGES = {
         "No GPU is called {name!r}. Did you mean {nearest}? `oomcast gpus` lists them all.",
         "没有名为 {name!r} 的显卡。你是不是想写 {nearest}？可用 `oomcast gpus` 查看全部。",
     ),
+    "question.card_not_cuda": (
+        "{name!r} is an Ascend NPU. oomcast models only CUDA's and ROCm's allocator, so it cannot forecast one. `oomcast explain` does read its logs.",
+        "{name!r} 是昇腾 NPU。oomcast 只模拟 CUDA 和 ROCm 的显存分配器，无法对它做预测；`oomcast explain` 可以分析它的日志。",
+    ),
     "question.card_unknown": (
         "No GPU is called {name!r}. `oomcast gpus` lists them, and a size such as 24GB works too.",
         "没有名为 {name!r} 的显卡。可用 `oomcast gpus` 查看全部，也可以直接写容量，如 24GB。",

@@ -60,6 +60,14 @@ MESSAGES = {
         "flash-attn was simulated for this forecast. The machine that you train on needs it installed.",
         "本次预测中的 flash-attn 是模拟的，实际训练的机器上需要安装它。",
     ),
+    "virtual.no_flash": (
+        "The job asked whether flash-attn is installed, and here it is not. If the machine that you train on has it, set OOMCAST_FLASH_ATTN=1.",
+        "任务检查了是否安装 flash-attn，而当前环境没有安装。如果实际训练的机器上有，请设置 OOMCAST_FLASH_ATTN=1。",
+    ),
+    "virtual.allocator_backend": (
+        "The allocator backend {backend} is forecast as PyTorch's native one. The tensors are the same, but reserved memory and fragmentation may differ.",
+        "分配器后端 {backend} 是按 PyTorch 原生分配器预测的。张量占用相同，但保留的显存和碎片可能不同。",
+    ),
     "virtual.convolution": (
         "cuDNN's workspace for convolutions is not counted. cuDNN uses a smaller one when memory is short.",
         "未计入 cuDNN 卷积的工作区。显存紧张时 cuDNN 会改用更小的工作区。",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from oomcast.common.allocator.settings import NEW_VARIABLE, NEW_VARIABLE_FROM
 from oomcast.common.catalog.models import SPECIAL_ATTENTION, find_model
 from oomcast.common.catalog.settings import SETTINGS
 from oomcast.common.terms import TraitId
@@ -64,6 +65,10 @@ def _inferred(job: Job) -> dict[str, object]:
         "zero": job.zero_stage,
         "offload": "optimizer" if job.offloads else None,
     }
+    allocator = job.get("allocator")
+    too_old = () < job.versions.get("torch", ())[:2] < NEW_VARIABLE_FROM
+    if allocator and allocator.key.upper() == NEW_VARIABLE and too_old:
+        inferred["allocator"] = None
     if job.frugal_defaults or bits == 16:
         inferred["dtype"] = "bfloat16"
     return inferred

@@ -6,7 +6,8 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from oomcast.common.catalog.gpus import GPUS, option_name
+from oomcast.common.catalog.gpu_table import ALSO_LOGGED
+from oomcast.common.catalog.gpus import COMMON_GPUS, GpuSpec, option_name
 from oomcast.common.catalog.models import find_model
 from oomcast.common.messages.text import Text, text
 from oomcast.frontend.diagnosis.causes import Cause
@@ -89,19 +90,19 @@ def _gpus(logged: LoggedFailure, lines: Sequence[Line]) -> str:
     return f"{count}x{name}" if count > 1 and name != "GPU" else name
 
 
+def _distance(gpu_spec: GpuSpec, capacity: int) -> float:
+    """Return how far a logged capacity is from the nearest that this GPU is known to report."""
+    known = (gpu_spec.capacity, ALSO_LOGGED.get(gpu_spec.name, 0) * GIB)
+    return min(abs(each - capacity) for each in known)
+
+
 def gpu_name(capacity: int, backend: str | None, words: str = "") -> str:
     """Return the name of the GPU with this capacity. Of several, prefer one that `words` name."""
     vendor = "amd" if backend == "hip" else "nvidia"
-    gpu_specs = [gpu_spec for gpu_spec in GPUS if gpu_spec.vendor == vendor]
+    gpu_specs = [gpu_spec for gpu_spec in COMMON_GPUS if gpu_spec.vendor == vendor]
     if capacity:
-        near = (
-            gpu_spec
-            for gpu_spec in gpu_specs
-            if abs(gpu_spec.capacity - capacity) <= CAPACITY_TOLERANCE
-        )
-        gpu_specs = sorted(
-            near, key=lambda gpu_spec: (not gpu_spec.measured, abs(gpu_spec.capacity - capacity))
-        )
+        near = (each for each in gpu_specs if _distance(each, capacity) <= CAPACITY_TOLERANCE)
+        gpu_specs = sorted(near, key=lambda each: (not each.measured, _distance(each, capacity)))
     tokens = set(re.findall(r"[a-z]*\d+g?", words.replace("rtx", " "))) if words else set()
     named = [
         gpu_spec

@@ -11,12 +11,17 @@ from oomcast.common.catalog.settings import SETTINGS, VALUE, Changes, Keys
 
 
 def translate(
-    changes: Changes, framework: str | None, given: Container[str] = ()
+    changes: Changes,
+    framework: str | None,
+    given: Container[str] = (),
+    release: tuple[int, ...] = (),
 ) -> tuple[Keys, Changes]:
     """Return the changes in the framework's keys, and the changes that it has no key for.
 
-    `given` holds the keys that the job has now: a job that was written for an older release keeps
-    that release's keys. A name that is not one of our settings is taken to be the framework's own.
+    `given` holds the keys that the job has now, and `release` is the framework's, if it is known. A
+    job for an older release keeps that release's keys, and a key that would clash is turned off.
+
+    A name that is not one of our settings is taken to be the framework's own.
     Changes of the launch, such as the number of GPUs, are in neither result.
     """
     keys: Keys = {}
@@ -28,13 +33,22 @@ def translate(
         if framework is None or found is None:
             rest[name] = value
         else:
-            keys |= _in_the_jobs_release(found, framework, given)
+            keys |= _in_the_jobs_release(found, framework, given, release)
+            conflicts = FRAMEWORKS[framework].conflicts
+            clashing = (other for key in found if found[key] for other in conflicts.get(key, ()))
+            keys |= {other: False for other in clashing if other in given}
     return keys, rest
 
 
-def _in_the_jobs_release(keys: Keys, framework: str, given: Container[str]) -> Keys:
+def _in_the_jobs_release(
+    keys: Keys, framework: str, given: Container[str], release: tuple[int, ...]
+) -> Keys:
     old_keys = FRAMEWORKS[framework].old_keys
-    older = {each.current: each for each in old_keys if (each.sign or each.old) in given}
+    older = {
+        each.current: each
+        for each in old_keys
+        if (each.sign or each.old) in given or () < release < each.before
+    }
     renamed: Keys = {}
     for key, value in keys.items():
         if old_key := older.get(key):

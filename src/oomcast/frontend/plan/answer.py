@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from oomcast.common.capture.advice import Asked, Fix, MaxFit, Searched
@@ -101,6 +101,7 @@ def plan(question: Question, listener: Listener | None = None) -> Result:
     if failure := failure_facts(result):
         keep(*(Note("futile", remedy) for remedy in futile_remedies(job_facts(result), failure)))
     listener.verdict(result)
+    job = replace(job, versions=result.setup.versions)
     for find in _searches(question, result):
         for record in find(job, result, attempt):
             keep(record)

@@ -21,6 +21,7 @@ from oomcast.frontend.fixes.writing import as_flags, translate
 from oomcast.frontend.launch import launch
 from oomcast.frontend.plan.configs import Config, find_config, framework_of_program
 from oomcast.frontend.plan.verdict import Result, judge
+from oomcast.frontend.plan.versions import release
 
 Progress = Callable[[Capture], None]
 ALLOCATOR_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
@@ -38,6 +39,7 @@ class Job:
     env: dict[str, str] | None = None
     cwd: str | None = None
     recipe: list[str] | None = None  # `--model` and its options, when the job is our own
+    versions: dict[str, str] = field(default_factory=dict)  # of its libraries, once it has run
 
     def changed(self, changes: Changes) -> Job:
         return dataclasses.replace(self, changes={**self.changes, **changes})
@@ -68,7 +70,10 @@ class Job:
         A framework is given its own keys, so that what is forecast is what will be pasted.
         """
         config = self.config
-        return translate(changes, self.framework, config.values if config else ())
+        flags = [word[2:].partition("=")[0] for word in self.command if word.startswith("--")]
+        given = {*flags, *(config.values if config else ())}
+        version = self.versions.get(FRAMEWORKS[self.framework or "plain"].package, "")
+        return translate(changes, self.framework, given, release(version))
 
     def relaunched(self, changes: Changes) -> list[str]:
         """Return the command with the launcher and the number of ranks that the changes ask for."""

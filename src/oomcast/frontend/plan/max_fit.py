@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from oomcast.common.capture.advice import MaxFit
-from oomcast.common.catalog.gpus import GPUS, GpuSpec
+from oomcast.common.catalog.gpus import COMMON_GPUS, GpuSpec
 from oomcast.common.messages.text import text
 from oomcast.frontend.plan.estimate import Breakdown, breakdowns, total, with_length, with_rows
 from oomcast.frontend.plan.fix_search import Attempt
@@ -102,16 +102,13 @@ def gpus_that_would_do(result: Result) -> list[GpuSpec]:
     if usage is None or gpu_spec is None:
         return []
     ranks = result.setup.world_size
-    return sorted(
-        (
-            other
-            for other in GPUS
-            if other.vendor == "nvidia"
-            and other.capability >= min(gpu_spec.capability, (8, 0))
-            and usage.needed_allocated + other.overhead_for(ranks) <= other.capacity
-        ),
-        key=lambda other: other.capacity,
-    )
+    return [
+        other
+        for other in COMMON_GPUS
+        if other.vendor == "nvidia"
+        and other.capability >= min(gpu_spec.capability, (8, 0))
+        and usage.needed_allocated + other.overhead_for(ranks) <= other.capacity
+    ]
 
 
 def smallest_gpu(job: Job, result: Result, attempt: Attempt) -> Iterator[MaxFit]:

@@ -175,6 +175,10 @@ def _evaluation(failed: FailedJob) -> Remedies:
         return scaled(memory, **dict.fromkeys((*TRANSIENT, "buffers"), 0.0))
 
     one_row = {} if FIXES["eval_batch"].is_on(failed.facts) else failed.changes("eval_batch")
+    _, without_keys = failed.job.split(failed.changes("eval_accumulation"))
+    if without_keys and failed.job.config is not None:  # its file cannot ask for the two below
+        yield failed.remedy("eval_batch", text("fixes.eval_batch"), effect, slowdown=1.02)
+        return
     yield failed.remedy(
         "eval_accumulation",
         text("fixes.eval_offload"),

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import importlib.metadata
 import os
+import re
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -11,7 +15,9 @@ import torch
 from oomcast.agent.virtual_gpu.machine import machine
 
 # `torch.__version__` compares with these as a version, and not as text.
-CUDNN_FIRST_FROM = "2.11"  # the first release whose bundled cuDNN is new enough
+CUDNN_FIRST_FROM = "2.10"  # the first release that goes by the cuDNN that it finds at run time
+NEW_CUDNN_BUNDLED_FROM = "2.11"  # the first whose wheels come with one that is new enough
+COARSE_DROPOUT_FROM = "2.12"  # the first that gives cuDNN only multiples of 1/16 (pytorch#174245)
 EFFICIENT_GROUPS_FROM = "2.14"  # the first whose efficient kernel takes grouped-query attention
 HALF = (torch.float16, torch.bfloat16)
 
@@ -63,18 +69,34 @@ def _cudnn_comes_first() -> bool:
         gpu_spec.vendor == "nvidia"
         and gpu_spec.capability[0] in (9, 10)
         and torch.__version__ >= CUDNN_FIRST_FROM
+        and _cudnn_version() > (9, 15, 0)
         and os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") != "1"
     )
 
 
+@functools.cache
+def _cudnn_version() -> tuple[int, ...]:
+    """The version of the cuDNN that pip installed, or else the least that this torch comes with."""
+    for cuda in (13, 12):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            version = importlib.metadata.version(f"nvidia-cudnn-cu{cuda}")
+            return tuple(map(int, re.findall(r"\d+", version)[:3]))
+    return (9, 15, 1) if torch.__version__ >= NEW_CUDNN_BUNDLED_FROM else (9, 0, 0)
+
+
 def _cudnn(call: AttentionCall) -> bool:
     sizes = call.query.shape[-1], call.value.shape[-1]
+    wide = machine.gpu_spec.capability[0] in (9, 10) and (
+        sizes == (192, 128) or (sizes == (256, 256) and _cudnn_version() > (9, 22, 0))
+    )
+    coarse = torch.__version__ >= COARSE_DROPOUT_FROM
     strict = torch.are_deterministic_algorithms_enabled()
     return (
         call.query.dtype in HALF
         and machine.gpu_spec.capability >= (8, 0)
         and all(size % 8 == 0 for size in sizes)
-        and (max(sizes) <= 128 or sizes == (192, 128))
+        and (max(sizes) <= 128 or wide)
+        and not (coarse and call.dropout * 16 % 1)
         and call.key.shape[2] > 1
         and not (call.mask is not None and call.mask.requires_grad)
         and not (strict and not torch.is_deterministic_algorithms_warn_only_enabled())

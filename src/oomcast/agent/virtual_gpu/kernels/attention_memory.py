@@ -13,6 +13,7 @@ import torch
 
 from oomcast.agent.virtual_gpu.kernels.attention_choice import FusedKernel
 from oomcast.agent.virtual_gpu.kernels.temporaries import Temporary, rounded
+from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.tensor.storage_info import Layout
 
 SCALAR = Temporary(8)  # such as the seed and the offset of dropout
@@ -69,8 +70,19 @@ def backward(
         padded = [rounded(_padded_rows, rows, length, 128, each) for each in (1, width)]
         return KernelMemory(copy, list(map(_like, inputs)), [], [*padded, *repeated])
     results = [_heads_inside(tensor.shape, tensor.dtype) for tensor in inputs]
-    product = [Temporary(4 * gradient.numel())] if query.dtype is torch.float32 else []
+    product = [Temporary(4 * gradient.numel())] * _wide_copies(query.dtype, size)
     return KernelMemory(copy, results, product, [sums, rounded(_tiles, rows, length, size)])
+
+
+def _wide_copies(dtype: torch.dtype, size: int) -> int:
+    """How many float32 tensors it takes to multiply the output by its gradient, before the kernel.
+
+    In half precision the efficient kernel does that itself, except on Volta with heads too large
+    for its registers (`kKernelComputesDelta` in `kernel_backward.h`). Then both factors are cast.
+    """
+    if dtype is torch.float32:
+        return 1
+    return 3 if machine.gpu_spec.capability == (7, 0) and size > 128 else 0
 
 
 def _padded_rows(rows: int, length: int, multiple: int, width: int) -> int:

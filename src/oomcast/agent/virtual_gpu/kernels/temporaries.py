@@ -20,7 +20,9 @@ from oomcast.agent.virtual_gpu.torch_private import OpOverload
 
 aten = torch.ops.aten
 MIB = 2**20
+# Recent releases share cuBLAS's workspace, so for them this is 1 MiB too much for each thread.
 CUBLASLT_WORKSPACE = MIB
+BLACKWELL_WORKSPACE_FROM = "2.11"  # the earliest release that can have pytorch#175344
 MAX_UNSORTED_INDICES = 3072  # Up to this many, an embedding's gradient needs no sort.
 ROWS_PER_PARTIAL_SUM = 10
 
@@ -62,7 +64,9 @@ def blas_workspace() -> int:
     gpu_spec = machine.gpu_spec
     if gpu_spec.vendor == "amd":
         return (128 if gpu_spec.capability >= (9, 4) else 32) * MIB
-    return 32 * MIB if gpu_spec.capability >= (9, 0) else 8 * MIB + 128 * 1024
+    generation = gpu_spec.capability[0]
+    large = generation == 9 or (generation > 9 and torch.__version__ >= BLACKWELL_WORKSPACE_FROM)
+    return 32 * MIB if large else 8 * MIB + 128 * 1024
 
 
 def _like(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> Temporary:

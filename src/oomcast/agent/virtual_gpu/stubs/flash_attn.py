@@ -1,35 +1,69 @@
-"""flash-attn: it needs a GPU even to be imported, so a stand-in package takes its name."""
+"""flash-attn: it needs a GPU even to be imported, so a stand-in package takes its name.
+
+The stand-in serves a job that asks transformers for flash attention, even where the package is
+missing. But code that chooses its kernel by asking whether the package is there gets the true
+answer, since the real job would take the other path.
+"""
 
 from __future__ import annotations
 
 import importlib.machinery
 import importlib.metadata
+import importlib.util
+import inspect
+import os
 import sys
 from collections.abc import Callable, Iterator
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
 
-from oomcast.agent import patching
+from oomcast.agent import frames, patching
 from oomcast.agent.virtual_gpu import torch_private
 from oomcast.agent.virtual_gpu.kernels import attention
 from oomcast.agent.virtual_gpu.machine import machine
 
 NAME, VERSION = "flash_attn", "2.8.3"
+INSTALLED_VARIABLE = "OOMCAST_FLASH_ATTN"  # It says that the machine that will train has it.
+# These ask only so as to import the kernels, or to refuse a job that names them.
+_MODEL_CODE = ("transformers.", "transformers_modules.")
 
 
 def install() -> None:
     if machine.compute:
         return
+    is_installed = bool(os.environ.get(INSTALLED_VARIABLE) or importlib.util.find_spec(NAME))
+    if not is_installed:
+        if machine.gpu_spec.capability < (8, 0):  # It would be of no use, so nobody installs it.
+            return
+        for name in ("transformers.utils.import_utils", "transformers.utils"):
+            patching.when_imported(name)(_tell_the_truth)
     sys.meta_path.insert(0, _Finder())
 
     @patching.when_imported("transformers.utils.import_utils")
     def _(module: ModuleType) -> None:
         # transformers may have listed the installed packages before torch was imported.
         getattr(module, "PACKAGE_DISTRIBUTION_MAPPING", {})[NAME] = ["flash-attn"]
-        if hasattr(module.is_flash_attn_2_available, "cache_clear"):
-            module.is_flash_attn_2_available.cache_clear()
+        probe = inspect.unwrap(
+            module.is_flash_attn_2_available, stop=lambda inner: hasattr(inner, "cache_clear")
+        )
+        if hasattr(probe, "cache_clear"):
+            probe.cache_clear()
+
+
+def _tell_the_truth(module: ModuleType) -> None:
+    """Make `is_flash_attn_2_available` say no to a framework or a script."""
+
+    @patching.wrap(module, "is_flash_attn_2_available", optional=True)
+    def _(original: Callable[..., bool], *args: object, **kwargs: object) -> bool:
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frames.module_of(frame).startswith("oomcast.agent."):
+            frame = frame.f_back
+        if frame is None or frames.module_of(frame).startswith(_MODEL_CODE):
+            return original(*args, **kwargs)
+        machine.note("assumption", "no_flash")
+        return False
 
 
 def flash_attn_func(

@@ -1,10 +1,12 @@
-"""huggingface_hub: everything is downloaded except weights."""
+"""The hubs of Hugging Face, ModelScope and openMind: everything is downloaded except weights."""
 
 from __future__ import annotations
 
+import inspect
 import os
+import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -19,29 +21,50 @@ WEIGHTS = (
     "*.safetensors", "*.safetensors.index.json", "*.bin", "*.bin.index.json", "*.pt", "*.pth",
     "*.ckpt", "*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.onnx_data", "*.ot", "*.tflite",
 )  # fmt: skip
+# The modules that define a `snapshot_download`. ms-swift uses ModelScope's by default.
+_SNAPSHOT_MODULES = (
+    "huggingface_hub._snapshot_download",
+    "modelscope.hub.snapshot_download",
+    "modelscope_hub.compat.snapshot_download",
+    "openmind_hub.plugins.openmind._snapshot_download",
+)
 
 
 def install() -> None:
     if machine.compute:
         return
 
-    @patching.when_imported("huggingface_hub._snapshot_download")
-    def _(module: ModuleType) -> None:
-        patching.wrap(module, "snapshot_download")(_snapshot)
+    for name in _SNAPSHOT_MODULES:
+        patching.when_imported(name)(_patch_snapshot)
 
     @patching.when_imported("huggingface_hub.file_download")
     def _(module: ModuleType) -> None:
         patching.wrap(module, "hf_hub_download")(_file)
 
 
-def _snapshot(original: Callable[..., T], *args: object, **kwargs: Any) -> T:
-    if kwargs.get("repo_type") in (None, "model"):
-        ignored = kwargs.get("ignore_patterns") or []
-        kwargs["ignore_patterns"] = [
-            *([ignored] if isinstance(ignored, str) else ignored),
-            *WEIGHTS,
-        ]
-    return original(*args, **kwargs)
+def _patch_snapshot(module: ModuleType) -> None:
+    patching.wrap(module, "snapshot_download")(_snapshot)
+
+
+def _snapshot(original: Callable[..., T], *args: object, **kwargs: object) -> T:
+    """Download a repository. If it is a model's, leave its weights out."""
+    signature = inspect.signature(original)
+    call = signature.bind(*args, **kwargs)
+    given = call.arguments
+    if given.get("repo_type") in (None, "model"):
+        older = _patterns(given.get("ignore_file_pattern"))  # ModelScope's other name for them
+        if "ignore_patterns" in signature.parameters:
+            given["ignore_patterns"] = [
+                *(_patterns(given.get("ignore_patterns")) or older),
+                *WEIGHTS,
+            ]
+        else:  # In its older releases, these are regular expressions.
+            given["ignore_file_pattern"] = [*older, *(f"{re.escape(p[1:])}$" for p in WEIGHTS)]
+    return original(*call.args, **call.kwargs)
+
+
+def _patterns(given: str | Sequence[str] | None) -> list[str]:
+    return [given] if isinstance(given, str) else list(given or ())
 
 
 def _file(original: Callable[..., str], repo_id: str, filename: str, **kwargs: Any) -> str:
@@ -60,7 +83,8 @@ def _file(original: Callable[..., str], repo_id: str, filename: str, **kwargs: A
 
     name = "/".join(filter(None, (kwargs.get("subfolder"), filename)))
     access = {key: kwargs.get(key) for key in ("revision", "token")}
-    found = huggingface_hub.parse_safetensors_file_metadata(repo_id, name, **access).tensors
+    api = huggingface_hub.HfApi(endpoint=kwargs.get("endpoint"))
+    found = api.parse_safetensors_file_metadata(repo_id, name, **access).tensors
     path = os.path.join(tempfile.mkdtemp(), os.path.basename(filename))
     safetensors.write_header(path, {key: (info.dtype, info.shape) for key, info in found.items()})
     return path
