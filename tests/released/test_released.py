@@ -17,7 +17,8 @@ from oomcast.common.messages import MESSAGES
 
 HERE = Path(__file__).parent
 # The kinds of record that no release has written yet.
-UNRELEASED = {"DebugLine", "Process", "Trait", "Work"}
+# The kinds of record that no release has written yet.
+UNRELEASED = {"DebugLine", "Process", "Trait", "Work", "Change", "Recovery", "Revisit"}
 CAPTURES = sorted(HERE.glob("*/*.jsonl"))
 SENTENCES = {
     "summary", "reasons", "evidence", "title", "caveats", "will_not_help", "findings",

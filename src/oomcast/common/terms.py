@@ -59,6 +59,17 @@ NoteKind = Literal[
     "no-card",  # no GPU was named or found, so a default one was assumed
 ]
 
+# How a job changed in the middle of its run.
+ChangeKind = Literal[
+    "trainable",  # other weights are trained
+    "optimizer",  # there is a new optimizer, or a new group of parameters
+    "step",  # the forward and backward pass take other memory for the same batch
+    "update",  # the optimizer's update does
+    "inference",  # an evaluation or a generation does
+    "kept",  # a tensor that used to be freed is kept
+    "occasional",  # some steps do extra work, and the others are as before
+]
+
 # What the guard reports. A technique is reported when it is first used.
 GuardEventKind = Literal[
     Technique,

@@ -152,7 +152,7 @@ def _evaluation_loop(
     dataset = getattr(args[0], "dataset", None) if args else None
     rows = len(dataset) if isinstance(dataset, Sized) else 0
     variant = (kwargs.get("metric_key_prefix"), kwargs.get("prediction_loss_only"), rows)
-    routine = Routine("evaluation", variant)
+    routine = Routine("evaluation", (*variant, adapter.native.args.eval_batch_size))
     return interceptors.run(
         Interceptor.routine, lambda: original(*args, **kwargs), adapter, routine
     )

@@ -114,6 +114,14 @@ def collate(iterator: LoaderIterator, rows: Sequence[int]) -> object:
     return fetcher.fetch(rows)
 
 
+def length_of(iterator: LoaderIterator) -> int | None:
+    """The number of batches that an iterator will give, if its sampler knows that."""
+    try:
+        return len(iterator)
+    except (TypeError, NotImplementedError):
+        return None
+
+
 def samplers_of(iterator: LoaderIterator) -> list[object]:
     """The iterator's samplers, from the outermost to the one that picks the rows."""
     found, sampler = list[object](), getattr(iterator, "_index_sampler", None)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from oomcast.common.capture.changes import Revisit
 from oomcast.common.capture.codec import decode
 from oomcast.common.catalog.gpus import GpuSpec
 from oomcast.common.terms import Language, Mode
@@ -32,6 +33,7 @@ class Request:
     time_budget: float = 120.0  # seconds for walking the data and executing steps
     screen: bool = False  # judge on the worst batches alone, without replaying every step
     every_step: bool = False  # execute each step, and replay none from a template
+    revisit: Revisit = field(default_factory=Revisit)  # what earlier launches found to look at
     language: Language = "en"  # of every sentence that the job prints
 
     @classmethod

@@ -37,6 +37,22 @@ MESSAGES = {
         "Batches of the same shape used different amounts of memory from step to step, so each step was executed instead of being predicted from earlier ones.",
         "形状相同的批次在不同步里占用的显存不同，因此各步都是实际执行的，而不是根据之前的步推算的。",
     ),
+    "forecast.counter": (
+        "The job counts its passes in `{name}` and may act on that count, so every step was executed.",
+        "任务用 `{name}` 记录前向次数，并可能据此改变行为，因此每一步都是实际执行的。",
+    ),
+    "forecast.odd_steps": (
+        "{count:,} further steps with that extra work were counted as ordinary ones. The first and the largest of such steps were executed.",
+        "另有 {count:,} 步也带有这些额外计算，但按普通步计算；这类步中最早的和最大的那些已实际执行。",
+    ),
+    "forecast.change_not_reached": (
+        "The job changes how it uses memory at about step {step:,}, and the time ran out before that could be forecast. Raise --time-budget.",
+        "任务在第 {step:,} 步前后改变了显存的用法，但时间预算在预测到那里之前就用完了。请增大 --time-budget。",
+    ),
+    "forecast.unsettled": (
+        "The job behaves differently each time it is started, so the steps at which it changes could not be found. Try again with --every-step.",
+        "任务每次启动时的行为都不一样，因此找不到它发生变化的步。请加上 --every-step 再试。",
+    ),
     "forecast.ranks": (
         "The forecast covers the batches of {ranks} of the {world} ranks. The other ranks' batches are assumed to be no larger.",
         "预测覆盖了 {world} 个 rank 中 {ranks} 个的批次，并假定其余 rank 的批次不会更大。",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import re
 import tempfile
@@ -20,6 +21,7 @@ from oomcast.common.catalog.settings import Changes, Keys
 from oomcast.frontend.fixes.writing import as_flags, translate
 from oomcast.frontend.launch import launch
 from oomcast.frontend.plan.configs import Config, find_config, framework_of_program
+from oomcast.frontend.plan.relaunch import settled_capture
 from oomcast.frontend.plan.verdict import Result, judge
 from oomcast.frontend.plan.versions import release
 
@@ -107,16 +109,16 @@ class Job:
         env = (self.env or {}) | self.variables(self.changes)
         with tempfile.TemporaryDirectory(prefix="oomcast-") as folder:
             command = self._with_keys(self.relaunched(self.changes), own, Path(folder))
-            capture = launch(
+            once = functools.partial(
+                launch,
                 command,
-                request,
                 env=env,
                 cwd=self.cwd,
                 keep=keep,
                 on_progress=on_progress,
                 show_output=show_output,
             )
-        return judge(capture)
+            return judge(settled_capture(request, once))
 
     def _with_keys(self, command: list[str], keys: Keys, folder: Path) -> list[str]:
         """Return the command with these keys: as flags, or in a copy of its config in `folder`."""

@@ -115,6 +115,7 @@ class TraceBuilder:
         self.uses_streams = False
         self.version = 0  # goes up whenever `caps` would change
         self.bounded: dict[int, int] = {}  # by key, the length of a holder such as a bounded deque
+        self.first_key = 0  # of those that are still given out
         self._keys: dict[Name, int] = {}
         self._key_of: dict[Allocation, int] = {}
         self._max_alive: list[int] = []  # by key, the longest that its queue has been
@@ -158,6 +159,11 @@ class TraceBuilder:
         trace.skeleton = _skeleton(trace)
         return trace
 
+    def renew_keys(self) -> None:
+        """Give later survivors new keys, since what was learned of the old ones no longer holds."""
+        self._keys, self.first_key = {}, len(self.queues)
+        self.version += 1
+
     def key_of(self, allocation: Allocation) -> int | None:
         """Return the key of a live survivor, or None if `allocation` is not one."""
         return self._key_of.get(allocation)
@@ -184,7 +190,7 @@ class TraceBuilder:
 
     def growing(self) -> list[int]:
         """Return the keys that have been allocated again and again, and never freed."""
-        return [key for key in self.piling() if key not in self._freed]
+        return [key for key in self.piling() if key >= self.first_key and key not in self._freed]
 
     def piling(self) -> list[int]:
         """Return the keys that pile up over steps, though they may be cleared now and then."""
@@ -239,7 +245,7 @@ class TraceBuilder:
             name = (allocation.gpu, allocation.op, allocation.site, allocation.module)
             if (key := adopted.get(allocation)) is None:
                 seen[name] = seen.get(name, 0) + 1
-                key = self._keys.setdefault((name, seen[name]), len(self._keys))
+                key = self._keys.setdefault((name, seen[name]), len(self.queues))
             if key == len(self.queues):
                 self.queues.append([])
                 self._max_alive.append(0)

@@ -27,7 +27,8 @@ from oomcast.common.capture.request import Request
 
 def install(request: Request, journal: Journal, writer: Writer) -> None:
     recorder = SpanRecorder(request, journal, tracker())
-    scheduler, no_grad_calls = MicroBatchScheduler(recorder), NoGradCalls(recorder)
+    scheduler = MicroBatchScheduler(recorder)
+    no_grad_calls = NoGradCalls(recorder, scheduler.verifier)
     controller = ReplayController(scheduler, writer)
     tracker().listeners += [recorder, scheduler]
     prefetch.install(recorder)

@@ -19,6 +19,7 @@ from oomcast.agent.forecast.replay.breakdown import Source
 from oomcast.agent.forecast.replay.rank import NO_LIMIT, MemoryLimits, Replay
 from oomcast.agent.forecast.replay.summary import Summary
 from oomcast.agent.virtual_gpu.machine import machine
+from oomcast.common.capture.changes import Revisit
 from oomcast.common.capture.file import Writer
 from oomcast.common.capture.job import Note
 from oomcast.common.capture.memory import Coverage, Leak, Usage
@@ -50,7 +51,7 @@ class ReplayController:
         self._checked: set[Source] = set()
         self._first_step = 1
         self._reported_at, self._checked_at = 0.0, time.monotonic()
-        self._cut_short = self._finished = False
+        self._cut_short = self._finished = self._last_check = False
         self._inherited = -1  # in a forked process, its parent's progress at the fork
 
     def install(self) -> None:
@@ -69,7 +70,18 @@ class ReplayController:
         self._inherited = self._scheduler.micro_batches + self._recorder.steps
 
     def out_of_time(self) -> bool:
-        return self._recorder.elapsed > self._budget and self._scheduler.step >= MIN_STEPS
+        """Whether to stop after this step. It first has one more step executed, as a check."""
+        recorder, checks = self._recorder, self._scheduler.verifier.checks
+        # A change that an earlier launch has seen must not be lost for want of a little time.
+        pursuing = recorder.position <= recorder.request.revisit.last_change + MIN_STEPS
+        budget = self._budget * (2 if pursuing and recorder.request.revisit.last_change else 1)
+        if recorder.elapsed <= budget or self._scheduler.step < MIN_STEPS:
+            return False
+        if checks.unverified() and not self._last_check:
+            self._last_check = True
+            checks.call_for(urgent=True)
+            return False
+        return True
 
     def check(self) -> None:
         """End the job if it is far over its time budget, as in an endless evaluation."""
@@ -186,7 +198,20 @@ class ReplayController:
             records += [_note_on_leak(record) for record in records if isinstance(record, Leak)]
         if skipping and hasattr(sys, "last_value"):
             records.append(Note("guess", text("forecast.imitation_failed")))
-        self._writer.write(*records, *self._notes(replays), self._coverage())
+        self._writer.write(*records, *self._doubts(), *self._notes(replays), self._coverage())
+
+    def _doubts(self) -> Iterator[object]:
+        """Yield what changed in the job, and what another launch should look at."""
+        verifier, asked = self._scheduler.verifier, self._recorder.request.revisit
+        yield from verifier.changes()
+        yield from verifier.notes()
+        completed = not (self._cut_short or hasattr(sys, "last_value"))
+        revisit = verifier.revisit(self._scheduler.accumulation, completed)
+        if revisit != Revisit():
+            yield revisit
+        if self._cut_short and self._recorder.position <= asked.last_change:
+            step = self._recorder.step_at(asked.last_change)
+            yield Note("guess", text("forecast.change_not_reached", step=step))
 
     def _records(self, replay: Replay) -> Iterator[object]:
         leaks, total = self._scheduler.leaks, self._recorder.tracker.total_steps

@@ -25,10 +25,14 @@ class LeakDetector:
     def __init__(self, recorder: SpanRecorder) -> None:
         self.suspects: list[Suspect] = []  # growing now
         self.earlier: list[Suspect] = []  # the latest suspects, even if they have been freed since
-        self._builder = recorder.builder
+        self._recorder, self._builder = recorder, recorder.builder
         self._watched: list[int] = []
         self._found: dict[int, Suspect] = {}
         self._version = -1
+        recorder.on_relearn.append(self._start_afresh)
+
+    def _start_afresh(self) -> None:
+        self.suspects, self._watched = [], []
 
     def look(self) -> None:
         """Update the suspects from the steps that have been executed since the last look."""
@@ -68,7 +72,9 @@ class LeakDetector:
         if holder and holder.capacity:
             self._builder.bound(key, holder.capacity + 1)
         tensor = describe(queue[-1], owners.kind_of)
-        return Suspect(queue[-1].gpu, tensor, holder.name if holder else None)
+        return Suspect(
+            queue[-1].gpu, tensor, holder.name if holder else None, self._recorder.regime_began
+        )
 
 
 def _tensors_on(allocation: Allocation) -> list[object]:

@@ -19,7 +19,9 @@ from oomcast.agent.forecast.model.template_store import Role
 from oomcast.agent.forecast.record.decoding import DecodingShortcut
 from oomcast.agent.forecast.record.gpu_batches import describe_on_gpu
 from oomcast.agent.forecast.record.outputs import OutputStubs
+from oomcast.agent.forecast.record.serials import serial_of
 from oomcast.agent.forecast.record.spans import Span, SpanRecorder
+from oomcast.agent.forecast.verify.verifier import Verifier
 from oomcast.agent.observe.batches import BatchInfo
 from oomcast.common import debug
 
@@ -50,8 +52,8 @@ def by_position_or_name(
 class NoGradCalls:
     """Records each call without gradients as a span, and skips it once a template covers it."""
 
-    def __init__(self, recorder: SpanRecorder) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: SpanRecorder, verifier: Verifier) -> None:
+        self._recorder, self._verifier = recorder, verifier
         self._outputs: dict[Role, OutputStubs] = collections.defaultdict(OutputStubs)
         self._seconds: dict[Role, float] = {}
         self.decoding: DecodingShortcut | None = None
@@ -87,7 +89,7 @@ class NoGradCalls:
         self._recorder.covered.add("generation")
         outer, self.decoding = self.decoding, DecodingShortcut()
         try:
-            name = ("generate", id(model), _limits(model, kwargs))
+            name = ("generate", serial_of(model), _limits(model, kwargs))
             return self.call(name, functools.partial(original, model), args, kwargs)
         finally:
             self._recorder.shortened_decoding |= self.decoding.was_used
@@ -107,17 +109,21 @@ class NoGradCalls:
         if recorder.span or any(kwargs.get(key) is not None for key in STATEFUL):
             return function(*args, **kwargs)
         inputs = by_position_or_name(args, kwargs)
-        role = (name, *(item for item in inputs.items() if isinstance(item[1], pytree.PLAIN)))
+        options = (item for item in inputs.items() if isinstance(item[1], pytree.PLAIN))
+        role = (recorder.regime, name, *options)
         arguments, own = pytree.tensors(inputs), self._describe(inputs)
         index = recorder.schedule.batches.add(own.signature, own.counts, own.longest_first())
         stub = self._outputs[role].make_stub(arguments) if self._knows(role, own) else None
-        if stub:
-            with recorder.within(span := Span(role, None, index)):
+        if stub and not self._verifier.checks.due(role):
+            with recorder.within(span := Span("inference", role, None, index)):
                 result = cast(T, stub(span))
         else:
             # The first call is no sample: it may allocate workspaces that later calls reuse.
             debug.log("schedule", f"executing a call without gradients, of {own.summary()}")
-            span = Span(role, own, index, replays_as_run=True, is_sample=role in self._seconds)
+            span = Span("inference", role, own, index, replays_as_run=True, own=own)
+            span.is_sample = role in self._seconds
+            if stub:
+                self._verifier.prepare(span, is_check=True)
             with recorder.within(span):
                 began = time.monotonic()
                 result = function(*args, **kwargs)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 import threading
 from collections.abc import Callable, Hashable
 
@@ -20,7 +21,9 @@ from oomcast.agent.forecast.record.no_grad_calls import NoGradCalls, by_position
 from oomcast.agent.forecast.record.outputs import OutputStubs
 from oomcast.agent.forecast.record.prefetch import PrefetchedBatch
 from oomcast.agent.forecast.record.scheduler import MicroBatchScheduler
+from oomcast.agent.forecast.record.serials import serial_of
 from oomcast.agent.forecast.record.spans import Span
+from oomcast.agent.forecast.verify.outline import Outline
 from oomcast.agent.observe.batches import BatchInfo
 from oomcast.agent.observe.steps import Listener
 from oomcast.common.terms import Phase
@@ -48,6 +51,7 @@ class PlainLoop(Listener):
         tracker = self._recorder.tracker
         tracker.listeners.insert(0, self)
         tracker.loaders.exchange = self._arrived
+        self._recorder.on_relearn.append(self._outputs.clear)
         patching.wrap(torch.nn.Module, "__call__")(self._call)
         patching.wrap(torch.autograd, "backward")(self._backward)
 
@@ -94,7 +98,7 @@ class PlainLoop(Listener):
 
     def _open(self, own: BatchInfo, variant: Hashable) -> Span:
         self._span, self._model_calls = self._scheduler.begin(own, variant=variant), 0
-        self._skipped = False
+        self._skipped, self._span.outline = False, Outline()
         return self._span
 
     def _call(
@@ -132,18 +136,24 @@ class PlainLoop(Listener):
         if self._span and not (self._model_calls or torch.is_grad_enabled()):
             self._give_up_if_evaluating(module)
         if self._span is None and not torch.is_grad_enabled():
-            name = ("forward", id(module), module.training)
+            name = ("forward", serial_of(module), module.training)
             return self._calls.call(name, functools.partial(original, module), args, kwargs)
         if recorder.tracker.in_trainer:
             return original(module, *args, **kwargs)
         span = self._span or self._open_at_call(module, by_position_or_name(args, kwargs))
         self._model_calls += 1
-        outputs = self._outputs[id(module), self._model_calls]
-        arguments = pytree.tensors((args, kwargs))
-        if span.ran is None and (stub := outputs.make_stub(arguments)):
-            self._skipped = True
-            return stub(span)
-        result = original(module, *args, **kwargs)
+        arguments, call = pytree.tensors((args, kwargs)), (serial_of(module), self._model_calls)
+        outputs = self._outputs[call]
+        switches = [value for value in (*args, *kwargs.values()) if isinstance(value, bool)]
+        modes = (module.training, torch.is_grad_enabled(), torch.is_autocast_enabled())
+        elements = sum(math.prod(argument.shape) for argument in arguments)
+        assert span.outline is not None
+        with span.outline.call(recorder.journal, (*call, *modes, *switches), elements):
+            if span.ran is None and (stub := outputs.make_stub(arguments)):
+                self._skipped = True
+                return stub(span)
+            with self._scheduler.verifier.counters.watching(call, module):
+                result = original(module, *args, **kwargs)
         outputs.add_sample(arguments, result, span)
         return result
 
@@ -165,7 +175,7 @@ class PlainLoop(Listener):
             own = describe_on_gpu(inputs)
         if len(self._arrivals) == 1:
             own.rows = self._arrivals[0].rows
-        return self._open(own, (id(module), module.training))
+        return self._open(own, (serial_of(module), module.training))
 
     def _backward(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
         span = self._span
@@ -174,6 +184,9 @@ class PlainLoop(Listener):
         if span is None or kwargs.get("retain_graph") or (len(args) > 2 and args[2]):
             self._scheduler.forbid_skipping("one autograd graph serves several backward passes")
         self._inside = True
+        outline = span.outline if span else None
+        if outline is not None:
+            outline.catch_up(self._recorder.journal)
         try:
             if span is not None and span.ran is None:
                 self._recorder.tracker.backward_passes += 1
@@ -182,6 +195,8 @@ class PlainLoop(Listener):
                 original(*args, **kwargs)
         finally:
             self._inside = False
+        if outline is not None:
+            outline.pass_over(self._recorder.journal)
         self._paired, self._span = len(self._arrivals) == 1, None
         self._arrivals.clear()
         if span is not None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-import itertools
 import random
 import sys
 import time
@@ -49,10 +48,11 @@ class Prefetcher:
         self._loaded: weakref.WeakValueDictionary[int, PrefetchedBatch] = (
             weakref.WeakValueDictionary()
         )
-        self._numbers = itertools.count()
+        self._count = 0
         self._bytes = 0
         self._ended = False
         self.samplers = loaders.samplers_of(iterator)
+        self.length = loaders.length_of(iterator)  # batches in the epoch, once that is known
 
     def take(self, iterator: LoaderIterator) -> tuple[object, BatchInfo]:
         """The job's next batch: one that was read ahead, or else a new one."""
@@ -85,6 +85,8 @@ class Prefetcher:
                         break
         except Exception as error:  # The data has ended, or a row is bad. `take` raises it in turn.
             self._ended, is_end = True, isinstance(error, StopIteration)
+            if is_end:
+                self.length = self._count
             self._waiting.append(error.with_traceback(None) if is_end else error)
         return True
 
@@ -99,7 +101,7 @@ class Prefetcher:
         prefetched = PrefetchedBatch(
             **vars(info), batch=pytree.map_tensors(batch, lambda tensor: tensor), prefetcher=self
         )
-        prefetched.number = next(self._numbers)
+        prefetched.number, self._count = self._count, self._count + 1
         self._loaded[prefetched.number] = prefetched
         if peers := getattr(rows, "peers", None):
             with _same_randomness():

@@ -15,6 +15,7 @@ from oomcast.agent.forecast.model.template_store import Role
 from oomcast.agent.forecast.record.leaks import LeakDetector
 from oomcast.agent.forecast.record.prefetch import PrefetchedBatch, Prefetcher
 from oomcast.agent.forecast.record.spans import Span, SpanRecorder
+from oomcast.agent.forecast.verify.verifier import Verifier
 from oomcast.agent.observe.batches import BatchInfo
 from oomcast.agent.observe.steps import Listener
 from oomcast.agent.virtual_gpu import torch_private
@@ -30,15 +31,17 @@ FIRST_READ = 16  # batches read ahead. Each read is longer, since a loop may sto
 class MicroBatchRole(NamedTuple):
     """Micro-batches of one role differ only by their batches, so they share templates."""
 
-    run: int  # which of the job's training runs it is in
+    regime: int
     first: bool  # It is the first of its step, so it allocates the gradients.
     last: bool  # It is the last of its step, and that brings work of its own.
     variant: Hashable
+    trainable: Hashable  # which weights are trained, in a job that goes back and forth
 
 
 class _Decision(NamedTuple):
     batch: BatchInfo | None  # the batch to execute, or None to skip the micro-batch
     reason: str = ""
+    is_check: bool = False
 
 
 class MicroBatchScheduler(Listener):
@@ -46,17 +49,21 @@ class MicroBatchScheduler(Listener):
 
     The first steps always run their own batches, since they do one-time work. After that, a
     micro-batch is skipped if a template covers it. When a batch further ahead would teach the
-    templates more, or is the heaviest, it is executed here in place of the job's own.
+    templates more, or is the heaviest, it is executed here in place of the job's own. And
+    now and then a micro-batch is executed as a check. When the job has changed, a new regime
+    begins, with first steps of its own.
 
     A slot is a micro-batch's position within its optimizer step.
     """
 
     def __init__(self, recorder: SpanRecorder) -> None:
         self.recorder, self.leaks = recorder, LeakDetector(recorder)
+        self.verifier = Verifier(recorder)
         self.selector: BatchSelector[PrefetchedBatch] = BatchSelector(recorder.store)
         self.accumulation = 0  # micro-batches in a step, or 0 until that is known
-        self.run = 0  # training runs that have begun
         self.step = self.slot = self.micro_batches = 0  # so far in this run
+        self.age = 0  # the whole steps of this regime so far
+        self._passes = 0  # and its micro-batches
         self.ran_in_step = False
         # Batches by their index in the schedule, kept until they have been replayed.
         self.recent: dict[int, PrefetchedBatch] = {}
@@ -70,16 +77,23 @@ class MicroBatchScheduler(Listener):
         self._disagreements = 0  # the most times that one batch allocated in different ways
         self._last: Span | None = None
         recorder.after_step.append(self._next_step)
+        recorder.on_relearn.append(self._warm_up_again)
 
     def start_training(
         self, accumulation: int = 0, steps: int | None = None, uses_deepspeed: bool = False
     ) -> None:
         """Reset the counters for a new training run. `steps` is its length, if that is known."""
-        self.run += 1
         self.step = self.slot = self.micro_batches = 0
+        self.recorder.relearn()
         self.accumulation, self._uses_deepspeed = accumulation, uses_deepspeed
         self._total_micro_batches = None if steps is None else steps * accumulation
+
+    def _warm_up_again(self) -> None:
+        self.age, self._passes = -1 if self.slot else 0, 0  # A step that has begun does not count.
         self.selector.reset()
+        self._reviewed = (-1, True)
+        if not self.recorder.tracker.in_trainer:
+            self.accumulation = 0
 
     def forbid_skipping(self, reason: str) -> None:
         """Execute every micro-batch from now on, because the job would notice a skipped one."""
@@ -95,13 +109,14 @@ class MicroBatchScheduler(Listener):
     @property
     def irregular(self) -> bool:
         """Whether the same batch takes different memory each time, so that no template holds."""
-        return self._disagreements > 1 and not self.recorder.screening
+        irregular = self._disagreements > 1 or self.verifier.log.irregular
+        return irregular and not self.recorder.screening
 
     @property
     def warming(self) -> bool:
         """Whether this is one of the first steps, whose optimizer update is executed too."""
         steps = LEAKY_STEPS if self.leaks.suspects else WARM_STEPS + 2 * self._disagreements
-        return self.step < steps or self._why_execute_all is not None
+        return self.age < steps or self._why_execute_all is not None
 
     @property
     def _distributed(self) -> bool:
@@ -119,12 +134,16 @@ class MicroBatchScheduler(Listener):
             return "the run is short, or has only begun"
         if self.irregular:
             return "the same batch takes different memory each time"
+        if counter := self.verifier.counters.found:
+            return f"the job counts its passes in `{counter}`"
+        if self.recorder.request.revisit.every_step:
+            return "an earlier launch found that the job keeps changing"
         if self.recorder.request.guard and self.leaks.suspects:
             return "the guard reacts to a leak by the free memory, which a skip would not change"
         return None
 
     def optimizer_began(self, optimizer: torch.optim.Optimizer) -> None:
-        if self.step == 0 or self.slot == 0:
+        if self.age <= 0 or self.slot == 0:
             parameters = [p for group in optimizer.param_groups for p in group["params"]]
             known = {id(reference()) for reference in self._trained}
             fresh = (p for p in parameters if p.grad is not None and id(p) not in known)
@@ -134,6 +153,7 @@ class MicroBatchScheduler(Listener):
         """Open the span of the micro-batch that would train on `own`. It says what to execute."""
         if self._last is None:  # What came before training does not count against the time budget.
             self.recorder.began = time.monotonic()
+        self.verifier.micro_batch_begins(own, self.slot, self.accumulation, self.warming)
         role = self._role(self.slot, last, variant)
         table, peers = self.recorder.schedule.batches, getattr(own, "peers", [])
         indices = [table.add(b.signature, b.counts, b.longest_first()) for b in (own, *peers)]
@@ -141,16 +161,19 @@ class MicroBatchScheduler(Listener):
             self.recent.update(zip(indices, (own, *peers), strict=True))
             self._look_ahead(own, role)
         self.micro_batches += 1
+        self._passes += 1
         why_as_it_is = self._why_run_as_it_is(role)
-        ran, reason = _Decision(own, why_as_it_is) if why_as_it_is else self._decide(role, own)
+        decision = _Decision(own, why_as_it_is) if why_as_it_is else self._decide(role, own)
+        ran, reason, is_check = decision
         if ran is not None:
             where = f"step {self.recorder.tracker.steps_done + 1}, micro-batch {self.slot + 1}"
             debug.log("schedule", f"{where}: executing {ran.summary()}, because {reason}")
             if self.slot and not self.ran_in_step:
                 self.lend_gradients()
             self.ran_in_step = True
-        span = Span(role, ran, indices[0], len(indices))
-        span.replays_as_run, span.is_sample = bool(why_as_it_is), self._is_past_one_time_work(role)
+        span = Span("step", role, ran, indices[0], len(indices), bool(why_as_it_is), own=own)
+        span.is_sample, span.in_warm_up = self._is_past_one_time_work(role), self.warming
+        self.verifier.prepare(span, is_check)
         self.slot, self._last = self.slot + 1, span
         self.recorder.begin(span)
         return span
@@ -171,7 +194,7 @@ class MicroBatchScheduler(Listener):
         with torch_private.without_function_mode(), torch_private.without_dispatch_mode():
             for reference in self._trained:
                 if (weight := reference()) is not None and weight.grad is None:
-                    weight.grad = weight.data
+                    weight.grad = weight.data if weight.requires_grad else None
 
     def coming(self) -> list[PrefetchedBatch]:
         """The batches that have been read ahead, and that the run will reach."""
@@ -187,22 +210,25 @@ class MicroBatchScheduler(Listener):
         last = slot + 1 == self.accumulation if last is None else last
         # A loop written by hand may do anything in its last pass, such as clear the gradients.
         differs = self._distributed or (slot > 0 and not self.recorder.tracker.in_trainer)
-        return MicroBatchRole(self.run, slot == 0, last and differs, variant)
+        regime, trainable = self.recorder.regime, self.verifier.trainable.variant
+        return MicroBatchRole(regime, slot == 0, last and differs, variant, trainable)
 
     def _is_past_one_time_work(self, role: MicroBatchRole) -> bool:
         """Whether this micro-batch comes after the job's one-time allocations.
 
-        Those are made in the first step, and in the second too in a distributed job.
+        Those are made in the regime's first step, and in the second too in a distributed job.
         """
         warm_up = 2 if self._distributed else 1
         if role.first or role.last:
-            return self.step >= warm_up
-        return self.micro_batches > warm_up
+            return self.age >= warm_up
+        return self._passes > warm_up
 
     def _why_run_as_it_is(self, role: MicroBatchRole) -> str | None:
         """Why this micro-batch must run its own batch, and be replayed just as it ran."""
         if reason := self._why_execute_all:
             return reason
+        if self.verifier.log.must_execute:
+            return "an earlier launch found that the job changes here"
         if self.warming and (self.slot < WARM_SLOTS or (self._distributed and role.last)):
             return "something may be leaking" if self.leaks.suspects else "the run is warming up"
         return None
@@ -211,6 +237,9 @@ class MicroBatchScheduler(Listener):
         known = self.recorder.store.knows(role)
         if self._distributed and self.slot and not self.ran_in_step and known:
             return _Decision(None)  # It cannot run without its step's first micro-batch.
+        if self._must_check(role, own):
+            batch = self.verifier.checks.batch_for(role, own)
+            return _Decision(batch, "its template is due for a check", is_check=True)
         chosen = self.selector.choose(role) if isinstance(own, PrefetchedBatch) else None
         if chosen is not None:
             return _Decision(chosen, "the templates have the most to learn from that batch")
@@ -225,6 +254,18 @@ class MicroBatchScheduler(Listener):
         if role.first and self.leaks.starved():
             return _Decision(own, "a list that grows has been cleared")
         return _Decision(None)
+
+    def _must_check(self, role: Role, own: BatchInfo) -> bool:
+        """Whether to execute a check here. Most checks wait until the templates are learned."""
+        checks = self.verifier.checks
+        if not checks.due(role):
+            return False
+        if checks.asked_for:
+            return True
+        store = self.recorder.store
+        if checks.due(role, urgent=True):
+            return store.bounds(role, store.point(own.signature, own.counts))
+        return not self.selector and self.selector.knows(role, own)
 
     def _look_ahead(self, own: PrefetchedBatch, role: Role) -> None:
         """Read further batches, and show the selector those that it has not yet judged."""
@@ -261,3 +302,4 @@ class MicroBatchScheduler(Listener):
         self.accumulation = max(self.accumulation, self.slot)
         self._disagreements = max(self.recorder.disagreements.values(), default=0)
         self.step, self.slot, self.ran_in_step = self.step + 1, 0, False
+        self.age += 1

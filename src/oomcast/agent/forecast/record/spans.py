@@ -7,8 +7,9 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 
@@ -16,6 +17,7 @@ from oomcast.agent.forecast.model.signature import Signature
 from oomcast.agent.forecast.model.template_store import Role, TemplateStore
 from oomcast.agent.forecast.model.trace import AllocationTrace, TraceBuilder
 from oomcast.agent.forecast.replay.schedule import ACTIVITIES, NO_INDEX, Activity, Entry, Schedule
+from oomcast.agent.forecast.verify.outline import Outline
 from oomcast.agent.hooks.adapter import TrainerAdapter
 from oomcast.agent.observe.batches import BatchInfo
 from oomcast.agent.observe.steps import Listener, Tracker
@@ -35,12 +37,19 @@ class Span:
     differ only by their batches.
     """
 
-    role: Role
+    kind: Literal["step", "update", "inference"]
+    role: tuple[Hashable, ...]  # It begins with the regime, whose templates are its own.
     ran: BatchInfo | None  # the batch that is executed in it, or None if it is skipped
     batch: int = NO_INDEX  # the index in the schedule of the batch that the real run has here
     ranks: int = 1  # whose batches follow that index, one for each
     replays_as_run: bool = False  # Replay uses this very execution, and not the template.
     is_sample: bool = True  # It did no one-time work, so templates may be fitted to it.
+    own: BatchInfo | None = None  # the batch that the real run has here
+    regime: int = 0
+    in_warm_up: bool = False
+    is_check: bool = False  # It is executed only to be compared with its template.
+    is_comparable: bool = True  # Nothing is known that would make it differ from its template.
+    outline: Outline | None = None
     # The tensors of a made-up result, each with the key of the real one that it stands for.
     adopted: dict[Allocation, int] = field(default_factory=dict)
     on_recorded: list[Callable[[AllocationTrace], None]] = field(default_factory=list)
@@ -60,6 +69,9 @@ class SpanRecorder(Listener):
         self.span: Span | None = None
         self.activity: Activity = "setup"
         self.steps = self.executed_steps = 0
+        self.failures = 0  # steps that ran out of memory, in a job that handles that itself
+        # A regime is a stretch of the run in which the job does not change. Each has its templates.
+        self.regime = self.regime_began = 0  # its number, and the steps before it
         self.samples_recorded = 0
         self.corrections = 0  # samples that overturned what had been taken as known
         self.disagreements = collections.Counter[Role]()  # times that a batch gave another trace
@@ -67,6 +79,10 @@ class SpanRecorder(Listener):
         self.shortened_decoding = False
         self.covered: set[str] = set()  # the activities that the job has reached
         self.after_step: list[Callable[[], None]] = []
+        self.on_relearn: list[Callable[[], None]] = []
+        self.before_span: list[Callable[[Span], None]] = []
+        # These see each span as it ends, and may still change how it is used.
+        self.before_sample: list[Callable[[Span, AllocationTrace], None]] = []
         self.began = math.inf  # when the time budget started
         self._random: set[Role] = set()  # the roles that use the CPU's generator
         self._executing_seconds = 0.0
@@ -90,10 +106,27 @@ class SpanRecorder(Listener):
     @property
     def thorough(self) -> bool:
         """Whether there is still time to execute batches that would make the templates exact."""
-        return (
-            not self.screening
-            and self._executing_seconds < THOROUGH_SHARE * self.request.time_budget
-        )
+        return not self.screening and self.has_time
+
+    @property
+    def has_time(self) -> bool:
+        return self._executing_seconds < THOROUGH_SHARE * self.request.time_budget
+
+    @property
+    def position(self) -> int:
+        """The step under way, counted from 1 over all of this process's training runs."""
+        return self.steps + self.failures + 1
+
+    def step_at(self, position: int) -> int:
+        """The number by which the job itself knows the step at this position of its current run."""
+        return max(self._steps_done + 1 + position - self.position, 1)
+
+    def relearn(self) -> None:
+        """Begin a new regime, because the job has changed or a new training run begins."""
+        self.regime, self.regime_began = self.regime + 1, self.steps
+        self.builder.renew_keys()
+        for callback in self.on_relearn:
+            callback()
 
     @property
     def elapsed(self) -> float:
@@ -122,7 +155,9 @@ class SpanRecorder(Listener):
 
     def begin(self, span: Span) -> None:
         self.flush()
-        self.span = span
+        self.span, span.regime = span, self.regime
+        for callback in self.before_span:
+            callback(span)
         self.began = min(self.began, time.monotonic())
         if span.ran is not None:
             counter = self.journal.shapes_from_values
@@ -131,9 +166,13 @@ class SpanRecorder(Listener):
     def end(self) -> None:
         span, self.span = self.span, None
         assert span is not None
+        if span.outline is not None:
+            span.outline.catch_up(self.journal)
         trace = self.builder.record(self.journal.drain(), True, span.adopted)
         for callback in span.on_recorded:
             callback(trace)
+        for observer in self.before_sample:
+            observer(span, trace)
         if span.ran is None:
             self.skipped_randomness |= span.role in self._random
         else:

@@ -31,6 +31,7 @@ class _RecordedRoutine(NamedTuple):
     times: int  # that it has been executed
     stages: range  # of the schedule, in its last execution
     result: Any
+    round: int = 0  # of checks, at that time
 
 
 class TrainerForecast(Interceptor):
@@ -49,6 +50,7 @@ class TrainerForecast(Interceptor):
 
     def install(self) -> None:
         hooks.intercept(Layer.FORECAST, self)
+        self._recorder.on_relearn.append(self._routines.clear)
 
         # An invented loss never improves, and a real one may. So nothing stops early on it.
         @patching.when_imported("transformers.trainer_callback")
@@ -58,7 +60,6 @@ class TrainerForecast(Interceptor):
     def training_began(self, trainer: TrainerAdapter) -> None:
         steps = max(trainer.total_steps - trainer.steps_done, 1)
         self._scheduler.start_training(trainer.accumulation, steps, trainer.uses_deepspeed)
-        self._routines.clear()
 
     def training_ended(self, trainer: TrainerAdapter) -> None:
         self._scheduler.start_training()  # Any further training is a loop written by hand.
@@ -80,7 +81,8 @@ class TrainerForecast(Interceptor):
             if stub and self._skipped:
                 loss = cast(torch.Tensor, stub(span))
             else:
-                loss = proceed(scheduler.substitute(span, own, step.batch))
+                with scheduler.verifier.counters.watching("step", trainer.native, step.model):
+                    loss = proceed(scheduler.substitute(span, own, step.batch))
                 self._loss.add_sample([], loss, span)
         except BaseException:
             recorder.abandon()
@@ -119,7 +121,10 @@ class TrainerForecast(Interceptor):
             return proceed()
         known = self._routines.get(routine, _RecordedRoutine(0, range(0), None))
         recorder.close_stage()
-        if known.times >= EXECUTED_ROUTINES and not self._must_really_save(trainer, routine):
+        checks, regime = self._scheduler.verifier.checks, recorder.regime
+        if known.times >= EXECUTED_ROUTINES and not self._must_execute(trainer, routine, known):
+            if routine.kind == "evaluation":
+                checks.last_repeat = recorder.position
             recorder.schedule.repeat(known.stages, recorder.tracker.steps_done)
             return cast(T, _with_fresh_metrics(known.result))
         debug.log("schedule", f"after step {trainer.steps_done}: executing the {routine.kind}")
@@ -134,13 +139,18 @@ class TrainerForecast(Interceptor):
         recorder.close_stage()
         stages = range(start, len(recorder.schedule))
         kept = _with_fresh_metrics(result)
-        self._routines[routine] = _RecordedRoutine(known.times + 1, stages, kept)
+        if regime == recorder.regime:
+            self._routines[routine] = _RecordedRoutine(known.times + 1, stages, kept, checks.round)
         return result
 
-    def _must_really_save(self, trainer: TrainerAdapter, routine: Routine) -> bool:
-        """Whether to execute this checkpoint: something may read it, and saving is still cheap."""
+    def _must_execute(
+        self, trainer: TrainerAdapter, routine: Routine, known: _RecordedRoutine
+    ) -> bool:
+        """Whether an evaluation is due for a check, or a checkpoint may be read and is cheap."""
+        if routine.kind == "evaluation":
+            return known.round < self._scheduler.verifier.checks.insisted_round
         cheap = self._saving_seconds < SAVING_SHARE * self._recorder.request.time_budget
-        return routine.kind == "checkpoint" and cheap and trainer.checkpoint_is_read
+        return cheap and trainer.checkpoint_is_read
 
     def step_end(self, proceed: Callable[[], None], trainer: TrainerAdapter) -> None:
         """End training after this step if the time budget is used up.

@@ -1,6 +1,6 @@
 """Executes or skips the calls that end a step: clipping, the optimizer step and `zero_grad`.
 
-They allocate the same in every step, so they are executed only in the first few.
+They allocate the same in every step, so they are executed only in the first few, and in checks.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from oomcast.agent import patching
 from oomcast.agent.forecast.model.template_store import Role
 from oomcast.agent.forecast.record.outputs import OutputStubs
 from oomcast.agent.forecast.record.scheduler import MicroBatchScheduler
+from oomcast.agent.forecast.record.serials import serial_of
 from oomcast.agent.forecast.record.spans import NO_BATCH, Span
 
 
@@ -35,16 +36,22 @@ class _Updates:
         if recorder.span or recorder.activity != "training" or not scheduler.micro_batches:
             return original(*args, **kwargs)
         self._calls[name] += 1
-        role = (name, scheduler.run, self._calls[name])
+        verifier, owner = scheduler.verifier, serial_of(args[0] if args else None)
+        role = (recorder.regime, name, self._calls[name], owner, verifier.trainable.variant)
         stub = self._outputs[role].make_stub([]) if recorder.store.knows(role) else None
-        if stub is None or scheduler.warming:
-            with recorder.within(
-                span := Span(role, NO_BATCH, replays_as_run=True, is_sample=scheduler.step > 0)
-            ):
+        as_run = stub is None or scheduler.warming or verifier.log.must_execute
+        # A check needs real gradients. `zero_grad` only frees, which no check would compare.
+        is_check = scheduler.ran_in_step and name != "zero_grad" and verifier.checks.due(role)
+        if as_run or is_check:
+            span = Span("update", role, NO_BATCH, replays_as_run=as_run, own=NO_BATCH)
+            span.is_sample = scheduler.age > 0
+            verifier.prepare(span, is_check and not as_run)
+            with recorder.within(span):
                 result = original(*args, **kwargs)
                 self._outputs[role].add_sample([], result, span)
                 return result
-        with recorder.within(span := Span(role, None)):
+        assert stub is not None
+        with recorder.within(span := Span("update", role, None)):
             if name == "zero_grad" and (scheduler.ran_in_step or not recorder.tracker.in_trainer):
                 return original(*args, **kwargs)
             if name == "step":
@@ -71,7 +78,16 @@ class _Updates:
         if any(map(callable, (*args, *kwargs.values()))):  # The passes run inside a closure.
             self._scheduler.forbid_skipping("the optimizer is given a closure")
             return original(optimizer, *args, **kwargs)
+        self._scheduler.verifier.optimizer_steps(optimizer)
         return self.call("step", original, optimizer, *args, **kwargs)
+
+    def group_added(
+        self, original: Callable[..., object], *args: object, **kwargs: object
+    ) -> object:
+        """Every optimizer adds a group of parameters when it is created."""
+        if self._scheduler.micro_batches:
+            self._scheduler.verifier.optimizer_changed()
+        return original(*args, **kwargs)
 
     def created(
         self,
@@ -89,6 +105,7 @@ class _Updates:
 def install(scheduler: MicroBatchScheduler) -> None:
     updates = _Updates(scheduler)
     patching.wrap(torch.optim.Optimizer, "__init__")(updates.created)
+    patching.wrap(torch.optim.Optimizer, "add_param_group")(updates.group_added)
     patching.wrap(torch.nn.utils, "clip_grad_norm_")(functools.partial(updates.call, "clip"))
     for owner in (torch.nn.Module, torch.optim.Optimizer):
         patching.wrap(owner, "zero_grad")(functools.partial(updates.call, "zero_grad"))

@@ -23,6 +23,7 @@ class Suspect(NamedTuple):
     gpu: int
     tensor: TensorInfo
     holder: str | None  # the variable that keeps it alive, if that was found
+    since: int = 0  # the steps before it began to pile up
 
 
 class Summary:
@@ -117,8 +118,9 @@ class Summary:
         fatal = None
         if self._first_oom and self._first_oom.replayed_step:
             fatal = self._first_oom.replayed_step.stage.steps_done + 1
-        rows = [row for row in self._rows if fatal is None or row.step < fatal]
-        rows = rows if len(rows) > 1 else self._rows[:3]
+        leaking = self._rows[suspect.since :]
+        rows = [row for row in leaking if fatal is None or row.step < fatal]
+        rows = rows if len(rows) > 1 else leaking[:3]
         if len(rows) < 2:
             return None
         growth = (rows[-1].allocated - rows[0].allocated) // (len(rows) - 1)

@@ -1,0 +1,101 @@
+"""Cheap signs that a job has changed, which are looked for in every step, executed or not."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import torch
+
+from oomcast.agent.forecast.model.trace import AllocationTrace
+from oomcast.agent.forecast.record import owners
+from oomcast.agent.forecast.record.spans import Span, SpanRecorder
+from oomcast.agent.forecast.replay.summary import SLIGHT_LEAK
+from oomcast.agent.forecast.verify.change_log import ChangeLog
+from oomcast.agent.virtual_gpu import torch_private
+
+FIRST_SIGHTINGS = 3  # of a survivor, which show how many like it are usually alive
+
+
+class _Model:
+    """The weights of one model. It refers to them weakly, so that the job can free any of them."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._modules = [weakref.ref(module) for module in model.modules() if module._parameters]
+        self.seen = {self.trainable()}
+
+    def trainable(self) -> int:
+        """Return a hash of which weights are trained."""
+        modules = filter(None, [reference() for reference in self._modules])
+        weights = [weight for module in modules for weight in module._parameters.values()]
+        return hash(tuple([weight is not None and weight.requires_grad for weight in weights]))
+
+
+class TrainableWeights:
+    """Notices that other weights are trained than before.
+
+    A job may go back and forth between a few sets, as a GAN does. Each set that comes up while the
+    templates are being learned gets templates of its own, and is no change when it comes again.
+    """
+
+    def __init__(self) -> None:
+        self.variant: Hashable = ()  # tells those sets apart
+        self._models = weakref.WeakKeyDictionary[torch.nn.Module, _Model]()
+
+    def changed(self, learning: bool) -> bool:
+        """Look at the models before a micro-batch."""
+        changed, variant = False, []
+        with torch_private.without_function_mode():
+            for known in owners.models.known():
+                if known not in self._models:
+                    self._models[known] = _Model(known)
+                model = self._models[known]
+                if (trainable := model.trainable()) not in model.seen:
+                    changed = True
+                    model.seen = {trainable, *(model.seen if learning else ())}
+                if len(model.seen) > 1:
+                    variant.append(trainable)
+        self.variant = tuple(variant)
+        return changed
+
+
+@dataclass
+class _Sightings:
+    """The micro-batches that have left a survivor of one key."""
+
+    usual: int = 0  # the most that were alive at the end of one of the first few
+    count: int = 0
+    positions: tuple[int, int] = (0, 0)  # of the last two
+
+
+class KeptTensors:
+    """Notices that the job has begun to keep a tensor which it used to free, such as its logits."""
+
+    def __init__(self, recorder: SpanRecorder, log: ChangeLog) -> None:
+        self._recorder, self._log = recorder, log
+        self._sightings: dict[int, _Sightings] = {}
+        recorder.before_sample.append(self._span_ended)
+        recorder.on_relearn.append(self._sightings.clear)
+
+    def _span_ended(self, span: Span, trace: AllocationTrace) -> None:
+        recorder, log = self._recorder, self._log
+        if span.kind != "step" or span.regime != recorder.regime or log.irregular:
+            return
+        kept = []
+        for slot, key in trace.survivors:
+            seen = self._sightings.get(key) or self._sightings.setdefault(key, _Sightings())
+            alive = len(recorder.builder.queues[key])
+            if seen.count < FIRST_SIGHTINGS:
+                seen.usual = max(seen.usual, alive)
+            elif alive > seen.usual and seen.usual < FIRST_SIGHTINGS:  # else a leak from the start
+                kept.append((trace.allocations[slot], *seen.positions))
+            seen.count, seen.positions = seen.count + 1, (seen.positions[1], recorder.position)
+        size = sum(allocation.size for allocation, _, _ in kept)
+        if size >= SLIGHT_LEAK and not recorder.request.guard:
+            # The tensor that was not freed is the last one. The one before that still was.
+            largest, after, made = max(kept, key=lambda each: each[0].size)
+            after = min(after, made - 1)
+            site = "{}:{}".format(*largest.site) if largest.site else None
+            change = log.found("kept", after, log.last_predicted <= after, size, site).change
+            change.step = recorder.step_at(made)
