@@ -49,6 +49,7 @@ class JobServer(subprocess.Popen):
         output = log.read_text()
         assert "Traceback" not in output or options.get("ending"), output
         capture = Capture.load(path) if request else Capture()
+        capture.output = output
         seen = folder / "seen.json"
         capture.seen = json.loads(seen.read_text()) if seen.exists() else None
         return capture

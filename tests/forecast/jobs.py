@@ -13,6 +13,7 @@ import traceback
 import torch
 import transformers
 from accelerate import Accelerator
+from changing_jobs import changing_loop, changing_trainer  # noqa: F401
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset

@@ -44,6 +44,11 @@ def is_installed(file: str) -> bool:
     return "-packages" + os.sep in file or file.startswith(_STANDARD_LIBRARY)
 
 
+def is_users(file: str) -> bool:
+    """Whether a file holds the user's own code: their script, or a module of their project."""
+    return not (file.startswith(("<", PACKAGE)) or is_installed(file))
+
+
 def module_of(frame: FrameType) -> str:
     """The dotted name of the module whose code a frame runs, or "" if it has none."""
     return str(frame.f_globals.get("__name__", ""))

@@ -70,6 +70,14 @@ ChangeKind = Literal[
     "occasional",  # some steps do extra work, and the others are as before
 ]
 
+# What a job does about an OOM error that it catches itself.
+RecoveryAction = Literal[
+    "skips",  # it leaves the batch out
+    "lowers",  # it goes on with a smaller batch
+    "splits",  # it runs that batch in smaller parts
+    "continues",  # the error was outside any micro-batch, as in an evaluation
+]
+
 # What the guard reports. A technique is reported when it is first used.
 GuardEventKind = Literal[
     Technique,

@@ -92,6 +92,10 @@ class TrainerAdapter(Protocol):
     def asks_for_checkpointing(self) -> bool:
         """Whether activation checkpointing is switched on in the trainer's settings."""
 
+    @property
+    def has_own_loss(self) -> bool:
+        """Whether the user's own code computes the loss, within the library's own training step."""
+
     def describe(self, setup: Setup) -> None:
         """Fill in what the trainer's settings say: the framework, batch sizes and optimizer."""
 

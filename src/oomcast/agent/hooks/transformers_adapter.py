@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from oomcast.agent import frames
 from oomcast.agent.hooks.adapter import BackwardHook
 from oomcast.agent.patching import setting
 from oomcast.common.capture.job import Setup
@@ -111,6 +112,12 @@ class TransformersAdapter:
     @property
     def asks_for_checkpointing(self) -> bool:
         return bool(self.native.args.gradient_checkpointing)
+
+    @property
+    def has_own_loss(self) -> bool:
+        kind, function = type(self.native), getattr(self.native, "compute_loss_func", None)
+        own = _is_users(kind.compute_loss) or (function is not None and _is_users(function))
+        return own and not _is_users(kind.training_step)
 
     def describe(self, setup: Setup) -> None:
         args = self.native.args
@@ -223,6 +230,13 @@ class TransformersAdapter:
 
 def _is_stock(method: object) -> bool:
     return method.__module__.startswith("transformers.")
+
+
+def _is_users(function: object) -> bool:
+    """Whether a function was written in the user's own files."""
+    module = sys.modules.get(getattr(function, "__module__", None) or "")
+    file = getattr(module, "__file__", None)
+    return file is not None and frames.is_users(file)
 
 
 def _framework(kind: type) -> str:

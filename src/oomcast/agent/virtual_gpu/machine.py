@@ -43,6 +43,9 @@ class Machine:
         self.compute = False  # Compute mode: all arithmetic is really done, and nothing is fake.
         self.enforce = False  # Raise `OutOfMemoryError` at the GPU's capacity.
         self.before_allocate: Callable[[Allocation], None] | None = None  # for tests of the guard
+        self.on_out_of_memory: Callable[[], None] | None = None  # before that error is raised
+        # Is called when a GPU reserves more memory, beyond half of what it may.
+        self.on_crowded: Callable[[], None] | None = None
         self.allocator_settings = ""  # as in PYTORCH_CUDA_ALLOC_CONF
         self.attention_kernels: set[str] = set()  # those that the job has used
         self.order_known = True  # The host's random generator is where a real run's would be.
@@ -93,6 +96,20 @@ class Machine:
             caps.append(self._memory_limit)
         return min(caps, default=None)
 
+    def enforce_limit(self, enforce: bool) -> None:
+        """Begin or cease to raise `OutOfMemoryError` at each GPU's capacity."""
+        self.enforce = enforce
+        for gpu in list(self._allocators):
+            allocator = self.allocator(gpu)
+            allocator.capacity = self.gpu_spec.capacity - self.overhead if enforce else UNLIMITED
+            allocator.set_limit(self.limit(gpu) if enforce else None)
+            if enforce and allocator.reserved > self._room(gpu):
+                allocator.empty_cache()
+
+    def _room(self, gpu: int) -> int:
+        """The most that PyTorch may reserve on a GPU."""
+        return min(self.gpu_spec.capacity - self.overhead, self.limit(gpu) or UNLIMITED)
+
     def allocator(self, gpu: int) -> Allocator:
         """A GPU's allocator, brought up to date with every free so far."""
         with self._lock:
@@ -109,10 +126,17 @@ class Machine:
                 self.before_allocate(allocation)
             with self._lock:
                 allocator = self.allocator(allocation.gpu)
+                reserved = allocator.reserved
                 try:
                     block = allocator.take(allocation.size, allocation.stream)
                 except OutOfMemory as error:
+                    if self.on_out_of_memory:
+                        self.empty_cache()  # The allocator has, and a replay must do the same.
+                        self.on_out_of_memory()
                     raise self._out_of_memory(allocation, error.requested) from None
+            grew = allocator.reserved > reserved
+            if grew and self.on_crowded and 2 * allocator.reserved > self._room(allocation.gpu):
+                self.on_crowded()
         self.journal.events.append((events.ALLOCATE, allocation))
         return block
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from oomcast.common.terms import ChangeKind
+from oomcast.common.terms import ChangeKind, RecoveryAction
 
 
 @dataclass
@@ -23,17 +23,11 @@ class Change:
 class Recovery:
     """The job ran out of memory, caught the error itself, and went on training."""
 
+    action: RecoveryAction
     steps: list[int]  # those that failed
-    batch_before: int = 0  # the rows of a micro-batch when it first failed, if that is known
-    batch_after: int = 0  # and in the first step that succeeded after that
-    site: str | None = None  # the `except` that catches it
-
-
-@dataclass
-class Handler:
-    """An `except` that would catch an OOM error encloses an allocation that may fail."""
-
-    site: str
+    site: str | None = None  # the `except` that catches the error
+    batch_before: int = 0  # rows, if it went on with a smaller micro-batch
+    batch_after: int = 0
 
 
 @dataclass

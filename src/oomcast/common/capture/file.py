@@ -39,7 +39,6 @@ RECORDS: dict[str, type] = {
     "Coverage": memory.Coverage,
     "Change": changes.Change,
     "Recovery": changes.Recovery,
-    "Handler": changes.Handler,
     "Revisit": changes.Revisit,
     "Asked": advice.Asked,
     "Applied": advice.Applied,

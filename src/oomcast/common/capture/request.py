@@ -33,6 +33,7 @@ class Request:
     time_budget: float = 120.0  # seconds for walking the data and executing steps
     screen: bool = False  # judge on the worst batches alone, without replaying every step
     every_step: bool = False  # execute each step, and replay none from a template
+    follows_recovery: bool = True  # forecast what a job does about an OOM error that it catches
     revisit: Revisit = field(default_factory=Revisit)  # what earlier launches found to look at
     language: Language = "en"  # of every sentence that the job prints
 

@@ -49,10 +49,6 @@ MESSAGES = {
         "The job changes how it uses memory at about step {step:,}, and the time ran out before that could be forecast. Raise --time-budget.",
         "任务在第 {step:,} 步前后改变了显存的用法，但时间预算在预测到那里之前就用完了。请增大 --time-budget。",
     ),
-    "forecast.unsettled": (
-        "The job behaves differently each time it is started, so the steps at which it changes could not be found. Try again with --every-step.",
-        "任务每次启动时的行为都不一样，因此找不到它发生变化的步。请加上 --every-step 再试。",
-    ),
     "forecast.ranks": (
         "The forecast covers the batches of {ranks} of the {world} ranks. The other ranks' batches are assumed to be no larger.",
         "预测覆盖了 {world} 个 rank 中 {ranks} 个的批次，并假定其余 rank 的批次不会更大。",

@@ -103,6 +103,7 @@ class Job:
         request = dataclasses.replace(
             self.request,
             overrides=inside,
+            follows_recovery=not self.changes,  # A fix or a size must fit without failing first.
             guard=self.changes.get("guard", self.request.guard),
             gpus=self.changes.get("gpus", self.request.gpus),
         )

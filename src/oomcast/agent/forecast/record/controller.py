@@ -14,6 +14,7 @@ from oomcast.agent import patching
 from oomcast.agent.forecast.record import owners
 from oomcast.agent.forecast.record.batch_order import BatchOrder
 from oomcast.agent.forecast.record.other_ranks import MAX_RANKS
+from oomcast.agent.forecast.record.recovery import OwnRecovery
 from oomcast.agent.forecast.record.scheduler import MicroBatchScheduler
 from oomcast.agent.forecast.replay.breakdown import Source
 from oomcast.agent.forecast.replay.rank import NO_LIMIT, MemoryLimits, Replay
@@ -45,7 +46,7 @@ class ReplayController:
     def __init__(self, scheduler: MicroBatchScheduler, writer: Writer) -> None:
         self._scheduler, self._recorder, self._writer = scheduler, scheduler.recorder, writer
         self._budget = scheduler.recorder.request.time_budget
-        self._order = BatchOrder(scheduler)
+        self._order, self._recovery = BatchOrder(scheduler), OwnRecovery(scheduler.recorder)
         self._replay: Replay | None = None
         self._basis = (0, 0)  # the corrections and samples that the replay started from
         self._checked: set[Source] = set()
@@ -56,6 +57,7 @@ class ReplayController:
 
     def install(self) -> None:
         self._recorder.after_step.append(self._after_step)
+        self._recovery.install()
         atexit.register(self.finish)
         os.register_at_fork(after_in_child=self._forked)
 
@@ -198,17 +200,20 @@ class ReplayController:
             records += [_note_on_leak(record) for record in records if isinstance(record, Leak)]
         if skipping and hasattr(sys, "last_value"):
             records.append(Note("guess", text("forecast.imitation_failed")))
-        self._writer.write(*records, *self._doubts(), *self._notes(replays), self._coverage())
+        self._writer.write(
+            *records, *self._doubts(replays[0]), *self._notes(replays), self._coverage()
+        )
 
-    def _doubts(self) -> Iterator[object]:
+    def _doubts(self, replay: Replay) -> Iterator[object]:
         """Yield what changed in the job, and what another launch should look at."""
         verifier, asked = self._scheduler.verifier, self._recorder.request.revisit
         yield from verifier.changes()
         yield from verifier.notes()
         completed = not (self._cut_short or hasattr(sys, "last_value"))
         revisit = verifier.revisit(self._scheduler.accumulation, completed)
-        if revisit != Revisit():
-            yield revisit
+        if revisit == Revisit() and not hasattr(sys, "last_value"):
+            revisit = self._recovery.revisit(replay)
+        yield from filter(None, [self._recovery.record(), revisit != Revisit() and revisit])
         if self._cut_short and self._recorder.position <= asked.last_change:
             step = self._recorder.step_at(asked.last_change)
             yield Note("guess", text("forecast.change_not_reached", step=step))

@@ -6,19 +6,17 @@ one batch for each backward pass, it starts at the model's call instead.
 
 from __future__ import annotations
 
-import collections
 import functools
-import math
 import threading
 from collections.abc import Callable, Hashable
 
 import torch
 
-from oomcast.agent import patching, pytree
+from oomcast.agent import patching
 from oomcast.agent.forecast.record.controller import ReplayController
 from oomcast.agent.forecast.record.gpu_batches import describe_on_gpu
+from oomcast.agent.forecast.record.model_calls import ModelCalls
 from oomcast.agent.forecast.record.no_grad_calls import NoGradCalls, by_position_or_name
-from oomcast.agent.forecast.record.outputs import OutputStubs
 from oomcast.agent.forecast.record.prefetch import PrefetchedBatch
 from oomcast.agent.forecast.record.scheduler import MicroBatchScheduler
 from oomcast.agent.forecast.record.serials import serial_of
@@ -40,9 +38,7 @@ class PlainLoop(Listener):
         self._thread = threading.get_ident()
         self._inside = False  # a model's call or a backward pass is under way
         self._span: Span | None = None
-        self._model_calls = 0  # in the open span
-        self._skipped = False
-        self._outputs: dict[tuple[int, int], OutputStubs] = collections.defaultdict(OutputStubs)
+        self._models = ModelCalls(self._recorder, scheduler.verifier.counters)
         self._arrivals: list[BatchInfo] = []  # batches fetched since the last micro-batch
         self._paired = False  # The last micro-batch came from exactly one fetched batch.
         self._replaced: object = None  # the job's own batch, while another runs in its place
@@ -51,7 +47,7 @@ class PlainLoop(Listener):
         tracker = self._recorder.tracker
         tracker.listeners.insert(0, self)
         tracker.loaders.exchange = self._arrived
-        self._recorder.on_relearn.append(self._outputs.clear)
+        self._recorder.on_failure.append(self._failed)
         patching.wrap(torch.nn.Module, "__call__")(self._call)
         patching.wrap(torch.autograd, "backward")(self._backward)
 
@@ -61,12 +57,17 @@ class PlainLoop(Listener):
             if not self._inside:
                 self._give_up()
 
+    def _failed(self) -> None:
+        self._paired = False
+        self._arrivals.clear()
+        self._give_up()
+
     def _give_up(self) -> None:
         """Close a span that has turned out to be no micro-batch, since no backward pass came."""
         span, self._span = self._span, None
         if span is not None and span is self._recorder.span:
             self._scheduler.cancel_micro_batch()
-            if self._skipped:
+            if span.has_stubs:
                 self._recorder.end()
             else:
                 self._recorder.abandon()
@@ -97,8 +98,8 @@ class PlainLoop(Listener):
         return chosen
 
     def _open(self, own: BatchInfo, variant: Hashable) -> Span:
-        self._span, self._model_calls = self._scheduler.begin(own, variant=variant), 0
-        self._skipped, self._span.outline = False, Outline()
+        self._span = self._scheduler.begin(own, variant=variant)
+        self._span.outline = Outline()
         return self._span
 
     def _call(
@@ -128,12 +129,15 @@ class PlainLoop(Listener):
         recorder = self._recorder
         if self._calls.decoding:
             return self._calls.decoding.forward(original, module, args, kwargs)
-        foreign = recorder.span is not None and recorder.span is not self._span
-        if foreign or next(module.parameters(), None) is None:
+        foreign = recorder.span if recorder.span is not self._span else None
+        if (foreign and not foreign.outline) or next(module.parameters(), None) is None:
             return original(module, *args, **kwargs)
+        if foreign:  # a trainer's micro-batch, with a loss that the user wrote
+            return self._models.forward(foreign, original, module, args, kwargs)
         if type(module).__module__.startswith("deepspeed"):
             self._scheduler.forbid_skipping("DeepSpeed's engine counts every pass")
-        if self._span and not (self._model_calls or torch.is_grad_enabled()):
+        outline = self._span.outline if self._span else None
+        if outline and not (outline.calls or torch.is_grad_enabled()):
             self._give_up_if_evaluating(module)
         if self._span is None and not torch.is_grad_enabled():
             name = ("forward", serial_of(module), module.training)
@@ -141,21 +145,7 @@ class PlainLoop(Listener):
         if recorder.tracker.in_trainer:
             return original(module, *args, **kwargs)
         span = self._span or self._open_at_call(module, by_position_or_name(args, kwargs))
-        self._model_calls += 1
-        arguments, call = pytree.tensors((args, kwargs)), (serial_of(module), self._model_calls)
-        outputs = self._outputs[call]
-        switches = [value for value in (*args, *kwargs.values()) if isinstance(value, bool)]
-        modes = (module.training, torch.is_grad_enabled(), torch.is_autocast_enabled())
-        elements = sum(math.prod(argument.shape) for argument in arguments)
-        assert span.outline is not None
-        with span.outline.call(recorder.journal, (*call, *modes, *switches), elements):
-            if span.ran is None and (stub := outputs.make_stub(arguments)):
-                self._skipped = True
-                return stub(span)
-            with self._scheduler.verifier.counters.watching(call, module):
-                result = original(module, *args, **kwargs)
-        outputs.add_sample(arguments, result, span)
-        return result
+        return self._models.forward(span, original, module, args, kwargs)
 
     def _give_up_if_evaluating(self, module: torch.nn.Module) -> None:
         """Close the span if this call without gradients is an evaluation.
@@ -178,30 +168,30 @@ class PlainLoop(Listener):
         return self._open(own, (serial_of(module), module.training))
 
     def _backward(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
-        span = self._span
-        if self._inside or self._recorder.tracker.in_trainer:
-            return original(*args, **kwargs)
+        recorder, span = self._recorder, self._span
+        run = functools.partial(original, *args, **kwargs)
+        if self._inside:
+            return run()
+        if recorder.tracker.in_trainer:
+            return self._backward_in(recorder.span, run)
         if span is None or kwargs.get("retain_graph") or (len(args) > 2 and args[2]):
             self._scheduler.forbid_skipping("one autograd graph serves several backward passes")
-        self._inside = True
-        outline = span.outline if span else None
-        if outline is not None:
-            outline.catch_up(self._recorder.journal)
-        try:
-            if span is not None and span.ran is None:
-                self._recorder.tracker.backward_passes += 1
-                self._scheduler.lend_gradients()
-            else:
-                original(*args, **kwargs)
-        finally:
-            self._inside = False
-        if outline is not None:
-            outline.pass_over(self._recorder.journal)
+        self._backward_in(span, run)
+        if span is not None and span.ran is None:
+            recorder.tracker.backward_passes += 1
+            self._scheduler.lend_gradients()
         self._paired, self._span = len(self._arrivals) == 1, None
         self._arrivals.clear()
-        if span is not None:
-            self._recorder.end()
+        if span is not None and span is recorder.span:
+            recorder.end()
         return None
+
+    def _backward_in(self, span: Span | None, run: Callable[[], object]) -> object:
+        self._inside = True
+        try:
+            return self._models.backward(span, run) if span and span.outline else run()
+        finally:
+            self._inside = False
 
 
 def _has_tensors(info: BatchInfo) -> bool:

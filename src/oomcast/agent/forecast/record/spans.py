@@ -49,7 +49,9 @@ class Span:
     in_warm_up: bool = False
     is_check: bool = False  # It is executed only to be compared with its template.
     is_comparable: bool = True  # Nothing is known that would make it differ from its template.
-    outline: Outline | None = None
+    outline: Outline | None = None  # only if the job's own code runs in it, even when skipped
+    failed: bool = False  # It ran out of memory, in a job that handles that itself.
+    has_stubs: bool = False  # The result of some model's call in it was made up.
     # The tensors of a made-up result, each with the key of the real one that it stands for.
     adopted: dict[Allocation, int] = field(default_factory=dict)
     on_recorded: list[Callable[[AllocationTrace], None]] = field(default_factory=list)
@@ -80,7 +82,9 @@ class SpanRecorder(Listener):
         self.covered: set[str] = set()  # the activities that the job has reached
         self.after_step: list[Callable[[], None]] = []
         self.on_relearn: list[Callable[[], None]] = []
+        self.on_failure: list[Callable[[], None]] = []
         self.before_span: list[Callable[[Span], None]] = []
+        self.after_span: list[Callable[[], None]] = []
         # These see each span as it ends, and may still change how it is used.
         self.before_sample: list[Callable[[Span, AllocationTrace], None]] = []
         self.began = math.inf  # when the time budget started
@@ -139,6 +143,16 @@ class SpanRecorder(Listener):
             return int(torch.distributed.get_world_size())
         return int(os.environ.get("WORLD_SIZE") or 1)
 
+    def fail(self) -> None:
+        """Note that an OOM error is being raised, which the job may catch."""
+        self.failures += 1
+        if span := self.span:
+            span.failed, span.is_sample, span.is_comparable = True, False, False
+        for callback in self.on_failure:
+            callback()
+        if self.tracker.phase in ("backward", "optimizer"):
+            self.tracker.enter("forward")
+
     def phase_changed(self, phase: Phase) -> None:
         self.journal.phase = phase
         if self.span is None:
@@ -166,6 +180,8 @@ class SpanRecorder(Listener):
     def end(self) -> None:
         span, self.span = self.span, None
         assert span is not None
+        for done in self.after_span:
+            done()
         if span.outline is not None:
             span.outline.catch_up(self.journal)
         trace = self.builder.record(self.journal.drain(), True, span.adopted)
@@ -188,6 +204,8 @@ class SpanRecorder(Listener):
     def abandon(self) -> None:
         """Close a span that has turned out to be something else. It is replayed just as it ran."""
         self.span = None
+        for callback in self.after_span:
+            callback()
         self.flush()
         self.settle()
 

@@ -15,8 +15,10 @@ from oomcast.agent.forecast.record.controller import ReplayController
 from oomcast.agent.forecast.record.gpu_batches import describe_on_gpu
 from oomcast.agent.forecast.record.no_grad_calls import NoGradCalls
 from oomcast.agent.forecast.record.outputs import OutputStubs
+from oomcast.agent.forecast.record.own_loss import OwnLoss
 from oomcast.agent.forecast.record.prefetch import PrefetchedBatch
 from oomcast.agent.forecast.record.scheduler import MicroBatchScheduler
+from oomcast.agent.forecast.verify.outline import Outline
 from oomcast.agent.hooks.adapter import TrainerAdapter
 from oomcast.agent.hooks.interceptors import Interceptor, Layer, Routine, StepCall
 from oomcast.agent.observe.batches import BatchInfo
@@ -42,7 +44,7 @@ class TrainerForecast(Interceptor):
     ) -> None:
         self._scheduler, self._calls, self._controller = scheduler, calls, controller
         self._recorder = scheduler.recorder
-        self._loss = OutputStubs()
+        self._loss, self._own_loss = OutputStubs(), OwnLoss(scheduler.recorder, scheduler.verifier)
         self._routines: dict[Routine, _RecordedRoutine] = {}
         self._in_routine = False
         self._saving_seconds = 0.0
@@ -50,6 +52,7 @@ class TrainerForecast(Interceptor):
 
     def install(self) -> None:
         hooks.intercept(Layer.FORECAST, self)
+        self._own_loss.install()
         self._recorder.on_relearn.append(self._routines.clear)
 
         # An invented loss never improves, and a real one may. So nothing stops early on it.
@@ -70,6 +73,7 @@ class TrainerForecast(Interceptor):
         scheduler, recorder = self._scheduler, self._recorder
         if recorder.span or not recorder.tracker.in_trainer:
             return proceed(step.batch)
+        self._own_loss.review(trainer)
         own, stub = self._describe(step.batch), self._loss.make_stub([])
         if stub is None:
             scheduler.forbid_skipping("the training step's result cannot be made up")
@@ -77,11 +81,13 @@ class TrainerForecast(Interceptor):
             scheduler.allow_skipping()
         span = scheduler.begin(own, trainer.is_last_micro_batch, trainer.step_variant)
         self._skipped = span.ran is None
+        span.outline = Outline() if self._own_loss.runs else None
         try:
             if stub and self._skipped:
-                loss = cast(torch.Tensor, stub(span))
+                outlined = self._own_loss.run_skipped(span, lambda: proceed(step.batch))
+                loss = cast(torch.Tensor, stub(span)) if outlined is None else outlined
             else:
-                with scheduler.verifier.counters.watching("step", trainer.native, step.model):
+                with self._own_loss.counters.watching("step", trainer.native, step.model):
                     loss = proceed(scheduler.substitute(span, own, step.batch))
                 self._loss.add_sample([], loss, span)
         except BaseException:

@@ -79,6 +79,7 @@ class FirstOOM:
     row: int  # of that span's compiled trace
     requested: int
     reserved: int
+    steps_done: int  # that had been replayed, over all of the process's training runs
     # These two are filled in at the end of the stage.
     replayed_step: ReplayedStep | None = None
     needs: int = 0  # the stage's peak of allocated memory
@@ -238,9 +239,9 @@ class Replay:
     def _fail(self, gpu: int, span: int, requested: int) -> None:
         """Note the first failure, and lift the limits so that the replay can go on."""
         self._note_peaks()
-        self.first_oom = FirstOOM(
-            gpu, span, self._executor.row, requested, self._allocators[gpu].reserved
-        )
+        steps = len(self.device_stats[gpu].values) // len(StepStats._fields)
+        reserved = self._allocators[gpu].reserved
+        self.first_oom = FirstOOM(gpu, span, self._executor.row, requested, reserved, steps)
         self._lift_limits()
 
     def _lift_limits(self) -> None:

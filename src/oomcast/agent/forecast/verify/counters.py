@@ -100,9 +100,7 @@ def _variables_of(holder: object) -> Iterable[tuple[object, object]]:
 
 
 def _is_users(file: object) -> bool:
-    if not isinstance(file, str) or file.startswith(("<", frames.PACKAGE)):
-        return False
-    return not frames.is_installed(file)
+    return isinstance(file, str) and frames.is_users(file)
 
 
 def _is_users_class(kind: type) -> bool:

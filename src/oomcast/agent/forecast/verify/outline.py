@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 from collections.abc import Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from oomcast.agent import frames
@@ -28,19 +29,23 @@ class Outline:
         self._bytes = collections.Counter[tuple[str, Site | None]]()  # by operator and line
         self._read = 0  # events of the journal
 
-    @contextlib.contextmanager
-    def call(self, journal: Journal, name: Hashable, elements: int) -> Iterator[None]:
-        """Note a call that can be skipped, and leave out what it allocates."""
-        self.catch_up(journal)
+    @property
+    def calls(self) -> int:
+        return len(self._calls)
+
+    def call(self, journal: Journal, name: Hashable, elements: int) -> AbstractContextManager[None]:
+        """Note a model's call, and leave out what it allocates."""
         self._calls[name], self._lines[name] = elements, frames.running_line()
+        return self.leaving_out(journal)
+
+    @contextlib.contextmanager
+    def leaving_out(self, journal: Journal) -> Iterator[None]:
+        """Leave out what is allocated in this block, which a skipped span does not run."""
+        self.catch_up(journal)
         try:
             yield
         finally:
-            self.pass_over(journal)
-
-    def pass_over(self, journal: Journal) -> None:
-        """Leave out what has been allocated since the last call."""
-        self._read = len(journal.events)
+            self._read = len(journal.events)
 
     def catch_up(self, journal: Journal) -> None:
         """Add what the job's own code has allocated since the last call."""

@@ -50,7 +50,8 @@ class Verifier:
             self._noticed("trainable")
         if self._new_optimizer:
             self._noticed("optimizer")
-        batch = own if isinstance(own, PrefetchedBatch) else self._recorder.tracker.latest
+        fetched = self._recorder.tracker.batches
+        batch = fetched[-1] if fetched and not isinstance(own, PrefetchedBatch) else own
         if isinstance(batch, PrefetchedBatch) and batch.prefetcher and self._recorder.has_time:
             if self._epoch is not batch.prefetcher:
                 self._epoch = batch.prefetcher

@@ -1,0 +1,65 @@
+"""Finds the `except` clause, if any, that would catch an OOM error raised at this moment."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import re
+import sys
+from types import FrameType
+from typing import NamedTuple
+
+from oomcast.agent import frames
+
+CATCHES = {"OutOfMemoryError", "RuntimeError", "Exception", "BaseException"}
+# A library catches broad errors for many reasons, so it counts only if it speaks of this one.
+_SPEAKS_OF_OOM = re.compile(r"out of memory|OutOfMemory|is_oom", re.IGNORECASE)
+
+
+class _Guarded(NamedTuple):
+    lines: range  # of a `try` block
+    handler: int  # the line of its `except`
+
+
+def enclosing_handler() -> str | None:
+    """Return the innermost such clause on the stack, as "file:line"."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        file = frame.f_code.co_filename
+        for guarded in _guarded_blocks(file):
+            if frame.f_lineno in guarded.lines:
+                return f"{file}:{guarded.handler}"
+        frame = frame.f_back
+    return None
+
+
+@functools.cache
+def _guarded_blocks(file: str) -> list[_Guarded]:
+    if frames.is_ours(file) or frames.is_torch(file):
+        return []
+    source = "".join(linecache.getlines(file))
+    if not (frames.is_users(file) or _SPEAKS_OF_OOM.search(source)):
+        return []
+    try:
+        tree = ast.parse(source)
+    except SyntaxError:  # It is no plain Python, as a notebook's cell may not be.
+        return []
+    blocks = [
+        _Guarded(range(node.body[0].lineno, node.handlers[0].lineno), handler.lineno)
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Try)
+        for handler in node.handlers
+        if _catches_oom(handler)
+    ]
+    return sorted(blocks, key=lambda block: len(block.lines))
+
+
+def _catches_oom(handler: ast.ExceptHandler) -> bool:
+    """Whether a clause matches PyTorch's OOM error, and does not always raise it again."""
+    nodes = list(ast.walk(handler.type)) if handler.type else []
+    names = {getattr(node, field, None) for node in nodes for field in ("id", "attr")}
+    matches = not nodes or bool(names & CATCHES) or any("OOM" in str(name) for name in names)
+    leaves = (ast.Continue, ast.Break, ast.Return)
+    goes_on = any(isinstance(node, leaves) for node in ast.walk(handler))
+    return matches and (goes_on or not isinstance(handler.body[-1], ast.Raise))
