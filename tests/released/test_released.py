@@ -17,7 +17,6 @@ from oomcast.common.messages import MESSAGES
 
 HERE = Path(__file__).parent
 # The kinds of record that no release has written yet.
-# The kinds of record that no release has written yet.
 UNRELEASED = {"DebugLine", "Process", "Trait", "Work", "Change", "Recovery", "Revisit"}
 CAPTURES = sorted(HERE.glob("*/*.jsonl"))
 SENTENCES = {
