@@ -142,8 +142,10 @@ def changing_loop(folder, lengths, steps, changes, accumulation=1, loader=True, 
 
 
 def changing_trainer(folder, lengths, steps, changes, accumulation=1):
-    training = Training(changes, accumulation)
+    train(folder, Training(changes, accumulation), lengths, steps, accumulation)
 
+
+def train(folder, training, lengths, steps, accumulation):
     class Steps(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, **kwargs):
             training.begin_step(state.global_step + 1)
@@ -167,3 +169,39 @@ def changing_trainer(folder, lengths, steps, changes, accumulation=1):
     OwnLoss(
         training.model, arguments, collate, lengths, callbacks=[Steps()], optimizers=optimizers
     ).train()
+
+
+def recovering_loop(folder, long_steps, steps=60, handling="skip"):
+    """A loop whose batches at `long_steps` are far longer than the others."""
+    torch.manual_seed(0)
+    training = Training({}, 1)
+    lengths = [2048 if step in long_steps else 64 for step in range(1, steps + 1) for _ in range(4)]
+
+    def backward(ids):
+        training.loss(training.model, ids.cuda()).backward()
+
+    for batch in DataLoader(lengths, 4, collate_fn=collate):
+        failed = False
+        try:
+            backward(batch["input_ids"])
+        except RuntimeError as error:
+            if "out of memory" not in str(error):
+                raise
+            failed = True
+        if failed and handling == "stop":
+            return
+        if failed and handling == "split":
+            for row in batch["input_ids"].split(1):
+                backward(row)
+        if not failed or handling == "split":
+            training.optimizer.step()
+        training.optimizer.zero_grad()
+
+
+def hooked_trainer(folder, steps):
+    """Its loss needs what a forward hook has seen, so it cannot run on made-up outputs."""
+    training, seen = Training({"further term": 30}, 1), []
+    training.model.head.register_forward_hook(lambda module, inputs, _: seen.append(inputs[0]))
+    plain = training.loss
+    training.loss = lambda model, ids: plain(model, ids) + seen.pop().mean()
+    train(folder, training, [192] * 4 * steps, steps, 1)

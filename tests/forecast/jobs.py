@@ -10,10 +10,10 @@ import random
 import sys
 import traceback
 
+import changing_jobs
 import torch
 import transformers
 from accelerate import Accelerator
-from changing_jobs import changing_loop, changing_trainer  # noqa: F401
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
@@ -92,13 +92,21 @@ class KeepingTrainer(Trainer):
 
 
 def trainer(
-    folder, lengths, model=None, images=False, evaluated=(), keep=None, resume=None, **args
+    folder,
+    lengths,
+    model=None,
+    images=False,
+    evaluated=(),
+    keep=None,
+    resume=None,
+    stock=False,
+    **args,
 ):
     defaults = {"per_device_train_batch_size": 2, "num_train_epochs": 1, "save_strategy": "no"}
     arguments = transformers.TrainingArguments(
         folder, report_to="none", remove_unused_columns=False, disable_tqdm=True, **defaults | args
     )
-    job = KeepingTrainer(
+    job = (Trainer if stock else KeepingTrainer)(
         model=vision_model() if images else language_model(**model or {}),
         args=arguments,
         train_dataset=samples(lengths, images),
@@ -244,7 +252,7 @@ def run(order):
         request = decode(Request, order["request"])
         startup.install(request, Writer(request.capture))
     try:
-        globals()[order["job"]](**order["options"])
+        (vars(changing_jobs) | globals())[order["job"]](**order["options"])
     except SystemExit:
         pass
     except BaseException as error:

@@ -93,6 +93,10 @@ class TrainerAdapter(Protocol):
         """Whether activation checkpointing is switched on in the trainer's settings."""
 
     @property
+    def has_own_code(self) -> bool:
+        """Whether the user wrote its class, a callback or its loss, which can change the job."""
+
+    @property
     def has_own_loss(self) -> bool:
         """Whether the user's own code computes the loss, within the library's own training step."""
 

@@ -114,6 +114,11 @@ class TransformersAdapter:
         return bool(self.native.args.gradient_checkpointing)
 
     @property
+    def has_own_code(self) -> bool:
+        classes = [*type(self.native).__mro__, *map(type, self.callbacks)]
+        return self.has_own_loss or any(map(_is_users, classes))
+
+    @property
     def has_own_loss(self) -> bool:
         kind, function = type(self.native), getattr(self.native, "compute_loss_func", None)
         own = _is_users(kind.compute_loss) or (function is not None and _is_users(function))
@@ -233,7 +238,7 @@ def _is_stock(method: object) -> bool:
 
 
 def _is_users(function: object) -> bool:
-    """Whether a function was written in the user's own files."""
+    """Whether a function or a class was written in the user's own files."""
     module = sys.modules.get(getattr(function, "__module__", None) or "")
     file = getattr(module, "__file__", None)
     return file is not None and frames.is_users(file)

@@ -10,6 +10,7 @@ renamed or removed, and never gains a value. Its wording is free to change.
 
 from oomcast.common.messages import (
     causes,
+    changes,
     cli,
     clues,
     explain,
@@ -29,6 +30,7 @@ from oomcast.common.messages import (
 
 MESSAGES: dict[str, tuple[str, str]] = {
     **causes.MESSAGES,
+    **changes.MESSAGES,
     **cli.MESSAGES,
     **clues.MESSAGES,
     **explain.MESSAGES,

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from oomcast.common.capture.advice import Asked, Fix, MaxFit
+from oomcast.common.capture.changes import Recovery
 from oomcast.common.capture.file import Capture
 from oomcast.common.capture.job import Crash, Ended, HostMemory, Note, Process, Setup, Started
 from oomcast.common.capture.memory import Coverage, Failure, Leak, Usage
@@ -15,7 +16,7 @@ from oomcast.common.catalog.gpus import GpuSpec
 from oomcast.common.messages.text import Text, text
 from oomcast.common.terms import CauseId, NoteKind, Verdict
 from oomcast.frontend.diagnosis import Cause, diagnose_run
-from oomcast.frontend.plan import endings, stages
+from oomcast.frontend.plan import endings, recovery, stages
 from oomcast.frontend.plan.versions import too_old
 
 TIGHT = 0.97  # above this share of the limit, a job that fits is "tight"
@@ -239,6 +240,8 @@ def _why_unproven(result: Result) -> list[Text]:
 
 def _why_little_margin(result: Result) -> list[Text]:
     """Return the reasons why steps that fit in the forecast may still fail on a real GPU."""
+    if recovered := result.capture.last(Recovery):
+        return [recovery.reason(recovered)]
     reasons = []
     if (usage := result.fullest) and usage.needed_allocated > TIGHT * usage.limit:
         reasons.append(text("plan.little_spare", spare=usage.limit - usage.needed_allocated))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 
+from oomcast.common.capture.changes import Recovery
 from oomcast.common.capture.memory import Failure
 from oomcast.common.messages.text import Text, text
-from oomcast.frontend.plan import endings
+from oomcast.frontend.plan import endings, recovery
 from oomcast.frontend.plan.verdict import TIGHT, Result
 
 
@@ -55,6 +56,8 @@ def _fitting(result: Result) -> Text:
     """Word the verdict on a job that fits. Only little margin is called tight."""
     usage, spare = result.fullest, max(result.room - result.needs, 0)
     sizes = {"cards": describe_gpus(result), "needs": result.needs, "spare": spare}
+    if recovered := result.capture.last(Recovery):
+        return text("changes.recovers", action=recovery.action(recovered), **sizes)
     if result.little_margin:
         full = usage is None or usage.needed_allocated > TIGHT * usage.limit
         return text("plan.tight" if full else "plan.tight_cache", **sizes)

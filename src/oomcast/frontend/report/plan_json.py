@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from oomcast.common.capture.changes import Change, Recovery
 from oomcast.common.capture.job import HostMemory
 from oomcast.common.capture.memory import Failure, Leak, Usage
 from oomcast.common.terms import KINDS
@@ -30,6 +31,8 @@ def to_json(result: Result, language: str = "en") -> dict[str, object]:
         "gpu_count": result.gpus,
         "gpus": [_usage(usage, result) for usage in result.usages],
         "leak": result.capture.last(Leak),
+        "changes": sorted(result.capture.all(Change), key=lambda change: change.step),
+        "recovery": result.capture.last(Recovery),
         "host_memory": host,
         "node_ram": result.node_ram,
         "fixes": result.fixes,

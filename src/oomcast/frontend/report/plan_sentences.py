@@ -15,6 +15,7 @@ from oomcast.frontend.diagnosis import title
 from oomcast.frontend.diagnosis.causes import TRANSIENT
 from oomcast.frontend.plan import endings
 from oomcast.frontend.plan.verdict import Result, located
+from oomcast.frontend.report.plan_changes import change_sentences
 from oomcast.frontend.report.plan_headline import memory_limit
 
 _SHOWN_VERSIONS = ("torch", "transformers")
@@ -115,7 +116,7 @@ def breakdown(usage: Usage, result: Result) -> dict[str, int]:
 def findings(result: Result) -> list[Text]:
     """List the ways in which the job runs differently from what the user may think."""
     setup, leak = result.setup, result.capture.last(Leak)
-    found = []
+    found = change_sentences(result)
     if setup.parallelism in _ONE_PROCESS:
         found.append(text(_ONE_PROCESS[setup.parallelism], count=result.gpus))
     elif setup.parallelism == "single" and result.gpus > 1 and len(_used(result)) == 1:

@@ -15,6 +15,7 @@ from oomcast.agent.forecast.record import owners
 from oomcast.agent.forecast.record.batch_order import BatchOrder
 from oomcast.agent.forecast.record.other_ranks import MAX_RANKS
 from oomcast.agent.forecast.record.recovery import OwnRecovery
+from oomcast.agent.forecast.record.rest_of_run import RestOfRun
 from oomcast.agent.forecast.record.scheduler import MicroBatchScheduler
 from oomcast.agent.forecast.replay.breakdown import Source
 from oomcast.agent.forecast.replay.rank import NO_LIMIT, MemoryLimits, Replay
@@ -47,6 +48,7 @@ class ReplayController:
         self._scheduler, self._recorder, self._writer = scheduler, scheduler.recorder, writer
         self._budget = scheduler.recorder.request.time_budget
         self._order, self._recovery = BatchOrder(scheduler), OwnRecovery(scheduler.recorder)
+        self._rest = RestOfRun(scheduler)
         self._replay: Replay | None = None
         self._basis = (0, 0)  # the corrections and samples that the replay started from
         self._checked: set[Source] = set()
@@ -98,6 +100,7 @@ class ReplayController:
     def cut_training_short(self) -> None:
         """End the forecast early, with one more step for the heaviest batch that was read ahead."""
         self._cut_short, scheduler = True, self._scheduler
+        self._rest.look()
         coming = scheduler.coming()
         if coming and scheduler.current:
             worst = max(coming, key=lambda prefetched: prefetched.signature.point()[:2])
@@ -275,6 +278,7 @@ class ReplayController:
             self._order.known and (machine.order_known or not self._order.shuffles),
             self._finished,
             self._cut_short,
+            self._finished and self._replay is not None and self._rest.is_bounded(self._replay),
         )
 
 

@@ -42,6 +42,11 @@ class Batches:
         self._starts.append(len(self._values))
         return len(self._ids) - 1
 
+    @property
+    def signatures(self) -> Sequence[Signature]:
+        """Each signature that some batch has."""
+        return self._signatures
+
     def signature(self, index: int) -> Signature:
         return self._signatures[self._ids[index]]
 
