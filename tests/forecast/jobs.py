@@ -2,6 +2,7 @@
 
 import atexit
 import collections
+import contextlib
 import gc
 import importlib
 import json
@@ -251,13 +252,15 @@ def run(order):
     if order["request"]:
         request = decode(Request, order["request"])
         startup.install(request, Writer(request.capture))
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.push(end_like_python)  # An `except` here would be taken for the job's own.
         (vars(changing_jobs) | globals())[order["job"]](**order["options"])
-    except SystemExit:
-        pass
-    except BaseException as error:
+
+
+def end_like_python(kind, error, trace):
+    if error is not None and kind is not SystemExit:
         sys.last_value = error
-        traceback.print_exc()
+        traceback.print_exception(error)
     atexit._run_exitfuncs()
     os._exit(0)
 

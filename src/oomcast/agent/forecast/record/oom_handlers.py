@@ -52,14 +52,24 @@ def _guarded_blocks(file: str) -> list[_Guarded]:
         for handler in node.handlers
         if _catches_oom(handler)
     ]
+    blocks += [
+        _Guarded(range(node.body[0].lineno, (node.end_lineno or 0) + 1), node.lineno)
+        for node in ast.walk(tree)
+        if isinstance(node, ast.With)
+        for item in node.items
+        if "suppress" in _names(item) and _names(item) & CATCHES
+    ]
     return sorted(blocks, key=lambda block: len(block.lines))
+
+
+def _names(expression: ast.AST) -> set[str]:
+    return {getattr(node, field, "") for node in ast.walk(expression) for field in ("id", "attr")}
 
 
 def _catches_oom(handler: ast.ExceptHandler) -> bool:
     """Whether a clause matches PyTorch's OOM error, and does not always raise it again."""
-    nodes = list(ast.walk(handler.type)) if handler.type else []
-    names = {getattr(node, field, None) for node in nodes for field in ("id", "attr")}
-    matches = not nodes or bool(names & CATCHES) or any("OOM" in str(name) for name in names)
+    names = _names(handler.type) if handler.type else CATCHES
+    matches = bool(names & CATCHES) or any("OOM" in name.upper() for name in names)
     leaves = (ast.Continue, ast.Break, ast.Return)
     goes_on = any(isinstance(node, leaves) for node in ast.walk(handler))
     return matches and (goes_on or not isinstance(handler.body[-1], ast.Raise))
