@@ -42,18 +42,16 @@ def test_a_job_that_does_not_train_on_runs_out_of_memory(forecast, request_, opt
 
 
 def test_a_trainer_lowers_its_batch_until_it_fits(forecast):
-    options = {"lengths": [256] * 640, "stock": True, "max_steps": 30}
-    found = forecast(
-        "trainer", LIMIT, per_device_train_batch_size=32, auto_find_batch_size=True, **options
+    options = {"lengths": [256] * 640, "max_steps": 30, "per_device_train_batch_size": 32}
+    ours, truth = (
+        forecast("trainer", {**LIMIT, "every_step": every}, auto_find_batch_size=True, **options)
+        for every in (False, True)
     )
 
-    lowered = found.last(Recovery).batch_after
-    assert f"lowers the batch to {lowered}" in headline(judge(found)).render("en")
-    fits, larger = (
-        judge(forecast("trainer", LIMIT, per_device_train_batch_size=size, **options)).fits
-        for size in (lowered, lowered + 3)
-    )
-    assert fits and not larger
+    lowered = truth.last(Recovery).batch_after
+    assert 1 < lowered < 32
+    assert f"lowers the batch to {lowered}" in headline(judge(ours)).render("en")
+    assert ours.last(Coverage).executed < 20
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from oomcast.agent.forecast.record.spans import Span, SpanRecorder
 from oomcast.agent.forecast.verify.change_log import ChangeLog, Finding
 from oomcast.agent.forecast.verify.footprint import Footprint, new_site
 from oomcast.agent.observe.batches import BatchInfo
+from oomcast.common.terms import ChangeKind
 
 SPREAD = 6  # checks over a run of known length, besides those at the ends of its epochs
 MIN_INTERVAL = 20  # steps between two of those
@@ -138,8 +139,10 @@ class Checks:
         span.replays_as_run, span.is_sample = True, False
         if span.kind == "step":
             self._agreed[span.regime] = recorder.position  # What is left to do is the log's.
-        growth, site = actual.growth_from(expected), new_site(trace, template)
-        finding = self._log.found(span.kind, state.agreed, settled, growth, site)
+        keeps = actual.only_keeps_more(expected) or actual.peak == expected.peak
+        growth = actual.kept - expected.kept if keeps else actual.peak - expected.peak
+        kind: ChangeKind = "kept" if keeps and growth > 0 and span.kind == "step" else span.kind
+        finding = self._log.found(kind, state.agreed, settled, growth, new_site(trace, template))
         self._doubted[span.role[1:]] = (span.role, finding)
         return False
 

@@ -43,8 +43,10 @@ class Footprint(NamedTuple):
         less = max(expected.peak - self.peak, expected.kept - self.kept)
         return self.exceeds(expected) or less > slack
 
-    def growth_from(self, expected: Footprint) -> int:
-        return self.peak - expected.peak or self.kept - expected.kept
+    def only_keeps_more(self, expected: Footprint) -> bool:
+        """Whether more outlives the span, and that explains any rise of its peak."""
+        more = self.kept - expected.kept
+        return more >= SLIGHT_LEAK and 0 <= self.peak - expected.peak <= more
 
 
 def new_site(trace: AllocationTrace, expected: AllocationTrace) -> str | None:
