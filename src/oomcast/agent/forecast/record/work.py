@@ -9,6 +9,7 @@ import linecache
 import os
 import sys
 import traceback
+import weakref
 from collections.abc import Callable
 from types import CodeType, FrameType
 
@@ -31,7 +32,7 @@ class WorkRecorder(Listener):
     def __init__(self, writer: Writer) -> None:
         self._writer, self._process = writer, os.getpid()
         self._work, self._written = Work(), Work()
-        self._optimizers: set[int] = set()  # the ids of those that have stepped
+        self._stepped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._lines: dict[CodeType, int] = {}  # the stack at the last step, or the model's call
 
     def install(self) -> None:
@@ -70,9 +71,9 @@ class WorkRecorder(Listener):
         self._write()
 
     def optimizer_began(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._work.trained_on_gpu or id(optimizer) in self._optimizers:
+        if self._work.trained_on_gpu or optimizer in self._stepped:
             return
-        self._optimizers.add(id(optimizer))
+        self._stepped.add(optimizer)
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         of_models = {id(weight) for model in models.known() for weight in model.parameters()}
         # An offloaded optimizer works on copies of weights that run on the GPU.
