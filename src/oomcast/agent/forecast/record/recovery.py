@@ -55,7 +55,10 @@ class OwnRecovery:
         if replay.first_oom is None or not (self._has_handler or machine.on_out_of_memory):
             return Revisit()
         stats, first = replay.device_stats[replay.first_oom.gpu], replay.first_oom.steps_done
-        later = [at for at, row in enumerate(stats.steps()) if row.peak_allocated > stats.limit]
+        # A job that lowers its batch meets other steps from then on, so those have to wait.
+        so_far = self.record()
+        rows = stats.steps() if so_far and so_far.action != "lowers" else ()
+        later = [at for at, row in enumerate(rows) if row.peak_allocated > stats.limit]
         earlier = [failure.steps_done for failure in self._failures]
         positions = [done + 1 + bisect.bisect_right(earlier, done) for done in (first, *later)]
         executed = [position + offset for position in positions for offset in (0, 1)]
