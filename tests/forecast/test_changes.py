@@ -124,3 +124,19 @@ def test_a_run_that_is_cut_short_fits_only_if_the_rest_cannot_be_heavier(
 
     assert capture.last(Coverage).cut_short
     assert judge(capture).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("room", "env", "verdict"),
+    [
+        (1.12, {}, "tight"),
+        (1.4, {}, "fits"),
+        (1.12, {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}, "fits"),
+    ],
+)
+def test_the_margin_allows_for_the_error_in_reserved_memory(forecast, room, env, verdict):
+    options = {"lengths": [2048] * 16, "steps": 4, "changes": {}, "env": env}
+    limit = int(room * needed(forecast("changing_loop", **options)))
+    capture = forecast("changing_loop", {"memory_limit": limit}, **options)
+
+    assert judge(capture).verdict == verdict

@@ -2,7 +2,7 @@
 
 import pytest
 
-from oomcast.agent.forecast.record.oom_handlers import enclosing_handler
+from oomcast.agent.forecast.verify.oom_handlers import enclosing_handler
 from oomcast.common.capture.changes import Recovery
 from oomcast.common.capture.memory import Coverage
 from oomcast.frontend.plan.verdict import judge

@@ -54,6 +54,31 @@ def test_a_reduction_has_the_staging_buffer_that_an_h100_showed():
     assert peak_of(lambda: rows.sum(1)) == 8192
 
 
+@on_gpu("a100-80gb")
+def test_flash_attention_splits_the_keys_only_when_the_gpu_would_be_idle():
+    def scratch(batch):
+        query = fake(batch, 3, 1024, 128, dtype=torch.bfloat16)
+        peak = peak_of(lambda: functional.scaled_dot_product_attention(query, query, query))
+        return round(peak / (query.numel() * 2))
+
+    # 48 blocks on 216 slots: four parts use 89% of them, and each has a float32 copy of the result.
+    assert (scratch(1), scratch(8)) == (1 + 4 * 2, 1)
+
+
+@on_gpu()
+def test_efficient_attention_sums_large_heads_in_a_float32_buffer():
+    def copies(size):
+        query = fake(4, 4, 1024, size, dtype=torch.bfloat16)
+        mask = fake(4, 1, 1024, 1024, dtype=torch.bfloat16)
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.EFFICIENT_ATTENTION):
+            peak = peak_of(
+                lambda: functional.scaled_dot_product_attention(query, query, query, mask)
+            )
+        return round(peak / (query.numel() * 2))
+
+    assert (copies(128), copies(256)) == (1, 3)
+
+
 @on_gpu()
 def test_gradients_of_a_tensor_that_is_used_twice_are_added_in_place():
     states = fake(4 * MIB, grad=True)

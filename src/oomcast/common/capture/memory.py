@@ -92,6 +92,7 @@ class Usage:
     typical_allocated: int = 0  # the peak of the median step
     typical_length: int = 0
     retries: int = 0
+    fails_with_less: int = 0  # bytes that fragmentation may take, if it would not fit without them
 
 
 @dataclass

@@ -146,6 +146,10 @@ MESSAGES = {
         "Only {spare:size} is left at the peak, which is within the forecast's margin of error.",
         "峰值时只剩 {spare:size}，已在预测的误差范围之内。",
     ),
+    "plan.order_of_allocations": (
+        "It would not fit in {less:size} less, and on some models PyTorch's cache has wasted that much more than was forecast.",
+        "显存再少 {less:size} 就放不下了，而在某些模型上，PyTorch 缓存的浪费曾比预测多出这么多。",
+    ),
     "plan.cache_full": (
         "PyTorch's cache fills the GPU, so a little more fragmentation would make the job fail.",
         "PyTorch 的缓存已占满整张卡，碎片再多一点就会失败。",

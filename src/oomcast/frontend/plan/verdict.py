@@ -250,6 +250,8 @@ def _why_little_margin(result: Result) -> list[Text]:
         for usage in result.usages
     ):
         reasons.append(text("plan.cache_full"))
+    elif less := max((usage.fails_with_less for usage in result.usages), default=0):
+        reasons.append(text("plan.order_of_allocations", less=less))
     ranges = [(u.reserved_range[-1], u.limit) for u in result.usages if u.reserved_range]
     if over := [most for most, limit in ranges if most > limit]:
         reasons.append(text("plan.streams", most=max(over)))

@@ -5,14 +5,16 @@ already tells what an expensive call would allocate, the call is skipped and its
 
 - `trainer` and `plain_loop` find the micro-batches. `updates` finds the optimizer's calls, and
   `no_grad_calls` those of evaluation and generation. Each such call becomes a span.
-- `scheduler` decides what runs in a micro-batch's span, from the batches that `prefetch` has read.
+- `scheduler` decides what runs in a micro-batch's span, from the batches that have been read ahead.
+- `model_calls` skips the model within a span, where the user's code around it still runs.
 - `spans` turns each span into a trace for the templates, and into an entry of the schedule.
 - `controller` replays that schedule as it grows, and writes the forecast at the end.
 """
 
 from __future__ import annotations
 
-from oomcast.agent.forecast.record import other_ranks, prefetch, traits, updates
+from oomcast.agent.forecast.data import other_ranks, prefetch
+from oomcast.agent.forecast.record import traits, updates
 from oomcast.agent.forecast.record.controller import ReplayController
 from oomcast.agent.forecast.record.no_grad_calls import NoGradCalls
 from oomcast.agent.forecast.record.plain_loop import PlainLoop

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import math
 import multiprocessing.util
 import os
@@ -11,15 +12,16 @@ import time
 from collections.abc import Callable, Iterator
 
 from oomcast.agent import patching
+from oomcast.agent.forecast.data.batch_order import BatchOrder
+from oomcast.agent.forecast.data.other_ranks import MAX_RANKS
 from oomcast.agent.forecast.record import owners
-from oomcast.agent.forecast.record.batch_order import BatchOrder
-from oomcast.agent.forecast.record.other_ranks import MAX_RANKS
-from oomcast.agent.forecast.record.recovery import OwnRecovery
-from oomcast.agent.forecast.record.rest_of_run import RestOfRun
 from oomcast.agent.forecast.record.scheduler import MicroBatchScheduler
+from oomcast.agent.forecast.replay import margins
 from oomcast.agent.forecast.replay.breakdown import Source
-from oomcast.agent.forecast.replay.rank import NO_LIMIT, MemoryLimits, Replay
+from oomcast.agent.forecast.replay.rank import MemoryLimits, Replay
 from oomcast.agent.forecast.replay.summary import Summary
+from oomcast.agent.forecast.verify.recovery import OwnRecovery
+from oomcast.agent.forecast.verify.rest_of_run import RestOfRun
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.common.capture.changes import Revisit
 from oomcast.common.capture.file import Writer
@@ -153,13 +155,14 @@ class ReplayController:
             return math.inf
         return 0 if self._recorder.screening else self._recorder.began + 1.5 * self._budget
 
-    def _new_replay(self, rank: int, unlimited: bool = False) -> Replay:
+    def _new_replay(self, rank: int, limits: MemoryLimits | None = None) -> Replay:
         recorder, request = self._recorder, self._recorder.request
         assert request.gpu_spec is not None
         overhead = request.gpu_spec.overhead_for(recorder.world)
         total = request.gpu_spec.capacity
-        limits = MemoryLimits(total, total - overhead, request.memory_limit, request.guard)
-        limits = MemoryLimits(NO_LIMIT, NO_LIMIT) if unlimited else limits
+        limits = limits or MemoryLimits(
+            total, total - overhead, request.memory_limit, request.guard
+        )
         return Replay(recorder.schedule, recorder.store, recorder.builder, limits, rank)
 
     def _check_failure(self, replay: Replay) -> None:
@@ -198,7 +201,7 @@ class ReplayController:
         for replay in replays[1:]:
             replay.advance(self._hurry_at())
         records = [record for replay in replays for record in self._records(replay)]
-        self._add_range([record for record in records if isinstance(record, Usage)])
+        self._add_margins(replays[0], [record for record in records if isinstance(record, Usage)])
         if self._cut_short and not recorder.tracker.total_steps and not replays[0].first_oom:
             records += [_note_on_leak(record) for record in records if isinstance(record, Leak)]
         if skipping and hasattr(sys, "last_value"):
@@ -227,18 +230,12 @@ class ReplayController:
         for device in range(len(replay.device_stats)):
             yield from Summary(replay, device, owners.kind_of).records(suspects, total)
 
-    def _add_range(self, usages: list[Usage]) -> None:
-        """Set each usage's `reserved_range`, if the job uses several CUDA streams.
-
-        One end is for streams that keep up with the host. The other comes from a second replay, in
-        which they lag.
-        """
-        if self._recorder.builder.uses_streams:
-            lagging = self._new_replay(0, unlimited=True)
-            lagging.streams_keep_up = False
-            lagging.advance(0)
-            for usage, stats in zip(usages, lagging.device_stats, strict=False):
-                usage.reserved_range = sorted([usage.peak_reserved, stats.needs[1]])
+    def _add_margins(self, replay: Replay, usages: list[Usage]) -> None:
+        recorder, again = self._recorder, functools.partial(self._new_replay, 0)
+        if recorder.builder.uses_streams:
+            margins.add_stream_range(again, usages)
+        if not recorder.request.guard:  # The guard survives a full cache.
+            margins.try_with_less_room(replay, again, usages, bool(self._scheduler.leaks.earlier))
 
     def _notes(self, replays: list[Replay]) -> Iterator[Note]:
         recorder = self._recorder

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, TypeVar, cast
 import torch
 
 from oomcast.agent import patching, pytree
+from oomcast.agent.forecast.data.gpu_batches import describe_on_gpu
 from oomcast.agent.forecast.model.template_store import Role
 from oomcast.agent.forecast.record.decoding import DecodingShortcut
-from oomcast.agent.forecast.record.gpu_batches import describe_on_gpu
 from oomcast.agent.forecast.record.outputs import OutputStubs
 from oomcast.agent.forecast.record.serials import serial_of
 from oomcast.agent.forecast.record.spans import Span, SpanRecorder

@@ -13,11 +13,11 @@ from collections.abc import Callable, Hashable
 import torch
 
 from oomcast.agent import patching
+from oomcast.agent.forecast.data.gpu_batches import describe_on_gpu
+from oomcast.agent.forecast.data.prefetch import PrefetchedBatch
 from oomcast.agent.forecast.record.controller import ReplayController
-from oomcast.agent.forecast.record.gpu_batches import describe_on_gpu
 from oomcast.agent.forecast.record.model_calls import ModelCalls
 from oomcast.agent.forecast.record.no_grad_calls import NoGradCalls, by_position_or_name
-from oomcast.agent.forecast.record.prefetch import PrefetchedBatch
 from oomcast.agent.forecast.record.scheduler import MicroBatchScheduler
 from oomcast.agent.forecast.record.serials import serial_of
 from oomcast.agent.forecast.record.spans import Span

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 
 from oomcast.agent import pytree
+from oomcast.agent.forecast.data.prefetch import PrefetchedBatch, Prefetcher
 from oomcast.agent.forecast.model.batch_selection import BatchSelector
 from oomcast.agent.forecast.model.template_store import Role
 from oomcast.agent.forecast.record.leaks import LeakDetector
-from oomcast.agent.forecast.record.prefetch import PrefetchedBatch, Prefetcher
 from oomcast.agent.forecast.record.spans import Span, SpanRecorder
 from oomcast.agent.forecast.verify.verifier import Verifier
 from oomcast.agent.observe.batches import BatchInfo

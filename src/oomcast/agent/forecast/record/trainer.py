@@ -11,12 +11,12 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 
 from oomcast.agent import hooks, patching
+from oomcast.agent.forecast.data.gpu_batches import describe_on_gpu
+from oomcast.agent.forecast.data.prefetch import PrefetchedBatch
 from oomcast.agent.forecast.record.controller import ReplayController
-from oomcast.agent.forecast.record.gpu_batches import describe_on_gpu
 from oomcast.agent.forecast.record.no_grad_calls import NoGradCalls
 from oomcast.agent.forecast.record.outputs import OutputStubs
 from oomcast.agent.forecast.record.own_loss import OwnLoss
-from oomcast.agent.forecast.record.prefetch import PrefetchedBatch
 from oomcast.agent.forecast.record.scheduler import MicroBatchScheduler
 from oomcast.agent.forecast.verify.outline import Outline
 from oomcast.agent.hooks.adapter import TrainerAdapter

@@ -29,6 +29,7 @@ class MemoryLimits(NamedTuple):
     limit: int | None = None  # from --memory-limit
     # Serve requests that do not fit. Under the guard the job has met each failure already.
     overdraw: bool = False
+    less: int = 0  # is taken off whichever limit applies
 
 
 class Peaks(NamedTuple):
@@ -112,7 +113,7 @@ class Replay:
         self.bounded = 0  # spans for which a heavier batch stood in
         self.unbounded: list[Source] = []  # spans heavier than any that was executed
         self.skipped = 0  # steps that were left out to save time
-        self._builder, self._limits = builder, limits
+        self._builder, self.limits = builder, limits
         self._allocators: list[Allocator] = []
         self._executor = TraceExecutor(self._allocators, self._call)
         self._settings = Settings()
@@ -145,6 +146,10 @@ class Replay:
                 self._max_weight = max(self._max_weight, weight)
             self._play_stage(stage, batch)
 
+    @property
+    def expands_segments(self) -> bool:
+        return self._settings.expandable_segments
+
     def could_overflow(self) -> bool:
         """Whether some batch that is heavier than any executed one might not fit.
 
@@ -161,11 +166,11 @@ class Replay:
     def _prepare(self) -> None:
         """Catch up with the GPUs and the survivors' keys that the job has used since last time."""
         while len(self._allocators) < self._builder.gpus:
-            allocator = Allocator(self._settings, self._limits.capacity)
+            allocator = Allocator(self._settings, self.limits.capacity)
             allocator.streams_keep_up = self.streams_keep_up
-            allocator.overdraw = self._limits.overdraw
+            allocator.overdraw = self.limits.overdraw
             self._allocators.append(allocator)
-            self.device_stats.append(DeviceStats(self._limits.capacity))
+            self.device_stats.append(DeviceStats(self.limits.capacity))
             self._set_fraction(
                 len(self.device_stats) - 1, self._settings.per_process_memory_fraction
             )
@@ -308,12 +313,14 @@ class Replay:
 
     def _set_fraction(self, gpu: int, fraction: float) -> None:
         """Limit a GPU to a fraction of its memory, or to --memory-limit if that is lower."""
-        limits = (self._limits.limit, int(fraction * self._limits.total) if fraction < 1 else None)
+        limits = (self.limits.limit, int(fraction * self.limits.total) if fraction < 1 else None)
         limit = min((limit for limit in limits if limit is not None), default=None)
+        if self.limits.less:
+            limit = min(self.limits.capacity, limit or NO_LIMIT) - self.limits.less
         if self.first_oom is None:
             self._allocators[gpu].set_limit(limit)
             self.device_stats[gpu].limit = min(
-                self._limits.capacity, NO_LIMIT if limit is None else limit
+                self.limits.capacity, NO_LIMIT if limit is None else limit
             )
 
 

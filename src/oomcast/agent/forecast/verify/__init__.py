@@ -10,4 +10,6 @@ adds a term to its loss would make them wrong for the rest of the run.
 - `counters` finds jobs that count their own passes, in which no pass may be skipped.
 - `change_log` starts new templates at each change, and works out which skipped steps another
   launch must execute to find the step at which it began.
+- `recovery` follows a job that changes because it has caught an OOM error.
+- `rest_of_run` says whether the steps that there was no time for could be heavier.
 """

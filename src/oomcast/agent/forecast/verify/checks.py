@@ -6,10 +6,10 @@ import collections
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from oomcast.agent.forecast.data.prefetch import PrefetchedBatch
 from oomcast.agent.forecast.model.signature import Point, Signature
 from oomcast.agent.forecast.model.template_store import Role
 from oomcast.agent.forecast.model.trace import AllocationTrace
-from oomcast.agent.forecast.record.prefetch import PrefetchedBatch
 from oomcast.agent.forecast.record.spans import Span, SpanRecorder
 from oomcast.agent.forecast.verify.change_log import ChangeLog, Finding
 from oomcast.agent.forecast.verify.footprint import Footprint, new_site

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from oomcast.agent.forecast.record.prefetch import PrefetchedBatch, Prefetcher
+from oomcast.agent.forecast.data.prefetch import PrefetchedBatch, Prefetcher
 from oomcast.agent.forecast.record.serials import serial_of
 from oomcast.agent.forecast.record.spans import Span, SpanRecorder
 from oomcast.agent.forecast.verify.change_log import ChangeLog

@@ -175,7 +175,7 @@ class _Fused(torch.autograd.Function):
         query, key, value, mask, kernel, needs_grad, options = inputs
         gpu, name = gpu_of(query), f"{kernel}_attention"
         with modes_disabled():
-            memory = attention_memory.forward(kernel, query, value, needs_grad)
+            memory = attention_memory.forward(kernel, query, value, needs_grad, options.dropout)
         kept = _tensors(memory.before, gpu, name)
         result = storage_info.make(memory.results[0], gpu, name)
         kept += _tensors(memory.kept, gpu, name)

@@ -6,6 +6,7 @@ a kernel keeps for each query, such as the log-sum-exp of its scores.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,9 @@ from oomcast.agent.virtual_gpu.tensor.storage_info import Layout
 SCALAR = Temporary(8)  # such as the seed and the offset of dropout
 # The efficient kernel sums the query's gradient in square tiles, each with a 16-byte lock.
 TILE = 64
+# For larger heads in half precision, the efficient kernel's float32 sums do not fit in registers.
+MAX_REGISTER_HEAD = 128
+MAX_KEY_BUFFERS = 200  # over all batch rows and heads (`attention_backward.cu`)
 
 
 class KernelMemory(NamedTuple):
@@ -31,17 +35,21 @@ class KernelMemory(NamedTuple):
 
 
 def forward(
-    kernel: FusedKernel, query: torch.Tensor, value: torch.Tensor, needs_grad: bool
+    kernel: FusedKernel, query: torch.Tensor, value: torch.Tensor, needs_grad: bool, dropout: float
 ) -> KernelMemory:
-    batch, heads, length, _ = query.shape
+    batch, heads, length, size = query.shape
     shape, rows = (batch, heads, length, value.shape[-1]), batch * heads
     if kernel == "efficient":
         sums = [rounded(_padded_rows, rows, length, 32, 1)] if needs_grad else []
-        return KernelMemory([], [_heads_inside(shape, query.dtype)], sums, [])
+        output = [Temporary(4 * math.prod(shape))] if _spills(value) else []
+        return KernelMemory([], [_heads_inside(shape, query.dtype)], sums, output)
     result = _like(query) if query.shape == shape else _heads_inside(shape, query.dtype)
     sums = [Temporary(4 * rows * length)]
     if kernel == "flash":
-        return KernelMemory([], [result], [*sums, SCALAR, SCALAR], [])
+        facts = (rows, length, value.shape[2], size, machine.gpu_spec.multiprocessors)
+        widths = () if dropout else (1, _flash_width(size))
+        partial = [rounded(_partial_results, *facts, width) for width in widths]
+        return KernelMemory([], [result], [*sums, SCALAR, SCALAR], partial)
     return KernelMemory([SCALAR, SCALAR], [result], sums if needs_grad else [], [SCALAR])
 
 
@@ -66,12 +74,42 @@ def backward(
     packed = gradient.transpose(1, 2).is_contiguous()
     copy = [] if packed else [Temporary(gradient.numel() * gradient.element_size())]
     if kernel == "flash":
-        width = -(-size // 32) * 32 if size <= 192 else 256
-        padded = [rounded(_padded_rows, rows, length, 128, each) for each in (1, width)]
+        widths = (1, _flash_width(size))
+        padded = [rounded(_padded_rows, rows, length, 128, width) for width in widths]
         return KernelMemory(copy, list(map(_like, inputs)), [], [*padded, *repeated])
     results = [_heads_inside(tensor.shape, tensor.dtype) for tensor in inputs]
     product = [Temporary(4 * gradient.numel())] * _wide_copies(query.dtype, size)
-    return KernelMemory(copy, results, product, [sums, rounded(_tiles, rows, length, size)])
+    buffers = rounded(_workspace, rows, length, size, key.shape[2] * _spills(value))
+    return KernelMemory(copy, results, product, [sums, buffers])
+
+
+def _spills(value: torch.Tensor) -> bool:
+    """Whether the efficient kernel keeps its float32 sums in buffers of their own."""
+    return value.dtype is not torch.float32 and value.shape[-1] > MAX_REGISTER_HEAD
+
+
+def _flash_width(size: int) -> int:
+    """The head size that the flash kernel is compiled for."""
+    return -(-size // 32) * 32 if size <= 192 else 256
+
+
+def _partial_results(
+    rows: int, queries: int, keys: int, size: int, multiprocessors: int, width: int
+) -> int:
+    """The bytes in which the flash kernel keeps one result for each part of the keys.
+
+    It divides the keys when the queries alone would leave much of the GPU idle, into the fewest
+    parts that use it nearly as well as any number would (`set_params_splitkv` in `flash_api.cpp`).
+    """
+    blocks, slots = rows * -(-queries // 64), 2 * multiprocessors
+    if blocks >= 0.8 * slots:
+        return 0
+    key_blocks = -(-keys // (256 if size <= 64 else 128 if size <= 128 else 64))
+    # Of the numbers of parts that give parts of one size, only the least is a candidate.
+    counts = {-(-key_blocks // n): n for n in reversed(range(1, min(128, slots, key_blocks) + 1))}
+    usage = {n: blocks * n / slots / math.ceil(blocks * n / slots) for n in counts.values()}
+    parts = min(n for n, share in usage.items() if share >= 0.85 * max(usage.values()))
+    return 4 * parts * rows * queries * width if parts > 1 else 0
 
 
 def _wide_copies(dtype: torch.dtype, size: int) -> int:
@@ -90,9 +128,15 @@ def _padded_rows(rows: int, length: int, multiple: int, width: int) -> int:
     return 4 * rows * -(-length // multiple) * multiple * width
 
 
-def _tiles(rows: int, length: int, size: int) -> int:
-    """The bytes of the efficient kernel's accumulator for the query's gradient."""
-    return rows * -(-length // TILE) * -(-size // TILE) * (4 * TILE * TILE + 16)
+def _workspace(rows: int, length: int, size: int, spilled_keys: int) -> int:
+    """The bytes of the efficient kernel's accumulators for its gradients.
+
+    The query's is always there. Those of the keys and values are there for each part of the keys
+    that runs at once, if they do not fit in registers.
+    """
+    query = -(-length // TILE) * -(-size // TILE) * (4 * TILE * TILE + 16)
+    parts = min(-(-spilled_keys // TILE), max(MAX_KEY_BUFFERS // rows, 1))
+    return rows * (query + parts * 2 * 4 * TILE * -(-size // 128) * 128)
 
 
 def _like(tensor: torch.Tensor) -> Layout:

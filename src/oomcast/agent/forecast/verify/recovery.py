@@ -11,9 +11,9 @@ import bisect
 from typing import NamedTuple
 
 from oomcast.agent.forecast.model.trace import AllocationTrace
-from oomcast.agent.forecast.record import oom_handlers
 from oomcast.agent.forecast.record.spans import Span, SpanRecorder
 from oomcast.agent.forecast.replay.rank import Replay
+from oomcast.agent.forecast.verify import oom_handlers
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.common.capture.changes import Recovery, Revisit
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from oomcast.agent.forecast.record.prefetch import Prefetcher
+from oomcast.agent.forecast.data.prefetch import Prefetcher
 from oomcast.agent.forecast.record.scheduler import MicroBatchScheduler
 
 # These shuffle by a seed of their own, or not at all.
