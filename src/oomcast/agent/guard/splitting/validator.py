@@ -93,7 +93,10 @@ class SplitValidator:
             return policy
         if context.session.fake:
             context.log.assume(text("guard.assumed_untrimmed" if policy.known else "guard.assumed"))
-            return policy
+            if policy.known or not clean:
+                return policy
+            # A dry run has no values to compare, but it runs the passes. What they leave behind,
+            # such as cuBLAS's workspace, decides where the allocator puts all that follows.
         if self._may_check():
             if not clean:
                 raise NeedsCleanStartError
@@ -181,7 +184,7 @@ class SplitValidator:
         if not earlier.known:
             errors = comparison.weighting_errors(sample, paired, whole, measure)
             weighting = min(errors, key=lambda name: errors[name])
-            if errors[weighting] > precision.tolerance:
+            if self._context.session.fake or errors[weighting] > precision.tolerance:
                 return SplitPolicy()
         trim = set(earlier.trim if earlier.known else earlier.trim - sample.padded_sides)
         if not known_losses.depends_on_width(self._context.model):
@@ -197,11 +200,13 @@ class SplitValidator:
         """Run forward and backward on `batch`, and keep only a sketch of the gradients."""
         with precision:
             loss = micro_batch.run(batch, 1.0, False)
+        fake = self._context.session.fake
         sketch = GradientSketch.of(
-            float(loss), [parameter.grad for parameter in self._context.parameters()]
+            1.0 if fake else float(loss),
+            [parameter.grad for parameter in self._context.parameters()],
         )
         discard_gradients(self._context.model)
-        return sketch
+        return GradientSketch(1.0, [torch.ones(())]) if fake else sketch
 
     @contextlib.contextmanager
     def _rehearsing(self, micro_batch: MicroBatch, rows: BatchRows) -> Iterator[None]:
