@@ -103,3 +103,14 @@ def test_the_untried_sandbox_of_macos_leaves_the_warning_on(monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
 
     assert barrier_warning() is not None
+
+
+def test_compiled_libraries_go_on_as_if_they_had_written_and_deleted(project, layer):
+    before = fingerprint(project)
+    command = [sys.executable, Path(__file__).with_name("native_writers.py")]
+
+    ended = launch(command, Request(), cwd=project).last(Ended)
+
+    assert ended.output_tail.endswith("all done\n"), ended.output_tail
+    assert ended.exit_code == 0
+    assert fingerprint(project) == before

@@ -6,10 +6,11 @@ else it can only refuse a write, and the job would crash at its first checkpoint
 redirects those writes to a scratch folder, and the job reads them back as if they had worked. If
 the kernel offers no barrier at all, this half is the only protection, and the user is warned.
 
-- redirect.py: reads which folders the kernel's half has covered, and installs the next three.
+- redirect.py: reads which folders the kernel's half has covered, and installs the next four.
 - copy_on_write.py: the job's view of the files, in which its own changes hide the real ones.
 - standard_library.py: sends `open` and `os` through that view.
 - native_libraries.py: does the same for libraries that open files from C, C++ or Rust.
+- arrow_files.py: and for pyarrow's datasets, which write and delete whole folders.
 - shell.py: `rm`, `mv`, `cp` and others, for shell scripts on a machine with no overlay.
 - sparse_files.py: saves fake tensors without taking disk space.
 - uploads.py: turns off uploads to the Hub and to experiment trackers.

@@ -19,12 +19,17 @@ T = TypeVar("T")
 
 # What a function does with its file. BY_MODE means that its own `mode` argument says.
 READ, WRITE, UPDATE, BY_MODE = "r", "w", "r+", None
+_POLARS_WRITERS = ("parquet", "csv", "ipc", "ndjson")
 # Per module: the function, the position and name of its path argument, and what it does there.
 OPENERS: dict[str, list[tuple[str, int, str, str | None]]] = {
     "torch": [
         ("save", 1, "f", WRITE),
         ("load", 0, "f", READ),
         ("serialization.save", 1, "f", WRITE),
+        ("jit.ScriptModule.save", 1, "f", WRITE),
+        ("jit.RecursiveScriptModule.save", 1, "f", WRITE),
+        ("jit.load", 0, "f", READ),
+        ("autograd.profiler.profile.export_chrome_trace", 1, "path", WRITE),
     ],
     "safetensors": [
         ("serialize_file", 1, "filename", WRITE),
@@ -52,6 +57,21 @@ OPENERS: dict[str, list[tuple[str, int, str, str | None]]] = {
     ],
     "pyarrow.feather": [("write_feather", 1, "dest", WRITE), ("read_table", 0, "source", READ)],
     "pyarrow.csv": [("write_csv", 1, "output_file", WRITE), ("read_csv", 0, "input_file", READ)],
+    "pyarrow.json": [("read_json", 0, "input_file", READ)],
+    "pyarrow.orc": [
+        ("ORCWriter.__init__", 1, "where", WRITE),
+        ("ORCFile.__init__", 1, "source", READ),
+    ],
+    "polars": [
+        *((f"DataFrame.write_{kind}", 1, "file", WRITE) for kind in (*_POLARS_WRITERS, "json")),
+        *((f"LazyFrame.sink_{kind}", 1, "path", WRITE) for kind in _POLARS_WRITERS),
+        *((f"read_{kind}", 0, "source", READ) for kind in (*_POLARS_WRITERS, "json")),
+        *((f"scan_{kind}", 0, "source", READ) for kind in _POLARS_WRITERS),
+    ],
+    "cv2": [("imwrite", 0, "filename", WRITE), ("imread", 0, "filename", READ)],
+    "soundfile": [("SoundFile.__init__", 1, "file", BY_MODE)],
+    "faiss": [("write_index", 1, "fname", WRITE), ("read_index", 0, "fname", READ)],
+    "duckdb": [("connect", 0, "database", UPDATE)],
     "h5py": [("File.__init__", 1, "name", BY_MODE)],
     "_sqlite3": [("connect", 0, "database", UPDATE)],
 }
@@ -61,6 +81,7 @@ def install(view: CopyOnWriteView) -> None:
     for name, rows in OPENERS.items():
         patching.when_imported(name)(functools.partial(_patch_all, view, rows))
     patching.when_imported("pyarrow")(functools.partial(_patch_arrow_file, view))
+    patching.when_imported("lmdb")(functools.partial(_patch_lmdb, view))
     patching.when_imported("tokenizers")(functools.partial(_patch_vocabulary, view))
 
 
@@ -88,6 +109,7 @@ def _call(
 ) -> object:
     """Call `original` with its path argument redirected, whether positional or a keyword."""
     mode = mode or (args[position + 1] if len(args) > position + 1 else kwargs.get("mode", READ))
+    mode = READ if kwargs.get("read_only") or mode is None else mode
     if len(args) > position:
         args = (*args[:position], _redirect(view, args[position], mode), *args[position + 1 :])
     elif keyword in kwargs:
@@ -100,7 +122,7 @@ def _redirect(view: CopyOnWriteView, name: T, mode: str) -> T | str:
     if not isinstance(name, (str, os.PathLike)):
         return name
     text = os.fsdecode(name)
-    if text in ("", ":memory:") or "mode=memory" in text or text.startswith("file::memory:"):
+    if not text or "mode=memory" in text or text.startswith((":memory:", "file::memory:")):
         return name
     if text.startswith("file:") and mode == UPDATE:  # SQLite's URIs
         location, mark, query = text.removeprefix("file:").partition("?")
@@ -108,10 +130,34 @@ def _redirect(view: CopyOnWriteView, name: T, mode: str) -> T | str:
         return f"file:{quote(location)}{mark}{query}"
     if "://" in text:
         return name
-    path = view.resolve(text)
+    path = view.resolve(os.path.expanduser(text))  # as pyarrow and polars would
     reading = mode in ("r", "rb")
     location = view.locate(path) if reading else view.for_writing(path, keep="w" not in mode)
+    if not reading and os.path.isdir(path) and not view.is_direct(path):
+        location = _own_folder(view, path)  # The library will name the files in it by itself.
     return name if location == os.path.realpath(text) == path and not view.used else location
+
+
+def _own_folder(view: CopyOnWriteView, path: str) -> str:
+    """Return the location of the job's own version of a folder, which holds only its changes."""
+    return os.path.dirname(view.prepare(f"{path}/file"))
+
+
+def _patch_lmdb(view: CopyOnWriteView, lmdb: ModuleType) -> None:
+    """Redirect `lmdb.open`, whose database is a folder unless it is told otherwise."""
+
+    @patching.wrap(lmdb, "open")
+    def _(original: Callable[..., object], path: str, *args: object, **kwargs: object) -> object:
+        reading = bool(kwargs.get("readonly"))
+        if not kwargs.get("subdir", True):
+            location = _redirect(view, path, READ if reading else UPDATE)
+        elif reading:
+            location = os.path.dirname(_redirect(view, os.path.join(path, "data.mdb"), READ))
+        else:
+            os.makedirs(path, exist_ok=True)
+            location = os.path.dirname(_redirect(view, os.path.join(path, "data.mdb"), UPDATE))
+        # Even a reader writes to the lock file.
+        return original(location, *args, **({**kwargs, "lock": False} if reading else kwargs))
 
 
 def _patch_arrow_file(view: CopyOnWriteView, pyarrow: ModuleType) -> None:
@@ -145,6 +191,6 @@ def _patch_vocabulary(view: CopyOnWriteView, tokenizers: ModuleType) -> None:
         *args: object,
         **kwargs: object,
     ) -> list[str]:
-        location = os.path.dirname(view.prepare(f"{view.resolve(os.fspath(folder))}/vocab"))
+        location = _own_folder(view, view.resolve(os.fspath(folder)))
         written = original(model, location, *args, **kwargs)
         return [os.path.join(folder, os.path.basename(name)) for name in written]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
-from oomcast.agent.sandbox import native_libraries, standard_library
+from oomcast.agent.sandbox import arrow_files, native_libraries, standard_library
 from oomcast.agent.sandbox.copy_on_write import CopyOnWriteView
 
 
@@ -15,3 +15,5 @@ def install(scratch: str) -> None:
     view = CopyOnWriteView(scratch, barrier["caches"], barrier["overlaid"])
     standard_library.install(view)
     native_libraries.install(view)
+    if not barrier["overlaid"]:  # With an overlay, pyarrow's own code works and harms nothing.
+        arrow_files.install()

@@ -59,8 +59,8 @@ MESSAGES = {
         "oomcast 无法跟踪任务的进度（{error}）。任务会继续运行，但 oomcast 的部分提示可能缺失。设置 OOMCAST_DEBUG=error 可查看调用栈。",
     ),
     "launch.no_barrier": (
-        "This machine's kernel cannot protect your files during the dry run (no Landlock, no mount namespaces). Writes from Python and from rm, mv, cp and tee go to a temporary folder, but a shell's `>` and other programs can still change your files.",
-        "本机内核无法在试运行期间保护你的文件（不支持 Landlock 和挂载命名空间）。Python 以及 rm、mv、cp、tee 的写入会转到临时目录，但 shell 的 `>` 和其他程序仍可能改动你的文件。",
+        "This machine's kernel cannot protect your files during the dry run (no Landlock, no mount namespaces). Writes from Python and from rm, mv, cp and tee go to a temporary folder, but a shell's `>`, other programs and compiled libraries that oomcast does not know can still change your files.",
+        "本机内核无法在试运行期间保护你的文件（不支持 Landlock 和挂载命名空间）。Python 以及 rm、mv、cp、tee 的写入会转到临时目录，但 shell 的 `>`、其他程序以及 oomcast 不认识的编译库仍可能改动你的文件。",
     ),
     "launch.bad_barrier": (
         "OOMCAST_BARRIER cannot be `{value}`. Choose from {choices}.",

@@ -7,7 +7,6 @@ import dataclasses
 import os
 import re
 import shutil
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -24,7 +23,7 @@ from oomcast.frontend.launch.command import check_command
 from oomcast.frontend.launch.dry_run import dry_run
 from oomcast.frontend.launch.real_run import real_run
 from oomcast.frontend.launch.sandbox.barrier import barrier_warning
-from oomcast.frontend.launch.scratch import Scratch
+from oomcast.frontend.launch.scratch import Scratch, new_scratch
 from oomcast.frontend.report.terminal import tell
 
 # How bash and dash report a `>` that the kernel refused.
@@ -43,11 +42,13 @@ def launch(
     keep: Path | None = None,
     on_progress: Callable[[Capture], None] | None = None,
     show_output: bool = False,
+    scratch: Scratch | None = None,
 ) -> Capture:
     """Run `command` with the agent, and return all that was recorded.
 
     `env` is laid over our own environment. `keep` is where the capture is saved. `show_output`
     copies a dry run's output to standard error. A job killed by a signal has a negative exit code.
+    `scratch` is for a caller that has files of its own to put there.
     """
     command, variables = [str(word) for word in command], {**os.environ, **(env or {})}
     folder = Path(cwd or ".").resolve()
@@ -55,8 +56,7 @@ def launch(
     check_command(command, variables, folder, dry)
     if keep:
         _start_afresh(keep)
-    scratch = Scratch(Path(tempfile.mkdtemp(prefix="oomcast-")).resolve())
-    try:
+    with contextlib.nullcontext(scratch) if scratch else new_scratch() as scratch:
         path = keep.resolve() if keep and not dry else scratch.root / "capture.jsonl"
         request = dataclasses.replace(request, capture=str(path), scratch=str(scratch.root))
         scratch.request.write_text(dumps(request))
@@ -68,7 +68,7 @@ def launch(
             if dry:
                 end = dry_run(command, variables, folder, scratch, follow, request, show_output)
             else:
-                end = Ended(real_run(command, variables, folder, follow))
+                end = Ended(real_run(command, variables, folder, follow, scratch.lock_descriptor))
             end.seconds = time.monotonic() - began
             writer.write(*_notes(scratch, end, dry), end)
         follow()
@@ -76,8 +76,6 @@ def launch(
             keep.write_bytes(path.read_bytes())
         capture.path = keep
         return capture
-    finally:
-        scratch.remove()
 
 
 class _Follower:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import subprocess
 import threading
@@ -17,9 +18,18 @@ POLL_SECONDS = 0.2
 
 
 def real_run(
-    command: list[str], env: dict[str, str], cwd: Path, follow: Callable[[], object]
+    command: list[str],
+    env: dict[str, str],
+    cwd: Path,
+    follow: Callable[[], object],
+    lock: int | None,
 ) -> int:
-    """Run the command to its end, calling `follow` as it goes. Returns its exit code."""
+    """Run the command to its end, calling `follow` as it goes. Returns its exit code.
+
+    The job inherits `lock`, so that its scratch folder stays even if we are killed before it ends.
+    """
+    if lock is not None:
+        os.set_inheritable(lock, True)
     received: list[int] = []
     with handling(FORWARDED, received.append), contextlib.closing(_SignalSentinel()) as sentinel:
         try:

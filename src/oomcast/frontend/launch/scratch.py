@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
 import os
 import shutil
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+
+PREFIX = "oomcast-"
 
 
 class Scratch:
@@ -20,6 +25,9 @@ class Scratch:
         self.too_old = root / "too-old"  # the version of a Python that could not take it
         self.bypassed = root / "bypassed"  # a process imported torch without it
         self.barrier = root / "barrier.json"  # where the job may write without a redirect
+        # A lock may not reach another machine that shares the folder, so each has its own name.
+        self.lock = root / f"in-use-on-{os.uname().nodename}"  # held while the folder is needed
+        self.lock_descriptor: int | None = None
 
     def folder(self, name: str) -> Path:
         path = self.root / name
@@ -38,3 +46,30 @@ class Scratch:
                     with contextlib.suppress(OSError):
                         os.chmod(path, 0o700)
         shutil.rmtree(self.root, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def new_scratch() -> Iterator[Scratch]:
+    """Make a scratch folder for the length of the block, and remove those that were abandoned."""
+    _remove_abandoned()
+    scratch = Scratch(Path(tempfile.mkdtemp(prefix=PREFIX)).resolve())
+    try:
+        with open(scratch.root / "new-lock", "wb") as lock:
+            with contextlib.suppress(OSError):  # With no locks, the folder is never taken as free.
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                os.rename(lock.name, scratch.lock)  # Only now may others try it.
+                scratch.lock_descriptor = lock.fileno()
+            yield scratch
+    finally:
+        scratch.remove()
+
+
+def _remove_abandoned() -> None:
+    """Remove this user's scratch folders whose every process was killed before it could."""
+    for root in Path(tempfile.gettempdir()).glob(f"{PREFIX}*"):
+        scratch = Scratch(root)
+        with contextlib.suppress(OSError):  # It is in use, or it is not one of ours.
+            if root.lstat().st_uid == os.getuid() and not root.is_symlink():
+                with open(scratch.lock, "r+b") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    scratch.remove()

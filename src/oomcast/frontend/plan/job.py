@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import os
 import re
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +19,7 @@ from oomcast.common.catalog.frameworks import FRAMEWORKS, Style
 from oomcast.common.catalog.settings import Changes, Keys
 from oomcast.frontend.fixes.writing import as_flags, translate
 from oomcast.frontend.launch import launch
+from oomcast.frontend.launch.scratch import new_scratch
 from oomcast.frontend.plan.configs import Config, find_config, framework_of_program
 from oomcast.frontend.plan.relaunch import settled_capture
 from oomcast.frontend.plan.verdict import Result, judge
@@ -108,8 +108,8 @@ class Job:
             gpus=self.changes.get("gpus", self.request.gpus),
         )
         env = (self.env or {}) | self.variables(self.changes)
-        with tempfile.TemporaryDirectory(prefix="oomcast-") as folder:
-            command = self._with_keys(self.relaunched(self.changes), own, Path(folder))
+        with new_scratch() as scratch:
+            command = self._with_keys(self.relaunched(self.changes), own, scratch.folder("config"))
             once = functools.partial(
                 launch,
                 command,
@@ -118,6 +118,7 @@ class Job:
                 keep=keep,
                 on_progress=on_progress,
                 show_output=show_output,
+                scratch=scratch,
             )
             return judge(settled_capture(request, once))
 

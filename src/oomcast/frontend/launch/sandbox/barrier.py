@@ -7,7 +7,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import oomcast
@@ -16,7 +15,7 @@ from oomcast.common.errors import InputError
 from oomcast.common.messages.text import Text, text
 from oomcast.frontend.launch import environment
 from oomcast.frontend.launch.sandbox import mounts, path_shims, restrict
-from oomcast.frontend.launch.scratch import Scratch
+from oomcast.frontend.launch.scratch import Scratch, new_scratch
 
 LAYERS = ("overlay", "kernel", "python")  # `OOMCAST_BARRIER` names the first one to be tried
 
@@ -96,12 +95,9 @@ def _allowed(layer: str) -> bool:
 def _overlay_works() -> bool:
     if sys.platform != "linux":
         return False
-    scratch = Scratch(Path(tempfile.mkdtemp(prefix="oomcast-")).resolve())
-    try:
+    with new_scratch() as scratch:
         command = [*our_python("barrier", "try_overlay"), str(scratch.root)]
         return subprocess.run(command, capture_output=True).returncode == 0
-    finally:
-        scratch.remove()
 
 
 def try_overlay() -> None:
