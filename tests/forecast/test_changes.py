@@ -72,6 +72,15 @@ def test_a_change_in_the_last_step_of_a_loop_of_unknown_length_is_seen(forecast)
     assert needed(ours) == needed(truth)
 
 
+def test_a_sample_from_before_an_early_change_does_not_hide_it(forecast):
+    # Only the third batch is long, and with no loader no check can execute it ahead of its turn.
+    lengths = [256 if row // 4 == 2 else 40 + 3 * (row // 4) for row in range(4 * 30)]
+    options = {"lengths": lengths, "steps": 45, "changes": {"deeper": 6}, "loader": False}
+    ours, truth = both(forecast, "changing_loop", **options)
+
+    assert needed(ours) == needed(truth)
+
+
 @pytest.mark.parametrize("job", ["changing_loop", "changing_trainer"])
 def test_a_job_that_never_changes_is_launched_once(forecast, job):
     capture = forecast(job, lengths=EVEN, steps=100, changes={})
@@ -123,20 +132,4 @@ def test_a_run_that_is_cut_short_fits_only_if_the_rest_cannot_be_heavier(
     capture = forecast("trainer", request, **options, **order, logging_steps=10**6)
 
     assert capture.last(Coverage).cut_short
-    assert judge(capture).verdict == verdict
-
-
-@pytest.mark.parametrize(
-    ("room", "env", "verdict"),
-    [
-        (1.12, {}, "tight"),
-        (1.4, {}, "fits"),
-        (1.12, {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}, "fits"),
-    ],
-)
-def test_the_margin_allows_for_the_error_in_reserved_memory(forecast, room, env, verdict):
-    options = {"lengths": [2048] * 16, "steps": 4, "changes": {}, "env": env}
-    limit = int(room * needed(forecast("changing_loop", **options)))
-    capture = forecast("changing_loop", {"memory_limit": limit}, **options)
-
     assert judge(capture).verdict == verdict

@@ -259,7 +259,7 @@ class MicroBatchScheduler(Listener):
         """Whether to execute a check here. Most checks wait until the templates are learned."""
         checks = self.verifier.checks
         if not checks.due(role):
-            return False
+            return self.selector.knows(role, own) and checks.is_stale(role, own)
         if checks.asked_for:
             return True
         store = self.recorder.store

@@ -32,6 +32,10 @@ class _RoleState:
     reference: PrefetchedBatch | None = None
     heaviest: PrefetchedBatch | None = None
     samples: set[tuple[Signature, tuple[int, ...]]] = field(default_factory=set)
+    # Without a reference, a check can only execute the job's own batch, which tests one template.
+    # So each of them, and the heaviest sample, has the round and position at which it last held.
+    held: dict[Hashable, tuple[int, int]] = field(default_factory=dict)
+    heaviest_point: Point | None = None
 
 
 class Checks:
@@ -66,6 +70,19 @@ class Checks:
         """Whether this role has templates, and has not been executed in this round."""
         state = self._roles.get(role)
         return state is not None and state.round < (self.urgent_round if urgent else self.round)
+
+    def is_stale(self, role: Role, own: BatchInfo) -> bool:
+        """Whether this batch would be predicted from samples that no check of this round tests."""
+        state = self._roles.get(role)
+        if state is None or state.reference is not None:
+            return False
+        return state.held.get(self._source(role, own, state), (self.round, 0))[0] < self.round
+
+    def _source(self, role: Role, batch: BatchInfo, state: _RoleState) -> Hashable:
+        point = self._point(batch)
+        if point == state.heaviest_point:
+            return point
+        return self._recorder.store.predict(role, point).template.trace.skeleton
 
     @property
     def asked_for(self) -> bool:
@@ -114,8 +131,10 @@ class Checks:
     def _holds(self, span: Span, ran: BatchInfo, trace: AllocationTrace, state: _RoleState) -> bool:
         """Compare an executed span with its template, if it can be, and act on a disagreement."""
         recorder, point = self._recorder, self._point(ran)
+        source = self._source(span.role, ran, state) if state.reference is None else None
+        after = min(state.agreed, state.held.get(source, (0, state.agreed))[1])
         if span.is_check:
-            state.round = self.round
+            state.round, state.held[source] = self.round, (self.round, after)
         exact = recorder.store.covers(span.role, point)
         if span.is_sample and not span.is_check:
             # A new batch that surprises a template corrects it. Only a repeated one is a test.
@@ -130,19 +149,19 @@ class Checks:
         )
         differs = actual.differs_from(expected) if exact else actual.exceeds(expected)
         if not differs or recorder.request.guard:  # The guard adapts, and fails for real.
-            state.round = self.round
+            state.round, state.held[source] = self.round, (self.round, recorder.position)
             self._agree(span, state)
             state.reference = state.heaviest or state.reference
             return True
         predicted = max(state.predicted, self.last_repeat if span.kind == "inference" else 0)
-        settled = predicted <= state.agreed and (span.replays_as_run or ran is span.own)
+        settled = predicted <= after and (span.replays_as_run or ran is span.own)
         span.replays_as_run, span.is_sample = True, False
         if span.kind == "step":
             self._agreed[span.regime] = recorder.position  # What is left to do is the log's.
         keeps = actual.only_keeps_more(expected) or actual.peak == expected.peak
         growth = actual.kept - expected.kept if keeps else actual.peak - expected.peak
         kind: ChangeKind = "kept" if keeps and growth > 0 and span.kind == "step" else span.kind
-        finding = self._log.found(kind, state.agreed, settled, growth, new_site(trace, template))
+        finding = self._log.found(kind, after, settled, growth, new_site(trace, template))
         self._doubted[span.role[1:]] = (span.role, finding)
         return False
 
@@ -155,6 +174,12 @@ class Checks:
         self, span: Span, ran: BatchInfo, trace: AllocationTrace, state: _RoleState
     ) -> None:
         state.samples.add((ran.signature, ran.counts))
+        if trace.skeleton not in state.held:  # Other code has run, as it would after a change.
+            state.held = {source: (-1, at) for source, (_, at) in state.held.items()}
+        now, point = (self.round, self._recorder.position), self._point(ran)
+        state.held[trace.skeleton] = now
+        if state.heaviest_point is None or point.sort_key > state.heaviest_point.sort_key:
+            state.heaviest_point, state.held[point] = point, now
         if isinstance(ran, PrefetchedBatch):
             state.reference = state.reference or ran
             state.heaviest = max(state.heaviest or ran, ran, key=lambda b: self._point(b).sort_key)
