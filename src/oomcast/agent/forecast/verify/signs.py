@@ -64,6 +64,7 @@ class TrainableWeights:
 class _Sightings:
     """The micro-batches that have left a survivor of one key."""
 
+    late_from: int = 0  # the position of the first, if the templates were learned without it
     usual: int = 0  # the most that were alive at the end of one of the first few
     count: int = 0
     positions: tuple[int, int] = (0, 0)  # of the last two
@@ -84,9 +85,13 @@ class KeptTensors:
             return
         kept = []
         for slot, key in trace.survivors:
-            seen = self._sightings.get(key) or self._sightings.setdefault(key, _Sightings())
-            alive = len(recorder.builder.queues[key])
-            if seen.count < FIRST_SIGHTINGS:
+            if key not in self._sightings:
+                self._sightings[key] = _Sightings(0 if span.in_warm_up else recorder.position)
+            seen, alive = self._sightings[key], len(recorder.builder.queues[key])
+            if seen.late_from:
+                if alive >= FIRST_SIGHTINGS:
+                    kept.append((trace.allocations[slot], seen.late_from - 1, seen.late_from))
+            elif seen.count < FIRST_SIGHTINGS:
                 seen.usual = max(seen.usual, alive)
             elif alive > seen.usual and seen.usual < FIRST_SIGHTINGS:  # else a leak from the start
                 kept.append((trace.allocations[slot], *seen.positions))
