@@ -205,3 +205,16 @@ def hooked_trainer(folder, steps):
     plain = training.loss
     training.loss = lambda model, ids: plain(model, ids) + seen.pop().mean()
     train(folder, training, [192] * 4 * steps, steps, 1)
+
+
+def adversarial_loop(folder, steps, every):
+    """Two networks with an optimizer each, of which the second is trained only now and then."""
+    torch.manual_seed(0)
+    networks = [Training({}, 1) for _ in range(2)]
+    for step, batch in enumerate(DataLoader([192] * 4 * steps, 4, collate_fn=collate)):
+        for training in networks[: 1 + (step % every == 0)]:
+            networks[0].model.requires_grad_(training is networks[0])
+            training.optimizer.zero_grad()
+            training.loss(training.model, batch["input_ids"].cuda()).backward()
+            training.optimizer.step()
+        networks[0].model.requires_grad_(True)

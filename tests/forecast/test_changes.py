@@ -89,6 +89,14 @@ def test_a_job_that_never_changes_is_launched_once(forecast, job):
     assert capture.last(Coverage).executed < 22
 
 
+@pytest.mark.parametrize("every", [1, 5])
+def test_two_networks_that_take_turns_are_no_change(forecast, every):
+    ours, truth = both(forecast, "adversarial_loop", steps=60, every=every)
+
+    assert (needed(ours), changes(ours)) == (needed(truth), [])
+    assert ours.last(Coverage).executed < 40
+
+
 def test_a_change_between_epochs_needs_no_second_launch(forecast):
     capture = forecast("changing_loop", lengths=EVEN, steps=100, changes={"new model": 51})
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import os
 import re
 from collections.abc import Callable
@@ -108,19 +107,22 @@ class Job:
             gpus=self.changes.get("gpus", self.request.gpus),
         )
         env = (self.env or {}) | self.variables(self.changes)
-        with new_scratch() as scratch:
-            command = self._with_keys(self.relaunched(self.changes), own, scratch.folder("config"))
-            once = functools.partial(
-                launch,
-                command,
-                env=env,
-                cwd=self.cwd,
-                keep=keep,
-                on_progress=on_progress,
-                show_output=show_output,
-                scratch=scratch,
-            )
-            return judge(settled_capture(request, once))
+
+        def once(request: Request) -> Capture:
+            with new_scratch() as scratch:
+                configs = scratch.folder("config")
+                return launch(
+                    self._with_keys(self.relaunched(self.changes), own, configs),
+                    request,
+                    env=env,
+                    cwd=self.cwd,
+                    keep=keep,
+                    on_progress=on_progress,
+                    show_output=show_output,
+                    scratch=scratch,
+                )
+
+        return judge(settled_capture(request, once))
 
     def _with_keys(self, command: list[str], keys: Keys, folder: Path) -> list[str]:
         """Return the command with these keys: as flags, or in a copy of its config in `folder`."""

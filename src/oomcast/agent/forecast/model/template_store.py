@@ -134,6 +134,10 @@ class TemplateStore:
         template, sizes, _ = self.predict(role, point)
         return template.expand(sizes) != trace.sizes()
 
+    def frees_all(self, role: Role, trace: AllocationTrace) -> bool:
+        """Whether the role's templates free survivors of each key that this trace does."""
+        return all(event.key in self._by_role[role].freed_keys for event in trace.cross_events)
+
     def _index(self, execution: _Execution) -> None:
         role, signature, counts, trace = execution
         self._by_role.setdefault(role, _RoleTemplates()).add(self.point(signature, counts), trace)
@@ -146,6 +150,7 @@ class _RoleTemplates:
     def __init__(self) -> None:
         self.traces: dict[Point, AllocationTrace] = {}
         self._cross_events: dict[int, set[CrossSpanEvent]] = {}  # by skeleton
+        self.freed_keys: set[int] = set()
         self._examples: dict[int, AllocationTrace] = {}  # by skeleton
         self._templates: dict[tuple[object, int], Template] = {}  # by family and skeleton
         self._comparable: dict[tuple[object, bool], list[Point]] = {}  # by family, aligned
@@ -153,6 +158,7 @@ class _RoleTemplates:
     def add(self, point: Point, trace: AllocationTrace) -> None:
         self.traces[point] = self._examples[trace.skeleton] = trace
         self._cross_events.setdefault(trace.skeleton, set()).update(trace.cross_events)
+        self.freed_keys.update(event.key for event in trace.cross_events)
         self._templates.clear()
         self._comparable.clear()
 

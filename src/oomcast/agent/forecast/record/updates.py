@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from types import ModuleType
 
 import torch
 
 from oomcast.agent import patching
 from oomcast.agent.forecast.model.template_store import Role
+from oomcast.agent.forecast.model.trace import AllocationTrace
 from oomcast.agent.forecast.record.outputs import OutputStubs
 from oomcast.agent.forecast.record.scheduler import MicroBatchScheduler
 from oomcast.agent.forecast.record.serials import serial_of
@@ -51,12 +52,29 @@ class _Updates:
                 self._outputs[role].add_sample([], result, span)
                 return result
         assert stub is not None
-        with recorder.within(span := Span("update", role, None)):
-            if name == "zero_grad" and (scheduler.ran_in_step or not recorder.tracker.in_trainer):
+        if name == "zero_grad" and (scheduler.ran_in_step or not recorder.tracker.in_trainer):
+            with recorder.within(self._clearing(role)):
                 return original(*args, **kwargs)
+        with recorder.within(span := Span("update", role, None)):
             if name == "step":
                 recorder.tracker.updated()
             return stub(span)
+
+    def _clearing(self, role: tuple[Hashable, ...]) -> Span:
+        """A span for a `zero_grad` that really runs, and is replayed from its template.
+
+        It becomes a sample if it frees gradients that no sample did. Those may have been made only
+        after the first samples, as by a network that is trained in every fifth step.
+        """
+        span = Span("update", role, NO_BATCH, is_sample=False, is_comparable=False)
+
+        def learn(trace: AllocationTrace) -> None:
+            if not self._recorder.store.frees_all(role, trace):
+                span.is_sample = True
+                self._recorder.corrections += 1
+
+        span.on_recorded.append(learn)
+        return span
 
     def call_in_trainer(
         self, name: str, original: Callable[..., object], *args: object, **kwargs: object
