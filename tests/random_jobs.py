@@ -22,6 +22,7 @@ ANYWHERE = [
     "heavy for a while",
     "heavy once",
     "heavy now and then",
+    "longer data",
 ]
 # A Trainer holds on to its model and its optimizer.
 IN_LOOPS = ["new group", "new optimizer", "other optimizer", "new model"]

@@ -133,3 +133,25 @@ def test_each_forked_process_that_trains_is_a_job(plan):
     assert [job["verdict"] for job in answer["jobs"]] == ["fits", "fits"]
     assert answer["needs_bytes"] > 10**7 * 128 * 4
     assert answer["setup"]["optimizer"] == "SGD"
+
+
+def test_a_job_that_changes_and_catches_its_error_is_launched_until_that_is_settled(plan, tmp_path):
+    script = """
+        optimizer = torch.optim.SGD(model.cuda().parameters(), lr=0.1)
+        for step in range(1, 41):
+            model[0].bias.requires_grad_(step >= 25)
+            try:
+                rows = 10**8 if step == 33 else 8
+                model(torch.empty(rows, 128, device="cuda")).sum().backward()
+            except torch.cuda.OutOfMemoryError:
+                continue
+            optimizer.step()
+            optimizer.zero_grad()
+        """
+
+    answer, screen = plan(script, "--capture", "kept.jsonl")
+
+    assert (answer["verdict"], answer["recovery"]["steps"]) == ("tight", [33])
+    assert "skips step 33" in screen
+    assert "From step 25 on, a different set of weights is trained." in screen
+    assert '"record":"Recovery"' in (tmp_path / "kept.jsonl").read_text()

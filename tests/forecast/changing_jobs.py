@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 VOCABULARY = 2000
 
@@ -99,6 +99,9 @@ class Training:
         elif name == "average of weights":
             self.average = [copy.deepcopy(weight) for weight in model.parameters()]
 
+    def collate(self, lengths):
+        return collate(lengths, 2 if self.on("longer data") else 1)
+
     def loss(self, model, ids):
         if self.on("longer rows"):
             ids = ids.repeat(1, 2)
@@ -119,14 +122,15 @@ class Training:
         return loss
 
 
-def collate(lengths):
-    return {"input_ids": pad_sequence([torch.full((length,), 7) for length in lengths], True)}
+def collate(lengths, times=1):
+    rows = [torch.full((length * times,), 7) for length in lengths]
+    return {"input_ids": pad_sequence(rows, batch_first=True)}
 
 
 def changing_loop(folder, lengths, steps, changes, accumulation=1, loader=True, clears="after"):
     torch.manual_seed(0)
     training = Training(changes, accumulation)
-    batches = DataLoader(lengths, 4, collate_fn=collate)
+    batches = DataLoader(lengths, 4, collate_fn=training.collate)
     batches = batches if loader else [collate(lengths[at:][:4]) for at in range(0, len(lengths), 4)]
     epochs = itertools.chain.from_iterable(itertools.repeat(batches))
     for step in range(1, steps + 1):
@@ -165,10 +169,8 @@ def train(folder, training, lengths, steps, accumulation):
         remove_unused_columns=False,
         disable_tqdm=True,
     )
-    optimizers = (training.optimizer, None)
-    OwnLoss(
-        training.model, arguments, collate, lengths, callbacks=[Steps()], optimizers=optimizers
-    ).train()
+    others = {"callbacks": [Steps()], "optimizers": (training.optimizer, None)}
+    OwnLoss(training.model, arguments, training.collate, lengths, **others).train()
 
 
 def recovering_loop(folder, long_steps, steps=60, handling="skip"):
@@ -210,11 +212,31 @@ def hooked_trainer(folder, steps):
 def adversarial_loop(folder, steps, every):
     """Two networks with an optimizer each, of which the second is trained only now and then."""
     torch.manual_seed(0)
-    networks = [Training({}, 1) for _ in range(2)]
-    for step, batch in enumerate(DataLoader([192] * 4 * steps, 4, collate_fn=collate)):
-        for training in networks[: 1 + (step % every == 0)]:
-            networks[0].model.requires_grad_(training is networks[0])
-            training.optimizer.zero_grad()
-            training.loss(training.model, batch["input_ids"].cuda()).backward()
-            training.optimizer.step()
-        networks[0].model.requires_grad_(True)
+    critic, generator = nn.Linear(2048, 2048).cuda(), nn.Linear(2048, 2048).cuda()
+    for_critic, for_generator = (torch.optim.Adam(n.parameters()) for n in (critic, generator))
+    for step, batch in enumerate(DataLoader(torch.ones(64 * steps, 2048), 64)):
+        batch = batch.cuda()
+        critic.requires_grad_(True)
+        for_critic.zero_grad()
+        critic(batch).mean().backward()
+        for_critic.step()
+        if step % every == 0:
+            critic.requires_grad_(False)
+            for_generator.zero_grad()
+            critic(generator(batch)).mean().backward()
+            for_generator.step()
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return (self.length for _ in range(4 * 50))
+
+
+def streaming_loop(folder, longer_from):
+    training, stream = Training({}, 1), Stream()
+    stream.length = 64
+    for step, batch in enumerate(DataLoader(stream, 4, collate_fn=collate), 1):
+        training.loss(training.model, batch["input_ids"].cuda()).backward()
+        training.optimizer.step()
+        training.optimizer.zero_grad()
+        stream.length = 512 if step + 1 >= longer_from else 64

@@ -97,6 +97,21 @@ def test_two_networks_that_take_turns_are_no_change(forecast, every):
     assert ours.last(Coverage).executed < 40
 
 
+@pytest.mark.parametrize(
+    ("job", "options"),
+    [
+        ("changing_loop", {"lengths": EVEN, "steps": 50, "changes": {"longer data": 33}}),
+        ("changing_trainer", {"lengths": EVEN, "steps": 50, "changes": {"longer data": 33}}),
+        ("streaming_loop", {"longer_from": 15}),
+    ],
+)
+def test_batches_that_were_read_ahead_do_not_hide_a_curriculum(forecast, job, options):
+    ours, truth = both(forecast, job, **options)
+
+    assert needed(ours) == needed(truth)
+    assert "forecast.data_changes" in notes(ours)
+
+
 def test_a_change_between_epochs_needs_no_second_launch(forecast):
     capture = forecast("changing_loop", lengths=EVEN, steps=100, changes={"new model": 51})
 

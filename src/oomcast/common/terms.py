@@ -75,7 +75,7 @@ RecoveryAction = Literal[
     "skips",  # it leaves the batch out
     "lowers",  # it goes on with a smaller batch
     "splits",  # it runs that batch in smaller parts
-    "continues",  # the error was outside any micro-batch, as in an evaluation
+    "continues",  # the error was outside training, as in an evaluation
 ]
 
 # What the guard reports. A technique is reported when it is first used.

@@ -114,12 +114,22 @@ def collate(iterator: LoaderIterator, rows: Sequence[int]) -> object:
     return fetcher.fetch(rows)
 
 
+def collates_rows(iterator: LoaderIterator) -> bool:
+    """Whether the loader makes each batch from rows that can be asked for by their indices."""
+    return bool(iterator._auto_collation and iterator._dataset_kind == dataloader._DatasetKind.Map)
+
+
 def length_of(iterator: LoaderIterator) -> int | None:
     """The number of batches that an iterator will give, if its sampler knows that."""
     try:
         return len(iterator)
     except (TypeError, NotImplementedError):
         return None
+
+
+def makers_of(iterator: LoaderIterator) -> list[object]:
+    """The dataset, the collator and the samplers: all that decides what the batches hold."""
+    return [iterator._dataset, iterator._collate_fn, *samplers_of(iterator)]
 
 
 def samplers_of(iterator: LoaderIterator) -> list[object]:

@@ -52,6 +52,7 @@ class Revisit:
     executed: list[int] = field(default_factory=list)  # replayed just as they ran
     windows: list[Window] = field(default_factory=list)
     every_step: bool = False
+    data_changes: bool = False  # The job changes its loader, so no batch may be read ahead.
     last_change: int = 0  # the latest step at which the job is known to change
     raises_oom: bool = False  # Executed steps fail at the GPU's limit, for the job to handle.
 
@@ -62,6 +63,7 @@ class Revisit:
             sorted({*self.executed, *other.executed}),
             self.windows + [window for window in other.windows if window not in self.windows],
             self.every_step or other.every_step,
+            self.data_changes or other.data_changes,
             max(self.last_change, other.last_change),
             self.raises_oom or other.raises_oom,
         )

@@ -41,6 +41,10 @@ MESSAGES = {
         "The job counts its passes in `{name}` and may act on that count, so every step was executed.",
         "任务用 `{name}` 记录前向次数，并可能据此改变行为，因此每一步都是实际执行的。",
     ),
+    "forecast.data_changes": (
+        "The job changes its dataset, collator or sampler in the middle of an epoch, so each batch was loaded only when its step came.",
+        "任务会在 epoch 中途改变数据集、collator 或采样器，因此每个批次都是轮到对应的步时才加载的。",
+    ),
     "forecast.odd_steps": (
         "{count:,} further steps with that extra work were counted as ordinary ones. The first and the largest of such steps were executed.",
         "另有 {count:,} 步也带有这些额外计算，但按普通步计算；这类步中最早的和最大的那些已实际执行。",

@@ -40,7 +40,8 @@ def _settle(request: Request, capture: Capture, launch: Launch) -> tuple[Request
     """Launch the job until it asks for nothing more, or for OOM errors to be raised."""
     for launches in range(2, MAX_LAUNCHES + 1):
         revisit, before = _asked(request, capture), request.revisit
-        settled = not capture.all(Revisit) or before.every_step or request.screen
+        complete = before.every_step and revisit.data_changes == before.data_changes
+        settled = not capture.all(Revisit) or complete or request.screen
         if settled or revisit.raises_oom != before.raises_oom:
             break
         if revisit == before or launches == MAX_LAUNCHES:

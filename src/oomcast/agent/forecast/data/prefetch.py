@@ -6,6 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import random
+import re
 import sys
 import time
 import weakref
@@ -24,6 +25,7 @@ from oomcast.agent.virtual_gpu.journal import ALLOCATE
 MAX_BYTES = 128 * 2**20
 MAX_BATCHES = 4096
 TIME_SHARE = 0.1  # of the time budget, for one read
+WRAPPED = re.compile("data|collat|transform|config")  # attributes that hold a part of a loader
 
 
 @dataclasses.dataclass
@@ -51,6 +53,7 @@ class Prefetcher:
         self._count = 0
         self._bytes = 0
         self._ended = False
+        self._settings: dict[tuple[int, str], object] = {}  # of the loader, after the last read
         self.samplers = loaders.samplers_of(iterator)
         self.length = loaders.length_of(iterator)  # batches in the epoch, once that is known
 
@@ -75,6 +78,8 @@ class Prefetcher:
         iterator = self._iterator()
         if self._waiting or self._ended or iterator is None or count <= 0:
             return False
+        if self._recorder.request.revisit.data_changes:
+            return False
         deadline = time.monotonic() + TIME_SHARE * self._recorder.request.time_budget
         self._bytes = 0
         try:
@@ -88,7 +93,26 @@ class Prefetcher:
             if is_end:
                 self.length = self._count
             self._waiting.append(error.with_traceback(None) if is_end else error)
+        self._settings = _settings_of(loaders.makers_of(iterator))
         return True
+
+    def is_outdated(self, batch: PrefetchedBatch) -> bool:
+        """Whether the job has changed its loader since this batch was read ahead.
+
+        A curriculum does, when it raises the collator's length in the middle of an epoch.
+        """
+        iterator = self._iterator()
+        if iterator is None or not self._settings:
+            return False
+        if self._waiting and self._settings != _settings_of(loaders.makers_of(iterator)):
+            return True
+        if not (batch.rows and loaders.collates_rows(iterator)):
+            return False
+        with _same_randomness(), modes.host_only():
+            # If two more tries differ from each other too, the shapes are simply random.
+            tries = (batches.describe(loaders.collate(iterator, batch.rows)) for _ in range(2))
+            shapes = next(tries).signature.shapes()
+            return shapes != batch.signature.shapes() and shapes == next(tries).signature.shapes()
 
     def _load(self, iterator: LoaderIterator) -> tuple[object, BatchInfo]:
         journal = self._recorder.journal
@@ -116,6 +140,17 @@ class Prefetcher:
         self._bytes += tensor.numel() * tensor.element_size()
         # A tensor from a loader's worker is in shared memory, and holds a file descriptor open.
         return tensor.clone() if not tensor.is_cuda and tensor.is_shared() else tensor
+
+
+def _settings_of(makers: list[object], depth: int = 3) -> dict[tuple[int, str], object]:
+    """The numbers and switches in these objects' attributes, and in the objects that they wrap."""
+    found: dict[tuple[int, str], object] = {}
+    for maker in makers:
+        attributes = dict(getattr(maker, "__dict__", {}))
+        found |= {(id(maker), k): v for k, v in attributes.items() if type(v) in (int, bool)}
+        wrapped = [value for name, value in attributes.items() if WRAPPED.search(name)]
+        found |= _settings_of(wrapped, depth - 1) if depth else {}
+    return found
 
 
 @contextlib.contextmanager

@@ -24,7 +24,8 @@ MAX_LAST_FAILURES = 2  # A job that ends in more failures than this has not reco
 class _Failure(NamedTuple):
     steps_done: int  # in this process
     step: int  # as the job numbers it
-    rows: int  # of the micro-batch, or 0 if it was in none
+    in_training: bool  # and not in set-up, evaluation or saving
+    rows: int  # of the micro-batch, or 0 if that is not known
     handler: str | None
 
 
@@ -74,7 +75,7 @@ class OwnRecovery:
             return None
         first, after = self._failures[0], self._rows_after
         recovery = Recovery("skips", sorted({each.step for each in self._failures}), first.handler)
-        if not first.rows:
+        if not first.in_training:
             recovery.action = "continues"
         elif after and after[0] < first.rows and after[0] not in self._rows_before:
             recovery.action = "lowers" if after[1] < first.rows else "splits"
@@ -87,12 +88,13 @@ class OwnRecovery:
 
     def _failed(self) -> None:
         recorder, span = self._recorder, self._recorder.span
+        in_training = recorder.activity == "training"
         rows = span.own.signature.size if span and span.own and span.kind == "step" else 0
         # In a loop written by hand, a step that was skipped has still used up its number.
         step = recorder.step_at(recorder.position)
         step += 0 if recorder.tracker.in_trainer else recorder.failures
         self._failures.append(
-            _Failure(recorder.steps, step, rows, oom_handlers.enclosing_handler())
+            _Failure(recorder.steps, step, in_training, rows, oom_handlers.enclosing_handler())
         )
         self._rows_after = []
         recorder.fail()

@@ -15,6 +15,7 @@ from oomcast.agent.forecast.verify.counters import Counters
 from oomcast.agent.forecast.verify.odd_steps import OddSteps
 from oomcast.agent.forecast.verify.signs import KeptTensors, TrainableWeights
 from oomcast.agent.observe.batches import BatchInfo
+from oomcast.common import debug
 from oomcast.common.capture.changes import Change, Revisit
 from oomcast.common.capture.job import Note
 from oomcast.common.messages.text import text
@@ -34,7 +35,8 @@ class Verifier:
         self._odd_steps.install()
         self._epoch: Prefetcher | None = None
         self._optimizers: set[int] = set()  # those that have stepped
-        self._new_optimizer = False
+        self._new_optimizer = self._data_changes = False
+        self._data_round = 0  # the last round of checks in which the data was checked
         self._fresh = True  # No step of this regime has ended, so it may still change freely.
         self._last_executed = 0  # the last position at which a micro-batch was executed
         recorder.on_relearn.append(self._regime_began)
@@ -59,6 +61,17 @@ class Verifier:
             length = batch.prefetcher.length
             if slot == 0 and length is not None and length - batch.number <= max(accumulation, 1):
                 self.checks.call_for(urgent=True)  # It may be the run's last step.
+        if self._data_round < self.checks.round and isinstance(own, PrefetchedBatch):
+            self._data_round = self.checks.round
+            self._check_data(own)
+
+    def _check_data(self, own: PrefetchedBatch) -> None:
+        """Find out whether the batches that were read ahead are still those the job would get."""
+        tracker = self._recorder.tracker
+        trainer = tracker.trainer if tracker.in_trainer else None
+        if own.prefetcher and not self._data_changes and (trainer is None or trainer.has_own_code):
+            with debug.catching("loading a batch again, to check it"), self._recorder.aside():
+                self._data_changes = own.prefetcher.is_outdated(own)
 
     def prepare(self, span: Span, is_check: bool) -> None:
         """Say how a span that is about to begin is to be used."""
@@ -88,6 +101,7 @@ class Verifier:
     def revisit(self, accumulation: int, completed: bool) -> Revisit:
         """Return what is still in doubt. `completed` says that the job ran to its own end."""
         revisit = self.log.revisit(accumulation)
+        revisit.data_changes = self._data_changes
         if not (self._recorder.request.guard or self.log.irregular):
             revisit = revisit.merged(self._odd_steps.revisit())
         if completed:  # Nothing told which step would be the last, so it was not checked.
@@ -98,6 +112,8 @@ class Verifier:
     def notes(self) -> Iterator[Note]:
         if self.counters.found and self._recorder.may_skip:
             yield Note("assumption", text("forecast.counter", name=self.counters.found))
+        if self._recorder.request.revisit.data_changes:
+            yield Note("finding", text("forecast.data_changes"))
         if count := self._odd_steps.left_out:
             yield Note("assumption", text("forecast.odd_steps", count=count))
 
