@@ -240,3 +240,20 @@ def streaming_loop(folder, longer_from):
         training.optimizer.step()
         training.optimizer.zero_grad()
         stream.length = 512 if step + 1 >= longer_from else 64
+
+
+def mixed_precision_loop(folder):
+    """It has no loader, and evaluates now and then, each call in an autocast block of its own."""
+    training, ids = Training({}, 1), torch.full((4, 192), 7).cuda()
+    for step in range(1, 41):
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = training.loss(training.model, ids)
+        loss.backward()
+        training.optimizer.step()
+        training.optimizer.zero_grad()
+        if step % 15 == 0:
+            training.model.eval()
+            for _ in range(5):
+                with torch.no_grad(), torch.autocast("cuda", torch.bfloat16):
+                    training.model(ids)
+            training.model.train()

@@ -63,3 +63,11 @@ def test_a_closure_is_never_skipped(forecast):
     executed, replayed = (forecast("own_loss", {"every_step": e}, **options) for e in (True, False))
 
     assert figures(replayed) == figures(executed)
+
+
+def test_the_step_after_an_evaluation_in_mixed_precision_is_an_ordinary_one(forecast):
+    executed, replayed = (
+        forecast("mixed_precision_loop", {"every_step": e}) for e in (True, False)
+    )
+
+    assert figures(replayed) == figures(executed)

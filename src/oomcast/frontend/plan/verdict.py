@@ -232,7 +232,9 @@ def _given_up(result: Result) -> list[Text]:
 
 def _why_unproven(result: Result) -> list[Text]:
     """Return the reason why the steps that ran under the guard say too little of the others."""
-    over = any(usage.needed_allocated > usage.limit for usage in result.usages)
+    # A step that was executed has met the limit itself, whatever its replay comes to.
+    skipped = result.coverage.executed < result.coverage.steps
+    over = skipped and any(usage.needed_allocated > usage.limit for usage in result.usages)
     if result.started.guard and (over or (result.coverage.cut_short and result.capture.all(Leak))):
         return [text("guard.unproven")]
     return []
@@ -244,7 +246,8 @@ def _why_little_margin(result: Result) -> list[Text]:
         return [recovery.reason(recovered)]
     reasons = []
     if (usage := result.fullest) and usage.needed_allocated > TIGHT * usage.limit:
-        reasons.append(text("plan.little_spare", spare=usage.limit - usage.needed_allocated))
+        spare = max(usage.limit - usage.needed_allocated, 0)
+        reasons.append(text("plan.little_spare", spare=spare))
     elif not result.started.guard and any(  # the guard survives a full cache
         usage.peak_reserved > TIGHT * usage.limit and usage.peak_allocated > CROWDED * usage.limit
         for usage in result.usages

@@ -18,7 +18,7 @@ from oomcast.agent import patching, pytree
 from oomcast.agent.forecast.data.gpu_batches import describe_on_gpu
 from oomcast.agent.forecast.model.template_store import Role
 from oomcast.agent.forecast.record.decoding import DecodingShortcut
-from oomcast.agent.forecast.record.outputs import OutputStubs
+from oomcast.agent.forecast.record.outputs import CastStubs, OutputStubs
 from oomcast.agent.forecast.record.serials import serial_of
 from oomcast.agent.forecast.record.spans import Span, SpanRecorder
 from oomcast.agent.forecast.verify.verifier import Verifier
@@ -55,6 +55,7 @@ class NoGradCalls:
     def __init__(self, recorder: SpanRecorder, verifier: Verifier) -> None:
         self._recorder, self._verifier = recorder, verifier
         self._outputs: dict[Role, OutputStubs] = collections.defaultdict(OutputStubs)
+        self._casts: dict[Role, CastStubs] = collections.defaultdict(CastStubs)
         self._seconds: dict[Role, float] = {}
         self.decoding: DecodingShortcut | None = None
 
@@ -117,6 +118,7 @@ class NoGradCalls:
         if stub and not self._verifier.checks.due(role):
             with recorder.within(span := Span("inference", role, None, index)):
                 result = cast(T, stub(span))
+                self._casts[role].leave(span)
         else:
             # The first call is no sample: it may allocate workspaces that later calls reuse.
             debug.log("schedule", f"executing a call without gradients, of {own.summary()}")
@@ -129,6 +131,7 @@ class NoGradCalls:
                 result = function(*args, **kwargs)
                 self._seconds[role] = time.monotonic() - began
                 self._outputs[role].add_sample(arguments, result, span)
+                self._casts[role].add_sample(span)
         if recorder.activity != "training":
             recorder.close_stage()
         return result

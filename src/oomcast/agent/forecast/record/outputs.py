@@ -13,6 +13,7 @@ from oomcast.agent.forecast.model.template import MIN_SAMPLES
 from oomcast.agent.forecast.model.trace import AllocationTrace
 from oomcast.agent.forecast.record.spans import Span
 from oomcast.agent.virtual_gpu.journal import Allocation
+from oomcast.agent.virtual_gpu.kernels import autocast
 from oomcast.agent.virtual_gpu.tensor import storage_info
 from oomcast.agent.virtual_gpu.thread_state import HOST
 
@@ -98,6 +99,34 @@ class OutputStubs:
             return None
         fits = [fitter.fit(column) for column in zip(*results, strict=True)]
         return tuple(fit.at((*values, 1)) for fit in fits if fit) if all(fits) else None
+
+
+class CastStubs:
+    """Stands in for the casts of weights that one call leaves in autocast's cache.
+
+    They are freed after the call, where its autocast block ends. A skipped call must leave
+    something to be freed there, or the replay would keep the casts that its template made.
+    """
+
+    def __init__(self) -> None:
+        self._survivors: list[tuple[int, int]] = []  # the GPU and the key of each
+
+    def add_sample(self, span: Span) -> None:
+        infos = map(storage_info.info_of, autocast.cached_casts())
+        casts = {info.allocation for info in infos if info}
+
+        def note_keys(trace: AllocationTrace) -> None:
+            made = [(trace.allocations[slot], key) for slot, key in trace.survivors]
+            self._survivors = [(each.gpu, key) for each, key in made if each in casts]
+
+        span.on_recorded.append(note_keys)
+
+    def leave(self, span: Span) -> None:
+        for gpu, key in self._survivors:
+            tensor = storage_info.make(storage_info.Layout.dense([1], torch.uint8), gpu, "stub")
+            autocast.cache(tensor)
+            if (info := storage_info.info_of(tensor)) and info.allocation:
+                span.adopted[info.allocation] = key
 
 
 def _dimensions(tensors: list[torch.Tensor]) -> Vector:

@@ -158,6 +158,8 @@ class PlainLoop(Listener):
             self._give_up()
 
     def _open_at_call(self, module: torch.nn.Module, inputs: dict[int | str, object]) -> Span:
+        if self._recorder.tracker.phase == "evaluation":  # A skipped call would not show its end.
+            self._recorder.tracker.enter("forward")
         first = self._scheduler.micro_batches == 0 and len(self._arrivals) == 1
         if first and _has_tensors(self._arrivals[0]):
             return self._open(self._arrivals[0], None)

@@ -67,6 +67,16 @@ def dtype() -> torch.dtype:
     return torch.get_autocast_gpu_dtype()
 
 
+def cached_casts() -> list[torch.Tensor]:
+    """The casts of weights that will be freed when the outermost autocast block ends."""
+    return [cast for _, cast in _cached_casts.values()]
+
+
+def cache(tensor: torch.Tensor) -> None:
+    """Keep a tensor for as long as those casts."""
+    _cached_casts[id(tensor)] = tensor, tensor
+
+
 def _run(op: OpOverload, policy: Policy, *args: object, **kwargs: object) -> object:
     with torch_private.without_autocast(), torch_private.without_function_mode():
         values = list(args)
