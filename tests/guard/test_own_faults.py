@@ -16,6 +16,7 @@ from oomcast.agent.monitor.origins import OriginTracker
 from oomcast.agent.monitor.watch import Monitor
 from oomcast.agent.observe import peaks
 from oomcast.common import debug
+from oomcast.common.allocator.settings import NEW_VARIABLE, VARIABLES
 from oomcast.common.capture.guard import GuardEvent
 from oomcast.common.capture.memory import Step
 from oomcast.common.capture.request import Request
@@ -66,7 +67,7 @@ def test_a_loss_that_refuses_some_samples_is_no_fault(kind):
 
 
 def test_an_allocator_that_cannot_be_configured_is_told(monkeypatch, trace):
-    for name in allocator._VARIABLES:
+    for name in (*VARIABLES, NEW_VARIABLE):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(torch_private, "allocator_setters", list)
     monkeypatch.setattr(torch_private, "when_cuda_starts", lambda action: action())
