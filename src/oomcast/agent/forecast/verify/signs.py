@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import operator
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -16,20 +19,23 @@ from oomcast.agent.forecast.verify.change_log import ChangeLog
 from oomcast.agent.virtual_gpu import torch_private
 
 FIRST_SIGHTINGS = 3  # of a survivor, which show how many like it are usually alive
+_parameters, _requires_grad = map(operator.attrgetter, ("_parameters", "requires_grad"))
+_is_not_none = functools.partial(operator.is_not, None)
 
 
 class _Model:
     """The weights of one model. It refers to them weakly, so that the job can free any of them."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._modules = [weakref.ref(module) for module in model.modules() if module._parameters]
+    def __init__(self, modules: Iterable[torch.nn.Module]) -> None:
+        self.modules = weakref.WeakSet(modules)
+        self._references = list(map(weakref.ref, self.modules))
         self.seen = {self.trainable()}
 
     def trainable(self) -> int:
-        """Return a hash of which weights are trained."""
-        modules = filter(None, [reference() for reference in self._modules])
-        weights = [weight for module in modules for weight in module._parameters.values()]
-        return hash(tuple([weight is not None and weight.requires_grad for weight in weights]))
+        """Return a hash of which weights are trained. It runs in each step, so it loops in C."""
+        modules = filter(_is_not_none, map(weakref.ref.__call__, self._references))
+        weights = itertools.chain.from_iterable(map(dict.values, map(_parameters, modules)))
+        return hash(tuple(map(_requires_grad, filter(_is_not_none, weights))))
 
 
 class TrainableWeights:
@@ -49,7 +55,7 @@ class TrainableWeights:
         with torch_private.without_function_mode():
             for known in owners.models.known():
                 if known not in self._models:
-                    self._models[known] = _Model(known)
+                    self._models[known] = _Model(self._unwatched(known))
                 model = self._models[known]
                 if (trainable := model.trainable()) not in model.seen:
                     changed = True
@@ -58,6 +64,11 @@ class TrainableWeights:
                     variant.append(trainable)
         self.variant = tuple(variant)
         return changed
+
+    def _unwatched(self, model: torch.nn.Module) -> list[torch.nn.Module]:
+        """Return a model's modules that have weights, but not those of a model that it wraps."""
+        watched = {module for other in self._models.values() for module in other.modules}
+        return [each for each in model.modules() if each._parameters and each not in watched]
 
 
 @dataclass
