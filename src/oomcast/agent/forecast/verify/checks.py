@@ -16,7 +16,7 @@ from oomcast.agent.forecast.verify.footprint import Footprint, new_site
 from oomcast.agent.observe.batches import BatchInfo
 from oomcast.common.terms import ChangeKind
 
-SPREAD = 6  # checks over a run of known length, besides those at the ends of its epochs
+SPREAD = 4  # checks over a run of known length, besides those at the ends of its epochs
 MIN_INTERVAL = 20  # steps between two of those
 
 
