@@ -78,9 +78,10 @@ class ReplayController:
     def out_of_time(self) -> bool:
         """Whether to stop after this step. It first has one more step executed, as a check."""
         recorder, checks = self._recorder, self._scheduler.verifier.checks
-        # A change that an earlier launch has seen must not be lost for want of a little time.
-        pursuing = recorder.position <= recorder.request.revisit.last_change + MIN_STEPS
-        budget = self._budget * (2 if pursuing and recorder.request.revisit.last_change else 1)
+        # What an earlier launch has reached must not be lost for want of a little time.
+        asked = recorder.request.revisit
+        reached = max([asked.last_change, *asked.checked[-1:]])
+        budget = self._budget * (2 if reached and recorder.position <= reached + MIN_STEPS else 1)
         if recorder.elapsed <= budget or self._scheduler.step < MIN_STEPS:
             return False
         if checks.unverified() and not self._last_check:
