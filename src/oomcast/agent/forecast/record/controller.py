@@ -36,6 +36,7 @@ MAX_CHECKS = 8  # of a failure, by executing its batch
 MAX_LAG = 256  # steps by which replay may wait for templates
 IDLE_SECONDS = 20.0  # A longer gap before training is not counted against the time budget.
 PROGRESS_SECONDS = 0.5
+MARGIN_SHARE = 0.05  # of the time budget, for replaying each step again with less room
 
 
 class ReplayController:
@@ -236,7 +237,8 @@ class ReplayController:
         if recorder.builder.uses_streams:
             margins.add_stream_range(again, usages)
         if not recorder.request.guard:  # The guard survives a full cache.
-            margins.try_with_less_room(replay, again, usages, bool(self._scheduler.leaks.earlier))
+            seconds = math.inf if self._scheduler.leaks.earlier else MARGIN_SHARE * self._budget
+            margins.try_with_less_room(replay, again, usages, time.monotonic() + seconds)
 
     def _notes(self, replays: list[Replay]) -> Iterator[Note]:
         recorder = self._recorder

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 from oomcast.agent.forecast.replay.rank import NO_LIMIT, MemoryLimits, Replay
@@ -25,19 +24,22 @@ def add_stream_range(new_replay: NewReplay, usages: list[Usage]) -> None:
 
 
 def try_with_less_room(
-    replay: Replay, new_replay: NewReplay, usages: list[Usage], every_step: bool
+    replay: Replay, new_replay: NewReplay, usages: list[Usage], hurry_at: float
 ) -> None:
     """Set `fails_with_less` if a run that fits has less room than fragmentation may yet take.
 
     Fragmentation depends on the exact order of allocations, which is not known for every kernel.
-    It wastes no more than the run allocates, and little with expandable segments. Without
-    `every_step`, only the executed and the heaviest steps are replayed.
+    It wastes no more than the run allocates, and little with expandable segments. If the tensors
+    leave twice that room, the run fails with less only through waste that is already forecast, and
+    that another order would as likely remove as add to.
     """
     stats = max(replay.device_stats, key=lambda each: each.peaks.reserved / each.limit)
     doubt = min(int(RESERVED_ERROR * stats.limit), stats.needs.allocated - stats.setup)
     if replay.first_oom or replay.expands_segments or stats.peaks.reserved + doubt <= stats.limit:
         return
+    if stats.needs.allocated + 2 * doubt <= stats.limit:
+        return
     trial = new_replay(replay.limits._replace(less=doubt))
-    trial.advance(math.inf if every_step else 0)
+    trial.advance(hurry_at)
     if trial.first_oom:
         usages[trial.first_oom.gpu].fails_with_less = doubt
