@@ -28,7 +28,7 @@ def notes(capture):
     return [note.text.id for note in capture.all(Note)]
 
 
-@pytest.mark.parametrize("seed", [4, 5, 10, 13, 39, 113])
+@pytest.mark.parametrize("seed", [4, 5, 10, 21, 113, 157])
 def test_a_job_that_changes_at_random_gets_the_answer_of_every_step(forecast, seed):
     ours, truth = map(random_jobs.outcome, random_jobs.compare(forecast, seed))
 

@@ -76,6 +76,8 @@ class MicroBatchScheduler(Listener):
         self._reviewed: tuple[int, bool] = (0, True)
         self._disagreements = 0  # the most times that one batch allocated in different ways
         self._last: Span | None = None
+        # The batches that gave up their turn to another before a template covered them.
+        self._displaced: list[tuple[int, Role, BatchInfo]] = []
         recorder.after_step.append(self._next_step)
         recorder.on_relearn.append(self._warm_up_again)
 
@@ -84,12 +86,17 @@ class MicroBatchScheduler(Listener):
     ) -> None:
         """Reset the counters for a new training run. `steps` is its length, if that is known."""
         self.step = self.slot = self.micro_batches = 0
+        self._displaced.clear()  # The run has ended, so there was no turn left to give them.
         self.recorder.relearn()
         self.accumulation, self._uses_deepspeed = accumulation, uses_deepspeed
         self._total_micro_batches = None if steps is None else steps * accumulation
 
     def _warm_up_again(self) -> None:
         self.age, self._passes = -1 if self.slot else 0, 0  # A step that has begun does not count.
+        for position, role, batch in self._displaced:
+            if not self.selector.knows(role, batch):  # Its regime has ended before it was learned.
+                self.verifier.unlearned.append(position)
+        self._displaced.clear()
         self.selector.reset()
         self._reviewed = (-1, True)
         if not self.recorder.tracker.in_trainer:
@@ -171,6 +178,8 @@ class MicroBatchScheduler(Listener):
             if self.slot and not self.ran_in_step:
                 self.lend_gradients()
             self.ran_in_step = True
+            if ran is not own and not self.selector.knows(role, own):
+                self._displaced.append((self.recorder.position, role, own))
         span = Span("step", role, ran, indices[0], len(indices), bool(why_as_it_is), own=own)
         span.is_sample, span.in_warm_up = self._is_past_one_time_work(role), self.warming
         self.verifier.prepare(span, is_check)

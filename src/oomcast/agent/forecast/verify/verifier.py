@@ -29,6 +29,7 @@ class Verifier:
         self.log = ChangeLog(recorder)
         self.checks = Checks(recorder, self.log)
         self.trainable, self.counters = TrainableWeights(), Counters()
+        self.unlearned: list[int] = []  # positions whose batch no template came to cover
         self._recorder = recorder
         self._odd_steps = OddSteps(recorder, self.log, self.checks)
         self._kept = KeptTensors(recorder, self.log)
@@ -104,6 +105,8 @@ class Verifier:
         revisit.data_changes = self._data_changes
         if not (self._recorder.request.guard or self.log.irregular):
             revisit = revisit.merged(self._odd_steps.revisit())
+            before = [position - 1 for position in self.unlearned]
+            revisit = revisit.merged(Revisit(checked=before, executed=self.unlearned))
         if completed:  # Nothing told which step would be the last, so it was not checked.
             tails = [position for last in self.checks.unverified() for position in (last - 1, last)]
             revisit = revisit.merged(Revisit(checked=tails))
