@@ -215,6 +215,12 @@ class Allocations(on_virtual.Allocations):
         super().__init__(None, at)
 
 
+def open_workspaces():
+    """Have cuBLAS allocate its workspaces. Made in a run, they would pin that run's segments."""
+    square = torch.ones(8, 8, device="cuda", requires_grad=True)
+    (square @ square).sum().backward()
+
+
 def trial(seed):
     chance = random.Random(seed)
     spec = types.SimpleNamespace(
@@ -227,6 +233,7 @@ def trial(seed):
     result = {"seed": seed, "terms": [f"{term.__name__} ({name})" for term, name in spec.terms]}
     try:
         on_virtual.limit_to(on_virtual.GPU.capacity)
+        open_workspaces()
         plain, _, calls = train(spec, guarded=False)
         peak, resident = torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()
         failing = chance.randrange(spec.allocations.count) if chance.random() < 0.6 else None
