@@ -101,6 +101,26 @@ def test_attention_is_judged_by_what_ran(tmp_path):
 
 
 @on_gpu()
+def test_checkpointing_that_a_models_own_code_swallows(tmp_path):
+    import transformers
+
+    class Deaf(transformers.Qwen3ForCausalLM):
+        def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs=None):
+            pass
+
+    stock = load(tmp_path, "Qwen3-0.6B")
+    model = Deaf.from_pretrained(tmp_path)
+    assert not findings(model)
+
+    model.gradient_checkpointing_enable()
+    stock.gradient_checkpointing_enable()
+    stock.gradient_checkpointing_disable()
+
+    assert findings(model)["checkpointing"].ignored_setting == "checkpointing"
+    assert not findings(model, checkpointing=True) and not findings(stock)
+
+
+@on_gpu()
 def test_liger_on_a_model_that_it_does_not_know(tmp_path):
     import transformers
 

@@ -1,9 +1,12 @@
 """Fixes, `--set` and `--max`, on a toy whose memory is simple arithmetic."""
 
+import dataclasses
+
 import pytest
 from plan.toy import GIB, Toy
 
 from oomcast.common.capture.guard import GuardEvent
+from oomcast.common.capture.job import Crash
 from oomcast.common.messages.text import text
 from oomcast.frontend.plan.answer import Listener, Question, plan
 
@@ -77,6 +80,29 @@ def test_a_guard_that_gave_up_on_a_batch_is_no_fix(ask, kind):
 
     assert changes(seen)
     assert not any("guard" in fix for fix in changes(seen))
+
+
+def test_a_bug_that_the_script_has_anyway_does_not_hide_the_fixes(ask):
+    bug = Crash("AttributeError", "no such thing", site="train.py:90")
+    seen = ask(Toy(lengths=LONG, records=[bug], exit_code=1))
+
+    assert len(changes(seen)) == 3
+    for fix in seen.answer["fixes"]:
+        assert any("raise AttributeError at train.py:90" in caveat for caveat in fix["caveats"])
+
+
+@pytest.mark.parametrize(
+    "other", [{"site": "train.py:12"}, {"message": "another"}, {"type": "KeyError"}, {"ours": True}]
+)
+def test_a_change_that_brings_another_exception_is_no_fix(ask, other):
+    bug = Crash("AttributeError", "no such thing", site="train.py:90")
+
+    class Worse(Toy):
+        def __call__(self, *args, **kwargs):
+            self.records = [dataclasses.replace(bug, **other) if self.launches else bug]
+            return super().__call__(*args, **kwargs)
+
+    assert changes(ask(Worse(lengths=LONG, exit_code=1))) == []
 
 
 def test_remedies_are_combined_when_none_is_enough(ask):

@@ -1,5 +1,4 @@
-"""This module saves fake tensors as holes in sparse files, which have their true size but take no
-disk.
+"""Saves fake tensors as holes in sparse files, which have their true size but take no disk.
 
 A fake tensor has no contents, so a dry run can save a checkpoint of any size, and load it again.
 A buffer in memory cannot have holes, so there the large ones are left out, and marked as absent.
@@ -12,6 +11,7 @@ import json
 import os
 from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import IO, TYPE_CHECKING, Any
 
@@ -20,13 +20,20 @@ from oomcast.agent import patching
 if TYPE_CHECKING:
     import torch
 
-# The addresses of the fake storages being saved. Older torch gives the writer only these.
-_addresses: set[int] = set()
-# Whether the archive being written is in memory, as Lightning's is before it becomes a file.
-_in_memory: ContextVar[bool] = ContextVar("in_memory", default=False)
-
 LARGEST_HOLE_IN_MEMORY = 2**20
 ABSENT = ".absent"  # An empty record with this suffix marks the one that was left out.
+
+
+@dataclass
+class _Save:
+    """What is known of one call of `torch.save`."""
+
+    in_memory: bool  # as Lightning's checkpoint is, before it becomes a file
+    # Older torch gives the writer only a storage's address.
+    fake_addresses: set[int] = field(default_factory=set)
+
+
+_latest_save: ContextVar[_Save | None] = ContextVar("latest_save", default=None)
 
 
 def install() -> None:
@@ -48,15 +55,15 @@ def _is_fake_storage(value: object) -> bool:
 class _Archive:
     """Wraps torch's zip writer, and skips over the bytes of fake storages."""
 
-    def __init__(self, archive: Any) -> None:
-        self._archive = archive
-        _addresses.clear()
+    def __init__(self, archive: Any, save: _Save) -> None:
+        self._archive, self._save = archive, save
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._archive, name)
 
     def write_record(self, name: str, data: object, size: int) -> None:
-        if not (data in _addresses if isinstance(data, int) else _is_fake_storage(data)):
+        addresses = self._save.fake_addresses
+        if not (data in addresses if isinstance(data, int) else _is_fake_storage(data)):
             self._archive.write_record(name, data, size)
         elif self._can_leave_hole(size):
             self._archive.write_record_metadata(name, size)
@@ -65,7 +72,7 @@ class _Archive:
             self._archive.write_record(name + ABSENT, b"", 0)
 
     def _can_leave_hole(self, size: int) -> bool:
-        if _in_memory.get() and size > LARGEST_HOLE_IN_MEMORY:
+        if self._save.in_memory and size > LARGEST_HOLE_IN_MEMORY:
             return False
         return hasattr(self._archive, "write_record_metadata")  # from torch 2.5
 
@@ -118,7 +125,7 @@ def _patch_torch(serialization: ModuleType) -> None:
     def open_writer(
         original: Callable[..., object], target: str | os.PathLike[str] | IO[bytes]
     ) -> object:
-        _in_memory.set(isinstance(target, io.BytesIO))
+        _latest_save.set(_Save(in_memory=isinstance(target, io.BytesIO)))
         return original(_seekable(target))
 
     @patching.wrap(serialization, "_load")
@@ -130,8 +137,8 @@ def _patch_torch(serialization: ModuleType) -> None:
     @patching.wrap(serialization, "location_tag")
     def location_tag(original: Callable[..., object], storage: torch.UntypedStorage) -> object:
         """Name the GPU that a storage is on, since `torch.load` puts it back there."""
-        if _is_fake_storage(storage):
-            _addresses.add(storage.data_ptr())
+        if _is_fake_storage(storage) and (save := _latest_save.get()):
+            save.fake_addresses.add(storage.data_ptr())
         info = getattr(storage, "info", None)
         return f"cuda:{info.gpu}" if info and info.gpu >= 0 else original(storage)
 
@@ -143,7 +150,8 @@ def _patch_torch(serialization: ModuleType) -> None:
         *args: object,
         **kwargs: object,
     ) -> None:
-        original(value, _Archive(archive), *args, **kwargs)
+        known = _latest_save.get()
+        original(value, _Archive(archive, known) if known else archive, *args, **kwargs)
 
     @patching.wrap(serialization, "_legacy_save")
     def legacy_save(

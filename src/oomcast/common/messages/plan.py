@@ -190,6 +190,10 @@ MESSAGES = {
         "With enough memory, the job would go on to raise {type} at {site}.",
         "即使显存足够，任务随后也会在 {site} 抛出 {type}。",
     ),
+    "plan.until_bug": (
+        "The job still goes on to raise {type} at {site}, and nothing after that was forecast.",
+        "任务随后仍会在 {site} 抛出 {type}，此后的部分未被预测。",
+    ),
     "plan.caught": (
         "The script ended early, {when}: it caught an exception from {site}, and did no more work.",
         "脚本提前结束了（{when}）：它捕获了来自 {site} 的异常，之后没有再做任何计算。",

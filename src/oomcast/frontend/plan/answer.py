@@ -109,7 +109,7 @@ def plan(question: Question, listener: Listener | None = None) -> Result:
     if failure := failure_facts(result):
         keep(*(Note("futile", remedy) for remedy in futile_remedies(job_facts(result), failure)))
     listener.verdict(result)
-    job = replace(job, versions=result.setup.versions)
+    job = replace(job, versions=result.setup.versions, known_bug=result.crash)
     for find in _searches(question, result):
         for record in find(job, result, attempt):
             keep(record)

@@ -37,6 +37,19 @@ def _doubt(crash: Crash, capture: Capture) -> Text | None:
     return notebook.doubt(crash, capture)
 
 
+def is_a_bug(crash: Crash) -> bool:
+    """Say whether a real run with enough memory would raise this exception, at a known line."""
+    excused = crash.ours or crash.doubt or crash.type.endswith("OutOfMemoryError")
+    return bool(crash.site) and not excused
+
+
+def is_same_bug(crash: Crash | None, known: Crash | None) -> bool:
+    """Say whether two forecasts of one job ended with the same bug of the script's own."""
+    if crash is None or known is None or not (is_a_bug(crash) and is_a_bug(known)):
+        return False
+    return (crash.type, crash.site, _message(crash)) == (known.type, known.site, _message(known))
+
+
 def describe(crash: Crash) -> list[Text]:
     """Name an exception, and say whose fault it is."""
     whose = "plan.crash_ours" if crash.ours else "plan.crash_theirs"

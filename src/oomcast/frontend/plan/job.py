@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from oomcast.common.capture.file import Capture
+from oomcast.common.capture.job import Crash
 from oomcast.common.capture.request import Request
 from oomcast.common.catalog.frameworks import FRAMEWORKS, Style
 from oomcast.common.catalog.settings import Changes, Keys
@@ -45,6 +46,7 @@ class Job:
     recipe: list[str] | None = None  # `--model` and its options, when the job is our own
     versions: dict[str, str] = field(default_factory=dict)  # of its libraries, once it has run
     stack: Stack | None = None  # our environment in which it is forecast, if not in its own
+    known_bug: Crash | None = None  # what it raised when it ran, after it had run out of memory
 
     def changed(self, changes: Changes) -> Job:
         return dataclasses.replace(self, changes={**self.changes, **changes})
@@ -139,7 +141,7 @@ class Job:
                     scratch=scratch,
                 )
 
-        return judge(settled_capture(request, once))
+        return judge(settled_capture(request, once), self.known_bug)
 
     def _with_keys(self, command: list[str], keys: Keys, folder: Path) -> list[str]:
         """Return the command with these keys: as flags, or in a copy of its config in `folder`."""

@@ -168,12 +168,16 @@ class Result:
         return self.capture.notes(kind)
 
 
-def judge(capture: Capture) -> Result:
-    """Give the verdict on a command: that of its worst job, and of those alike, the largest."""
+def judge(capture: Capture, known_bug: Crash | None = None) -> Result:
+    """Give the verdict on a command: that of its worst job, and of those alike, the largest.
+
+    `known_bug` is an exception that the job raises with any amount of memory. A job that ends with
+    it is judged on what came before, since no change of settings could get it further.
+    """
     jobs: list[Result] = []
     for own in stages.split(capture):
         after_cut = any(job.coverage.cut_short for job in jobs)
-        jobs.append(_judge_job(own, after_cut))
+        jobs.append(_judge_job(own, after_cut, known_bug))
         jobs[-1].number = len(jobs)
     # One job's crash may leave the next without its input, so the first unknown one is shown.
     worst = max(jobs, key=lambda job: (_SEVERITY[job.verdict], job.fits is not None and job.needs))
@@ -183,7 +187,7 @@ def judge(capture: Capture) -> Result:
     return result
 
 
-def _judge_job(capture: Capture, after_cut: bool) -> Result:
+def _judge_job(capture: Capture, after_cut: bool, known_bug: Crash | None) -> Result:
     """Give the verdict on one job, with its causes or the reasons why it is not sure.
 
     `after_cut` says that an earlier job of the command was stopped at the time budget.
@@ -193,19 +197,22 @@ def _judge_job(capture: Capture, after_cut: bool) -> Result:
     # No guess about a step can save a job that has failed before its first one.
     settled = failure is not None and failure.moment.phase == "setup"
     guesses = [located(note) for note in result.notes("guess") if not settled]
+    bug = known_bug if endings.is_same_bug(result.crash, known_bug) else None
+    incomplete = [] if bug and result.coverage.finished else endings.why_incomplete(capture)
     if old := too_old(result.setup):  # whatever else went wrong may follow from that
         result.reasons = [old]
     elif failure is not None and not guesses:
         result.verdict, result.failure, result.causes = "oom", failure, diagnose_run(capture)
     elif _ran_out(result) and not guesses:
         result.verdict, result.reasons = "oom", _given_up(result)[:1]
-    elif reasons := (endings.why_incomplete(capture) or _why_unproven(result)) + guesses:
+    elif reasons := (incomplete or _why_unproven(result)) + guesses:
         result.reasons = reasons
         if (crash := result.crash) and not (crash.ours or crash.doubt or guesses):
             result.will_crash = not (after_cut or result.coverage.cut_short)
             result.reasons += [] if result.will_crash else [text("plan.doubt_cut_short")]
     else:
         margin, coverage = _why_little_margin(result), _why_partial(result.coverage)
+        coverage += [text("plan.until_bug", type=bug.type, site=bug.site)] if bug else []
         result.little_margin, result.partial = bool(margin), bool(coverage)
         result.reasons = margin + coverage
         result.verdict = "tight" if result.reasons else "fits"

@@ -7,13 +7,14 @@ import re
 
 from oomcast.common.capture.advice import Fix, MaxFit, Searched
 from oomcast.common.capture.guard import GuardEvent
-from oomcast.common.capture.job import Crash, Ended, Work
+from oomcast.common.capture.job import Ended, Work
 from oomcast.common.capture.memory import Batch, Failure, Leak, TensorInfo, Usage
 from oomcast.common.messages.text import Text, text
 from oomcast.common.terms import NoteKind
 from oomcast.frontend.diagnosis import title
 from oomcast.frontend.diagnosis.causes import TRANSIENT
 from oomcast.frontend.plan import endings
+from oomcast.frontend.plan.endings import is_a_bug
 from oomcast.frontend.plan.verdict import Result, located
 from oomcast.frontend.report.plan_changes import change_sentences
 from oomcast.frontend.report.plan_headline import memory_limit
@@ -126,15 +127,11 @@ def findings(result: Result) -> list[Text]:
         found.append(text("plan.slow_leak", size=leak.bytes_per_step, where=where))
         if leak.fatal_step:
             found.append(text("plan.slow_leak_fatal", step=leak.fatal_step))
-    if result.failure and (crash := result.crash) and crash.site and _is_a_bug(crash):
+    if result.failure and (crash := result.crash) and is_a_bug(crash):
         found.append(text("plan.crashes_later", type=crash.type, site=crash.site))
     # Under an unknown verdict the guesses have been given already, as its reasons.
     kinds: list[NoteKind] = ["finding"] if result.verdict == "unknown" else ["finding", "guess"]
     return found + [located(note) for kind in kinds for note in result.notes(kind)]
-
-
-def _is_a_bug(crash: Crash) -> bool:
-    return not (crash.ours or crash.doubt or crash.type.endswith("OutOfMemoryError"))
 
 
 def _used(result: Result) -> list[Usage]:

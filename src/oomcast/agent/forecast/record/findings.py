@@ -12,7 +12,7 @@ from oomcast.agent.hooks.adapter import TrainerAdapter
 from oomcast.agent.observe.setup import QUANTIZED_LAYERS
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.stubs import quantized
-from oomcast.agent.virtual_gpu.stubs.transformers import loaded
+from oomcast.agent.virtual_gpu.stubs.transformers import asked_to_checkpoint, loaded
 from oomcast.common.capture.job import Note, Setup
 from oomcast.common.messages.text import Text, text
 
@@ -113,6 +113,7 @@ def _checkpointing(
 ) -> Iterator[Text]:
     """Yield a finding if activation checkpointing was switched on, and yet recomputed nothing."""
     asked = trainer is not None and trainer.asks_for_checkpointing
+    asked = asked or not asked_to_checkpoint.isdisjoint(model.modules())
     flagged = [m for m in model.modules() if vars(m).get("gradient_checkpointing") is True]
     if (asked or flagged) and not setup.checkpointing:
         evaluating = flagged and not any(module.training for module in flagged)

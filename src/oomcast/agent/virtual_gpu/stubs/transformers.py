@@ -35,6 +35,9 @@ HUB_OPTIONS = ("cache_dir", "local_files_only", "token", "revision", "subfolder"
 
 # Each model that `from_pretrained` has returned, and the dtype of its checkpoint.
 loaded: weakref.WeakKeyDictionary[torch.nn.Module, torch.dtype | None] = weakref.WeakKeyDictionary()
+# The models whose own `gradient_checkpointing_enable` was called, and set no layer's flag.
+asked_to_checkpoint: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+_watched_classes: weakref.WeakSet[type] = weakref.WeakSet()
 # The dtype in each model's config.json, before the job's own options replace it.
 _declared: dict[str, torch.dtype | str | None] = {}
 # The method of quantization in each model's config.json, or "".
@@ -114,7 +117,26 @@ def _patch_loading(module: ModuleType) -> None:
         bits = kwargs.get("load_in_4bit") or kwargs.get("load_in_8bit")
         if bits or quantized.method_of(kwargs.get("quantization_config")) == "bitsandbytes":
             quantized.asked_for.add(model)
+        _watch_checkpointing(type(model), module.PreTrainedModel)
         _note_offloading(model)
+        return result
+
+
+def _watch_checkpointing(cls: type, base: type) -> None:
+    """Note the requests for checkpointing that a class handles itself, as remote code may."""
+    name = "gradient_checkpointing_enable"
+    owner = next((each for each in cls.__mro__ if name in vars(each)), base)
+    if owner is base or owner in _watched_classes:
+        return
+    _watched_classes.add(owner)
+
+    @patching.wrap(owner, name)
+    def _(
+        original: Callable[..., object], model: torch.nn.Module, *args: object, **kwargs: object
+    ) -> object:
+        result = original(model, *args, **kwargs)
+        if not getattr(model, "is_gradient_checkpointing", False):
+            asked_to_checkpoint.add(model)
         return result
 
 
@@ -193,7 +215,7 @@ def _skeleton(
     """
     config = copy.deepcopy(config)
     config._attn_implementation = "eager"
-    saved = getattr(sys.modules[cls.__module__], (config.architectures or [""])[0], None)
+    saved = getattr(sys.modules.get(cls.__module__), (config.architectures or [""])[0], None)
     with torch.device("meta"), _without_zero_3():
         if isinstance(saved, type) and getattr(saved, "config_class", None) is type(config):
             return saved(config) if saved is not cls else cls(config, *args, **kwargs)
