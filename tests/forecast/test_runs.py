@@ -37,6 +37,17 @@ def test_the_long_row_and_its_step_are_named(forecast, request_):
         assert capture.last(Timeline).step == 31
 
 
+def test_another_ranks_longest_batch_is_executed_in_a_run_that_ends_with_its_warm_up(forecast):
+    ranks = {"WORLD_SIZE": "2", "RANK": "0", "LOCAL_RANK": "0"}
+    options = {"gradient_accumulation_steps": 5, "train_sampling_strategy": "sequential"}
+    capture = forecast("trainer", {}, ranks, lengths=with_outliers(60, 2, 38), **options)
+
+    assert capture.last(Coverage).steps == 3
+    assert "forecast.unbounded" not in said(capture)
+    fullest = max(capture.all(Usage), key=lambda usage: usage.needed_allocated)
+    assert (fullest.gpu, fullest.peak.batch.rows[0]) == (1, 38)
+
+
 def test_the_rank_that_fails_first_is_named(forecast):
     lengths = with_outliers(200, 85, 150)
     capture = forecast("loop", LIMIT, {"WORLD_SIZE": "2"}, lengths=lengths, loader="sharded")

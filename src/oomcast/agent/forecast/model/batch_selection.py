@@ -1,4 +1,4 @@
-"""This module chooses which batch to execute next, so that a few executions predict the rest."""
+"""Chooses which batch to execute next, so that a few executions predict the rest."""
 
 from __future__ import annotations
 
@@ -61,6 +61,11 @@ class BatchSelector(Generic[B]):
     def reset(self) -> None:
         self._wanted, self._demanded = {}, {}
 
+    def unbounded(self, role: Role) -> list[Point]:
+        """Return the candidates that are heavier than any batch executed, the heaviest last."""
+        points = sorted(self._wanted.get(role, ()), key=lambda point: point.sort_key)
+        return [point for point in points if not self._store.bounds(role, point)]
+
     def choose(self, role: Role) -> B | None:
         """Remove and return the most useful candidate for this role, if there is any.
 
@@ -71,9 +76,9 @@ class BatchSelector(Generic[B]):
             return self._demanded.pop(role)
         if not (wanted := self._wanted.get(role)):
             return None
-        points = sorted(wanted, key=lambda point: point.sort_key)
-        if unbounded := [point for point in points if not self._store.bounds(role, point)]:
+        if unbounded := self.unbounded(role):
             return wanted.pop(unbounded[-1])
+        points = sorted(wanted, key=lambda point: point.sort_key)
         group = [point for point in points if _group(point) == _group(points[-1])]
         lightest, heaviest = group[0], group[-1]
         samples = self._store.extent(role, heaviest)

@@ -238,11 +238,23 @@ class MicroBatchScheduler(Listener):
             return reason
         if self.verifier.log.must_execute:
             return "an earlier launch found that the job changes here"
-        if self.warming and (self.slot < WARM_SLOTS or (self._distributed and role.last)):
+        warms_up = self.slot < WARM_SLOTS or (self._distributed and role.last)
+        if self.warming and warms_up and not self._is_last_turn(role):
             return "something may be leaking" if self.leaks.suspects else "the run is warming up"
         if not (self._is_past_one_time_work(role) or self.recorder.store.knows(role)):
             return "it is too early to be a sample, and no template could stand in for it"
         return None
+
+    def _is_last_turn(self, role: MicroBatchRole) -> bool:
+        """Whether the run ends with this step, and some rank has a batch that no template bounds.
+
+        That batch can only be executed in place of rank 0's own, so the warm-up must give way.
+        """
+        total = self._total_micro_batches
+        if total is None or total - self.micro_batches >= max(self.accumulation, 1):
+            return False
+        is_free = self._is_past_one_time_work(role) and not self.leaks.suspects
+        return self.recorder.world > 1 and is_free and bool(self.selector.unbounded(role))
 
     def _decide(self, role: MicroBatchRole, own: BatchInfo) -> _Decision:
         known = self.recorder.store.knows(role)
