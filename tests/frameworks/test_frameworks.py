@@ -107,6 +107,13 @@ def test_unsloth_gets_the_4_bit_weights_that_it_asks_for(plan, environment):
     assert 5 * GIB < answer["gpus"][0]["breakdown"]["weights"] < 6 * GIB
 
 
+@pytest.mark.parametrize("environment", ["oldest", "unsloth-2024", "llama-factory", "newest"])
+def test_saved_tensors_stay_on_the_gpu_through_a_garbage_collection(plan, environment):
+    answer = plan(environment, "--gpu", "T4", "--", "python", "save_and_collect.py")
+
+    assert answer["verdict"] == "fits" and answer["coverage"]["steps"] == 3
+
+
 @pytest.mark.parametrize("environment", ["llama-factory", "newest"])
 def test_scan_expands_video_as_the_processor_does(oomcast, folder, environment):
     python = environments.build(environment) / "bin" / "python"

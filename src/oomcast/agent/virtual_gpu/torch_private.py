@@ -11,6 +11,7 @@ moves in a new release of PyTorch.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import sys
 import warnings
 from collections.abc import Callable
@@ -64,6 +65,18 @@ def storage_at(address: int, size: int) -> torch.UntypedStorage:
     return _C._construct_storage_from_data_pointer(  # type: ignore[return-value]
         address, torch.device("cpu"), size
     )
+
+
+_untrack = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
+
+
+def keep_attributes(storage: torch.UntypedStorage) -> None:
+    """Make a storage's Python attributes last for as long as a tensor uses the storage.
+
+    In torch 2.8, for one, the garbage collector cannot see that C++ holds a storage. If Python's
+    only reference is from a cycle, such as `torch.save` leaves, it clears the attributes.
+    """
+    _untrack(storage)
 
 
 def swap_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> None:

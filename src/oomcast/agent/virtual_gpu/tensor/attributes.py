@@ -82,7 +82,9 @@ def _record_stream(tensor: torch.Tensor, stream: Stream) -> None:
 
 def _pin(tensor: torch.Tensor, device: Device = None) -> torch.Tensor:
     """Mark a tensor as pinned. Really pinning it would need a CUDA driver."""
-    vars(tensor.untyped_storage())["pinned"] = True
+    storage = tensor.untyped_storage()
+    vars(storage)["pinned"] = True
+    torch_private.keep_attributes(storage)
     return tensor
 
 

@@ -164,6 +164,7 @@ _NAMES = _Names()
 def set_info(storage: torch.UntypedStorage, info: StorageInfo) -> StorageInfo:
     """Put `info` on a storage, where it lives exactly as long as the storage does."""
     storage.info = info  # type: ignore[attr-defined]
+    torch_private.keep_attributes(storage)
     return info
 
 
