@@ -101,8 +101,14 @@ def trainer(
     keep=None,
     resume=None,
     stock=False,
+    out_of_time_at=None,
     **args,
 ):
+    if out_of_time_at:  # The clock stands still, but jumps to just past the budget at this step.
+        recorder = importlib.import_module("oomcast.agent.forecast.record.spans").SpanRecorder
+        recorder.elapsed = property(
+            lambda self: (self.request.time_budget + 1) * (self.steps >= out_of_time_at)
+        )
     defaults = {"per_device_train_batch_size": 2, "num_train_epochs": 1, "save_strategy": "no"}
     arguments = transformers.TrainingArguments(
         folder, report_to="none", remove_unused_columns=False, disable_tqdm=True, **defaults | args

@@ -130,6 +130,25 @@ def test_a_trainer_that_is_out_of_time_still_evaluates_and_saves(forecast):
     assert coverage.phases == ["training", "evaluation", "saving"]
 
 
+def test_another_ranks_long_batch_counts_although_time_ran_out_before_it(forecast):
+    ranks = {"WORLD_SIZE": "2", "RANK": "0", "LOCAL_RANK": "0"}
+    options = {"lengths": with_outliers(400, 302), "train_sampling_strategy": "sequential"}
+    capture = forecast("trainer", {"time_budget": 1000.0}, ranks, out_of_time_at=8, **options)
+
+    coverage = capture.last(Coverage)
+    assert coverage.cut_short and coverage.steps < 76 <= coverage.read_step
+    fullest = max(capture.all(Usage), key=lambda usage: usage.needed_allocated)
+    assert (fullest.gpu, fullest.peak.step, fullest.peak.batch.rows[0]) == (1, 76, 302)
+
+
+@pytest.mark.parametrize(("goal", "steps"), [({"cover_step": 40}, 40), ({"read_step": 40}, 8)])
+def test_the_forecast_of_a_fix_goes_on_until_it_reaches_the_failure(forecast, goal, steps):
+    request = {"time_budget": 1000.0, **goal}
+    capture = forecast("trainer", request, lengths=with_outliers(400), out_of_time_at=8)
+
+    assert steps <= capture.last(Coverage).steps <= steps + 2
+
+
 @pytest.mark.parametrize("ending", ["exit", "error"])
 def test_a_failure_is_reported_however_the_job_ends(forecast, ending):
     capture = forecast("loop", LIMIT, lengths=with_outliers(8, 5), loader="ordered", ending=ending)

@@ -7,6 +7,7 @@ from plan.toy import GIB, Toy
 
 from oomcast.common.capture.guard import GuardEvent
 from oomcast.common.capture.job import Crash
+from oomcast.common.capture.memory import Coverage
 from oomcast.common.messages.text import text
 from oomcast.frontend.plan.answer import Listener, Question, plan
 
@@ -33,6 +34,38 @@ def test_a_smaller_micro_batch_keeps_the_total_and_comes_in_the_jobs_own_flags(a
     (fix,) = [fix for fix in seen.answer["fixes"] if "batch_size" in fix["changes"]]
     assert fix["same_training"]
     assert fix["paste"] == ["--per_device_train_batch_size 2 --gradient_accumulation_steps 6"]
+
+
+def hurried(covered, read):
+    """A toy that fails at step 9 of 20. Its first forecast, and each later one, get this far."""
+    toy = Toy(lengths=(512,) * 8 + (1200,) + (512,) * 11)
+
+    def launch(*args, **kwargs):
+        which = bool(toy.launches)
+        coverage = Coverage(covered[which], 20, 3, finished=True, cut_short=True)
+        toy.records = [dataclasses.replace(coverage, read_step=read[which])]
+        return toy(*args, **kwargs)
+
+    return toy, launch
+
+
+@pytest.mark.parametrize(
+    ("covered", "read", "asked", "is_proved"),
+    [
+        ((10, 9), (15, 15), (9, 0), True),
+        ((10, 8), (15, 15), (9, 0), False),
+        ((5, 4), (15, 9), (0, 9), True),
+        ((5, 4), (15, 8), (0, 9), False),
+    ],
+)
+def test_a_fix_must_get_as_far_as_the_failure(ask, covered, read, asked, is_proved):
+    toy, launch = hurried(covered, read)
+    seen = ask(launch)
+
+    request = toy.launches[-1][1]
+    assert (request.cover_step, request.read_step) == asked
+    assert bool(changes(seen)) == is_proved
+    assert ("time ran out before the step" in seen.screen) != is_proved
 
 
 def test_a_fix_that_needs_nothing_installed_comes_first(ask):

@@ -53,6 +53,7 @@ class Searched:
     """The end of the search for fixes, and how many forecasts it took."""
 
     forecasts: int
+    out_of_time: int = 0  # those that stopped before the step at which the job needs most
 
 
 @dataclass

@@ -131,3 +131,4 @@ class Coverage:
     cut_short: bool = False  # the time budget ran out before the job's last step
     rest_is_bounded: bool = False  # no step that was cut off can be heavier than those covered
     trainings: int = 1  # that `steps` and `total_steps` add up. Each trainer counts its own from 1.
+    read_step: int = 0  # up to which batches were read ahead, and the heaviest of them forecast

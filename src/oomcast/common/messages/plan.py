@@ -356,6 +356,10 @@ MESSAGES = {
         "No fix was found that leaves a safe margin, in {count} further forecast(s).",
         "又做了 {count} 次预测，没有找到能留出足够余量的办法。",
     ),
+    "plan.fixes_out_of_time": (
+        "{none} In {count} of them, time ran out before the step at which the job needs most. Raise --time-budget.",
+        "{none}其中 {count} 次还没到显存需求最大的那一步，时间就用完了。请调大 --time-budget。",
+    ),
     "plan.would_do": ("should fit", "应该可以"),
     "plan.might_do": ("might fit", "也许可以"),
     "plan.no_card_would_do": (

@@ -9,8 +9,10 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from oomcast.common.capture.advice import Fix, Searched
+from oomcast.common.capture.memory import Coverage
 from oomcast.common.catalog.settings import EXPANDABLE_SEGMENTS, Changes
 from oomcast.common.messages.text import Text, text
 from oomcast.frontend.plan.estimate import Breakdown, breakdowns, total
@@ -72,6 +74,33 @@ class Candidate:
         more_gpus = "more_gpus" in self.groups
         cost = math.prod(max(remedy.slowdown, 1.0) * remedy.effort for remedy in self.remedies)
         return more_gpus, sum(remedy.impact for remedy in self.remedies), cost
+
+
+class _Goal(NamedTuple):
+    """How far a fix's forecast must get: to the step at which the failed job needs most.
+
+    If that step's batch was only found by reading ahead, then reading as far is enough.
+    """
+
+    cover_step: int = 0
+    read_step: int = 0
+
+    @classmethod
+    def of(cls, failed: Result) -> _Goal:
+        usage, coverage = failed.fullest, failed.coverage
+        worst = usage.peak.step if usage and usage.peak else 0
+        was_read_ahead = coverage.read_step > 0 and worst > _last_step(coverage)
+        return cls(read_step=worst) if was_read_ahead else cls(cover_step=worst)
+
+    def is_met_by(self, coverage: Coverage) -> bool:
+        last = _last_step(coverage)
+        if last >= (coverage.total_steps or math.inf):
+            return True
+        return last >= self.cover_step and max(last, coverage.read_step) >= self.read_step
+
+
+def _last_step(coverage: Coverage) -> int:
+    return coverage.first_step + coverage.steps - 1
 
 
 class Shortlist:
@@ -162,6 +191,8 @@ def _after(chosen: tuple[Remedy, ...], memory: Breakdown) -> float:
 def search(job: Job, result: Result, attempt: Attempt, wanted: int) -> Iterator[Fix | Searched]:
     """Yield up to `wanted` fixes, each as soon as it is forecast to fit, and then `Searched`."""
     shortlist, fixes, tried = Shortlist(job, result), 0, 0
+    goal, out_of_time = _Goal.of(result), 0
+    job = job.with_request(cover_step=goal.cover_step, read_step=goal.read_step)
     while fixes < wanted and tried < (MAX_TRIED if fixes else MAX_TRIED_FOR_ONE):
         candidate = shortlist.take(hopeful=not fixes)
         if candidate is None:
@@ -176,11 +207,12 @@ def search(job: Job, result: Result, attempt: Attempt, wanted: int) -> Iterator[
             shortlist.too_large(candidate, trial.fullest.needed_allocated)
         elif missed or not proves(trial, result):
             shortlist.broke(candidate, missed)
+            out_of_time += trial.coverage.cut_short and not goal.is_met_by(trial.coverage)
         else:
             shortlist.fitted(candidate)
             fixes += 1
             yield _fix(job, result, candidate, trial)
-    yield Searched(tried)
+    yield Searched(tried, out_of_time)
 
 
 def _forecast(job: Job, title: Text, attempt: Attempt, screen: bool) -> Result:
@@ -198,10 +230,7 @@ def proves(trial: Result, failed: Result) -> bool:
     A forecast that ran out of time before that step has shown nothing.
     """
     same_job = next((job for job in trial.jobs if job.number == failed.number), trial)
-    coverage, usage = same_job.coverage, failed.fullest
-    worst = usage.peak.step if usage and usage.peak else 0
-    last = coverage.first_step + coverage.steps - 1
-    reached = last >= min(worst, coverage.total_steps or worst)
+    reached = _Goal.of(failed).is_met_by(same_job.coverage)
     return bool(trial.fits) and reached and len(trial.jobs) >= len(failed.jobs)
 
 

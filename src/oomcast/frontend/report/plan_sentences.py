@@ -229,4 +229,7 @@ def max_fit_sentences(most: MaxFit) -> list[Text]:
 
 
 def no_fix(result: Result, searched: Searched) -> Text:
-    return text("plan.no_margin_fix" if result.fits else "fixes.none", count=searched.forecasts)
+    none = text("plan.no_margin_fix" if result.fits else "fixes.none", count=searched.forecasts)
+    if not searched.out_of_time:
+        return none
+    return text("plan.fixes_out_of_time", none=none, count=searched.out_of_time)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from oomcast.agent import patching
 from oomcast.agent.forecast.data.batch_order import BatchOrder
 from oomcast.agent.forecast.data.other_ranks import MAX_RANKS
+from oomcast.agent.forecast.data.prefetch import PrefetchedBatch
 from oomcast.agent.forecast.record import owners
 from oomcast.agent.forecast.record.run_length import RunLength
 from oomcast.agent.forecast.record.scheduler import MicroBatchScheduler
@@ -32,7 +33,10 @@ from oomcast.common.messages.text import text
 
 PHASES = ("training", "evaluation", "generation", "saving")
 MIN_STEPS = 3  # that are forecast whatever the time budget
-OVERTIME = 120.0  # seconds, beyond twice the budget, for what cannot be left half done
+OVERTIME = (
+    120.0  # seconds, beyond all of its budgets, for what cannot be left half done
+)
+FIX_BUDGETS = 3  # times the budget, that a fix may take to get as far as the job that failed
 MAX_CHECKS = 8  # of a failure, by executing its batch
 MAX_LAG = 256  # steps by which replay may wait for templates
 IDLE_SECONDS = 20.0  # A longer gap before training is not counted against the time budget.
@@ -56,7 +60,7 @@ class ReplayController:
         self._replay: Replay | None = None
         self._basis = (0, 0)  # the corrections and samples that the replay started from
         self._checked: set[Source] = set()
-        self._first_step = 1
+        self._first_step, self._read_step = 1, 0
         self._reported_at, self._checked_at = 0.0, time.monotonic()
         self._cut_short = self._finished = self._last_check = False
         self._inherited = -1  # in a forked process, its parent's progress at the fork
@@ -85,6 +89,8 @@ class ReplayController:
         asked = recorder.request.revisit
         reached = max([asked.last_change, *asked.checked[-1:]])
         budget = self._budget * (2 if reached and recorder.position <= reached + MIN_STEPS else 1)
+        if self._is_short_of_failure():
+            budget = FIX_BUDGETS * self._budget
         if recorder.elapsed <= budget or self._scheduler.step < MIN_STEPS:
             return False
         if checks.unverified() and not self._last_check:
@@ -93,12 +99,25 @@ class ReplayController:
             return False
         return True
 
+    def _is_short_of_failure(self) -> bool:
+        """Whether this forecast of a fix has yet to get as far as the job that failed."""
+        request = self._recorder.request
+        if self._recorder.tracker.steps_done < request.cover_step:
+            return True
+        return request.read_step > 0 and self._last_step_read() < request.read_step
+
+    def _last_step_read(self) -> int:
+        ahead = len(self._scheduler.coming()) // max(self._scheduler.accumulation, 1)
+        return self._recorder.tracker.steps_done + ahead
+
     def check(self) -> None:
         """End the job if it is far over its time budget, as in an endless evaluation."""
         earlier, self._checked_at = self._checked_at, time.monotonic()
         if not self._scheduler.micro_batches and self._checked_at - earlier > IDLE_SECONDS:
             self._recorder.began += self._checked_at - earlier  # It was busy with its data.
-        if self._recorder.elapsed > 2 * self._budget + OVERTIME:
+        request = self._recorder.request
+        budgets = FIX_BUDGETS if request.cover_step or request.read_step else 2
+        if self._recorder.elapsed > budgets * self._budget + OVERTIME:
             if not self._cut_short or self._recorder.activity != "training":
                 self._writer.write(Note("guess", text("forecast.overtime", budget=self._budget)))
             self._stop()
@@ -110,11 +129,14 @@ class ReplayController:
         self._length.cut_short()
         coming = scheduler.coming()
         if coming and scheduler.current:
-            worst = max(coming, key=lambda prefetched: prefetched.signature.point()[:2])
-            table = self._recorder.schedule.batches
-            index = table.add(worst.signature, worst.counts, worst.longest_first())
+            self._read_step, schedule = self._last_step_read(), self._recorder.schedule
+            worst = max(coming, key=_heaviest_of_ranks)
+            indices = [
+                schedule.batches.add(batch.signature, batch.counts, batch.longest_first())
+                for batch in (worst, *worst.peers)
+            ]
             ahead = (worst.number - scheduler.current.number - 1) // max(scheduler.accumulation, 1)
-            self._recorder.schedule.foresee(index, self._recorder.tracker.steps_done + ahead)
+            schedule.foresee(indices[0], len(indices), self._recorder.tracker.steps_done + ahead)
 
     def _after_step(self) -> None:
         recorder, scheduler = self._recorder, self._scheduler
@@ -280,6 +302,7 @@ class ReplayController:
             self._cut_short,
             self._finished and self._replay is not None and self._rest.is_bounded(self._replay),
             self._length.trainings,
+            self._read_step,
         )
 
     def _total_steps(self) -> int | None:
@@ -290,6 +313,10 @@ class ReplayController:
         if left is None and (not self._finished or self._cut_short or hasattr(sys, "last_value")):
             return None
         return self._first_step + recorder.steps - 1 + (left or 0)
+
+
+def _heaviest_of_ranks(own: PrefetchedBatch) -> tuple[int, ...]:
+    return max(batch.signature.point()[:2] for batch in (own, *own.peers))
 
 
 def _note_on_leak(leak: Leak) -> Note:

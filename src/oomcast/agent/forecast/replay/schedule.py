@@ -128,15 +128,18 @@ class Schedule:
             self._facts.extend((ACTIVITIES.index(activity), steps_done, ends_step, executed))
             self._ends.append(len(self._order))
 
-    def foresee(self, batch: int, steps_done: int) -> None:
-        """Add a step that the dry run will not reach: a copy of the last one, but on this batch."""
+    def foresee(self, batch: int, ranks: int, steps_done: int) -> None:
+        """Add a step that the dry run will not reach: a copy of the last one, but on this batch.
+
+        `ranks` says how many ranks' batches are known, of which `batch` is the first.
+        """
         stages = map(self.__getitem__, reversed(range(len(self))))
         if last := next((stage for stage in stages if stage.ends_step), None):
             for entry, own in last.entries:
                 if own == NO_INDEX or entry.trace:
                     self.add(entry, own)
                 else:
-                    self.add(Entry(None, entry.role), batch)
+                    self.add(Entry(None, entry.role, ranks), batch)
             self.close("training", steps_done, ends_step=True, executed=False)
 
     def repeat(self, stages: range, steps_done: int) -> None:
