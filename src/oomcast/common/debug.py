@@ -17,6 +17,7 @@ Topic = Literal[
     "patch",  # each patch that was applied to a library, or whose target was missing
     "error",  # each exception that oomcast caught and went on from
     "schedule",  # what a forecast executed, and why it executed a micro-batch
+    "fixes",  # each fix that was tried, and how its forecast ended
     "frames",  # oomcast's own frames stay in the traceback of a job that crashes
 ]
 

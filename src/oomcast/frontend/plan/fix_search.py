@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from oomcast.common import debug
 from oomcast.common.capture.advice import Fix, Searched
 from oomcast.common.capture.memory import Coverage
 from oomcast.common.catalog.settings import EXPANDABLE_SEGMENTS, Changes
@@ -202,6 +203,7 @@ def search(job: Job, result: Result, attempt: Attempt, wanted: int) -> Iterator[
         screen = result.coverage.steps > LONG_RUN and shortlist.load(candidate) > DOUBTFUL
         trial = _forecast(changed, candidate.title, attempt, screen)
         missed = [] if trial.verdict == "unknown" else without_effect(changed, trial)
+        debug.log("fixes", f"{candidate.changes}: {_outcome(trial, missed)}")
         no_better = trial.verdict == "oom" or (result.fits and trial.little_margin)
         if no_better and trial.fullest and not missed:
             shortlist.too_large(candidate, trial.fullest.needed_allocated)
@@ -213,6 +215,12 @@ def search(job: Job, result: Result, attempt: Attempt, wanted: int) -> Iterator[
             fixes += 1
             yield _fix(job, result, candidate, trial)
     yield Searched(tried, out_of_time)
+
+
+def _outcome(trial: Result, missed: list[str]) -> str:
+    """Describe a fix's forecast for the debug log."""
+    said = [f"{trial.verdict} after {trial.coverage.steps} steps", *map(str, trial.reasons)]
+    return "; ".join([*said, *(f"{key} had no effect" for key in missed)])
 
 
 def _forecast(job: Job, title: Text, attempt: Attempt, screen: bool) -> Result:
