@@ -114,6 +114,13 @@ def test_saved_tensors_stay_on_the_gpu_through_a_garbage_collection(plan, enviro
     assert answer["verdict"] == "fits" and answer["coverage"]["steps"] == 3
 
 
+@pytest.mark.parametrize("environment", ["oldest", "newest"])
+def test_tensors_that_require_gradients_can_be_gathered(plan, environment):
+    command = ["torchrun", "--nproc_per_node", "2", "gather.py"]
+
+    assert plan(environment, "--gpu", "2xT4", "--", *command)["verdict"] == "fits"
+
+
 @pytest.mark.parametrize("environment", ["llama-factory", "newest"])
 def test_scan_expands_video_as_the_processor_does(oomcast, folder, environment):
     python = environments.build(environment) / "bin" / "python"

@@ -95,8 +95,8 @@ def _stand_in_backend(name: str) -> None:
         reported = dist.Backend("nccl" if asked == "undefined" else asked)
         torch_private.set_backend_name(group, reported, store)
         nccl_devices.note_group(group, asked)
-        if type(group).__name__ == "FakeProcessGroup":  # in torch 2.2, whose barrier gives None
-            group.barrier = lambda *_, **__: torch_private.finished_work()
+        if type(group).__name__ == "FakeProcessGroup":
+            _mend_python_group(group)
         return group, store
 
     @patching.wrap(dist.ProcessGroup, "barrier")
@@ -107,6 +107,16 @@ def _stand_in_backend(name: str) -> None:
         options = dist.distributed_c10d.BarrierOptions()
         options.device = torch.device("cpu")  # C++ would make a tensor on a real GPU
         return original(group, options)
+
+
+def _mend_python_group(group: Any) -> None:
+    """Make the fake group of torch 2.2, which is written in Python, behave as a real one.
+
+    Its barrier gives None, and its gathers are plain copies, which autograd would follow.
+    """
+    group.barrier = lambda *_, **__: torch_private.finished_work()
+    for name in ("allgather", "_allgather_base"):
+        setattr(group, name, torch.no_grad()(getattr(group, name)))
 
 
 class _Store(dist.HashStore):
