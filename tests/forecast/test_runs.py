@@ -141,6 +141,14 @@ def test_another_ranks_long_batch_counts_although_time_ran_out_before_it(forecas
     assert (fullest.gpu, fullest.peak.step, fullest.peak.batch.rows[0]) == (1, 76, 302)
 
 
+def test_a_long_batch_that_was_read_ahead_is_executed_before_time_runs_out(forecast):
+    options = {"lengths": with_outliers(400, 302), "train_sampling_strategy": "sequential"}
+    capture = forecast("trainer", {"time_budget": 1000.0}, out_of_time_at=3, stock=True, **options)
+
+    assert capture.last(Coverage).cut_short
+    assert "forecast.unbounded" not in said(capture)
+
+
 @pytest.mark.parametrize(("goal", "steps"), [({"cover_step": 40}, 40), ({"read_step": 40}, 8)])
 def test_the_forecast_of_a_fix_goes_on_until_it_reaches_the_failure(forecast, goal, steps):
     request = {"time_budget": 1000.0, **goal}

@@ -32,6 +32,10 @@ def failed(command=PYTHON, records=(), phase="forward", **setup):
     ("given", "offered"),
     [
         ({"attention": "eager"}, {"attention": "sdpa"}),
+        (
+            {"attention": "eager", "versions": {"torch": "2.1.0", "transformers": "4.40.0"}},
+            {"attention": "flash_attention_2"},
+        ),
         ({"dtype": "float32"}, {"precision": "bf16", "dtype": "bfloat16"}),
         (FULL, {"optimizer": "adamw_bnb_8bit"}),
         (FULL, {"lora": 16}),

@@ -1,5 +1,8 @@
 """A newer torch that stands in for the job's own behaves as that one did, where memory shows it."""
 
+import importlib.metadata
+import os
+
 import pytest
 import torch
 from on_virtual_gpu import notes, on_gpu
@@ -28,6 +31,22 @@ def test_flash_attention_of_that_day_unpads_into_four_results():
     from flash_attn.bert_padding import unpad_input
 
     assert len(unpad_input(torch.ones(2, 4, 8), torch.ones(2, 4, dtype=torch.int64))) == 4
+
+
+def flash_attn_version(own):
+    os.environ["OOMCAST_FLASH_ATTN"] = own
+    return importlib.metadata.version("flash-attn")
+
+
+@on_gpu("A100", reported_torch="2.1.0")
+def test_an_old_flash_attn_stays_as_it_is():
+    assert flash_attn_version("2.0.4") == "2.0.4"
+
+
+@pytest.mark.parametrize(("own", "forecast"), [("2.0.4", "2.3.6"), ("2.5.8", "2.5.8")])
+@on_gpu("A100", reported_torch="2.1.0", installs_flash_attn=True)
+def test_a_fix_upgrades_only_a_flash_attn_that_transformers_refuses(own, forecast):
+    assert flash_attn_version(own) == forecast
 
 
 @on_gpu(reported_torch="1.13.1")

@@ -43,6 +43,7 @@ class Machine:
         self.count = 0  # how many GPUs the job sees
         self.compute = False  # Compute mode: all arithmetic is really done, and nothing is fake.
         self.enforce = False  # Raise `OutOfMemoryError` at the GPU's capacity.
+        self.installs_flash_attn = False  # as in `Request`
         self.before_allocate: Callable[[Allocation], None] | None = None  # for tests of the guard
         self.on_out_of_memory: Callable[[], None] | None = None  # before that error is raised
         # Is called when a GPU reserves more memory, beyond half of what it may.
@@ -73,6 +74,7 @@ class Machine:
         self._writer = writer
         self._memory_limit = request.memory_limit
         self.compute = request.compute
+        self.installs_flash_attn = request.installs_flash_attn
         self.enforce = request.compute or request.guard
         self.count = _count_gpus(request.gpus)
 

@@ -23,6 +23,9 @@ OLDEST = {"torch": (1, 13), "transformers": (4, 27)}
 OLDEST_AS_IT_IS = {"torch": (2, 2), "transformers": (4, 27)}
 OLDEST_GUARDED = {"torch": (2, 2), "transformers": (4, 40)}
 OLDEST_PYTHON = (3, 10)  # that can take the agent
+# The oldest that transformers accepts for each kind of fused attention.
+OLDEST_TORCH_FOR_SDPA = (2, 1, 1)
+OLDEST_FLASH_ATTN = "2.1"
 
 
 @dataclass(frozen=True)

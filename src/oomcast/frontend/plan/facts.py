@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from oomcast.common.capture.advice import Trait
+from oomcast.common.catalog.frameworks import OLDEST_TORCH_FOR_SDPA
 from oomcast.common.catalog.settings import SETTINGS
 from oomcast.common.terms import TraitId
 from oomcast.frontend.fixes.facts import JobFacts
@@ -41,6 +42,7 @@ def job_facts(result: Result) -> JobFacts:
         parallelism=setup.parallelism,
         deepspeed=deepspeed,
         fsdp=setup.parallelism.startswith("fsdp"),
+        supports_sdpa=not () < _numbers(setup.versions.get("torch", "")) < OLDEST_TORCH_FOR_SDPA,
         supports_bf16=result.gpu_spec is None or result.gpu_spec.capability >= (8, 0),
     )
 

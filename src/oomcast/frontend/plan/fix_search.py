@@ -19,7 +19,7 @@ from oomcast.common.messages.text import Text, text
 from oomcast.frontend.plan.estimate import Breakdown, breakdowns, total
 from oomcast.frontend.plan.job import Job
 from oomcast.frontend.plan.paste import mended_command, paste
-from oomcast.frontend.plan.remedies import remedies
+from oomcast.frontend.plan.remedies import FLASH_ATTN, remedies
 from oomcast.frontend.plan.remedy import Remedy, judge_training
 from oomcast.frontend.plan.settings import without_effect
 from oomcast.frontend.plan.verdict import TIGHT, Result
@@ -199,7 +199,8 @@ def search(job: Job, result: Result, attempt: Attempt, wanted: int) -> Iterator[
         if candidate is None:
             break
         tried += 1
-        changed = job.changed(candidate.changes)
+        installs = any(remedy.needs_package == FLASH_ATTN for remedy in candidate.remedies)
+        changed = job.changed(candidate.changes).with_request(installs_flash_attn=installs)
         screen = result.coverage.steps > LONG_RUN and shortlist.load(candidate) > DOUBTFUL
         trial = _forecast(changed, candidate.title, attempt, screen)
         missed = [] if trial.verdict == "unknown" else without_effect(changed, trial)

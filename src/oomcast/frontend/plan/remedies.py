@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from oomcast.common.capture.memory import Leak, Step
-from oomcast.common.catalog.frameworks import FRAMEWORKS
+from oomcast.common.catalog.frameworks import FRAMEWORKS, OLDEST_FLASH_ATTN
 from oomcast.common.catalog.settings import Changes
 from oomcast.common.messages.text import text
 from oomcast.frontend.diagnosis.causes import TRANSIENT
@@ -29,6 +29,7 @@ from oomcast.frontend.plan.versions import release
 
 Remedies = Iterator[Remedy]
 
+FLASH_ATTN = f"flash-attn>={OLDEST_FLASH_ATTN}"
 MIN_LENGTH = 32
 ASSUMED_LAYERS = 16  # for a model whose config does not say
 ADAM_BYTES = 8  # of state for each trained weight, in fp32
@@ -194,8 +195,13 @@ def _checkpointing(failed: FailedJob) -> Remedies:
 
 def _fused_attention(failed: FailedJob) -> Remedies:
     if failed.setup.attention == "eager":
-        effect = _scaling(attention=0.02)
-        yield failed.remedy("fused_attention", text("fixes.attention"), effect, slowdown=0.9)
+        yield failed.remedy(
+            "fused_attention",
+            text("fixes.attention"),
+            _scaling(attention=0.02),
+            slowdown=0.9,
+            needs_package=None if failed.facts.supports_sdpa else FLASH_ATTN,
+        )
 
 
 def _fused_loss(failed: FailedJob) -> Remedies:

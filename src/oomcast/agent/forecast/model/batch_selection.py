@@ -66,6 +66,10 @@ class BatchSelector(Generic[B]):
         points = sorted(self._wanted.get(role, ()), key=lambda point: point.sort_key)
         return [point for point in points if not self._store.bounds(role, point)]
 
+    @property
+    def has_unbounded(self) -> bool:
+        return any(map(self.unbounded, self._wanted))
+
     def choose(self, role: Role) -> B | None:
         """Remove and return the most useful candidate for this role, if there is any.
 

@@ -33,10 +33,9 @@ from oomcast.common.messages.text import text
 
 PHASES = ("training", "evaluation", "generation", "saving")
 MIN_STEPS = 3  # that are forecast whatever the time budget
-OVERTIME = (
-    120.0  # seconds, beyond all of its budgets, for what cannot be left half done
-)
+OVERTIME = 120.0  # seconds, beyond all of its budgets, for what cannot be left half done
 FIX_BUDGETS = 3  # times the budget, that a fix may take to get as far as the job that failed
+UNBOUNDED_BUDGETS = 1.5  # and that any launch may take to execute the heaviest batches it has seen
 MAX_CHECKS = 8  # of a failure, by executing its batch
 MAX_LAG = 256  # steps by which replay may wait for templates
 IDLE_SECONDS = 20.0  # A longer gap before training is not counted against the time budget.
@@ -57,6 +56,7 @@ class ReplayController:
         self._budget = scheduler.recorder.request.time_budget
         self._order, self._recovery = BatchOrder(scheduler), OwnRecovery(scheduler.recorder)
         self._rest, self._length = RestOfRun(scheduler), RunLength(scheduler.recorder.tracker)
+        self._overrun = 0.0  # seconds that the steps were allowed beyond the budget
         self._replay: Replay | None = None
         self._basis = (0, 0)  # the corrections and samples that the replay started from
         self._checked: set[Source] = set()
@@ -85,19 +85,33 @@ class ReplayController:
     def out_of_time(self) -> bool:
         """Whether to stop after this step. It first has one more step executed, as a check."""
         recorder, checks = self._recorder, self._scheduler.verifier.checks
-        # What an earlier launch has reached must not be lost for want of a little time.
-        asked = recorder.request.revisit
-        reached = max([asked.last_change, *asked.checked[-1:]])
-        budget = self._budget * (2 if reached and recorder.position <= reached + MIN_STEPS else 1)
-        if self._is_short_of_failure():
-            budget = FIX_BUDGETS * self._budget
-        if recorder.elapsed <= budget or self._scheduler.step < MIN_STEPS:
+        if recorder.elapsed <= self._budget or self._scheduler.step < MIN_STEPS:
+            return False
+        if recorder.elapsed <= self._budget * self._budgets_allowed():
+            self._overrun = recorder.elapsed - self._budget
             return False
         if checks.unverified() and not self._last_check:
             self._last_check = True
             checks.call_for(urgent=True)
             return False
         return True
+
+    def _budgets_allowed(self) -> float:
+        """How many time budgets the launch may take, given what it has yet to do."""
+        recorder, asked = self._recorder, self._recorder.request.revisit
+        # Such a batch could only be estimated, and that may leave the verdict unknown.
+        has_unbounded = self._scheduler.selector.has_unbounded
+        if self._is_fix and (has_unbounded or self._is_short_of_failure()):
+            return FIX_BUDGETS
+        # What an earlier launch has reached must not be lost for want of a little time.
+        reached = max([asked.last_change, *asked.checked[-1:]])
+        if reached and recorder.position <= reached + MIN_STEPS:
+            return 2
+        return UNBOUNDED_BUDGETS if has_unbounded else 1
+
+    @property
+    def _is_fix(self) -> bool:
+        return bool(self._recorder.request.cover_step or self._recorder.request.read_step)
 
     def _is_short_of_failure(self) -> bool:
         """Whether this forecast of a fix has yet to get as far as the job that failed."""
@@ -115,8 +129,7 @@ class ReplayController:
         earlier, self._checked_at = self._checked_at, time.monotonic()
         if not self._scheduler.micro_batches and self._checked_at - earlier > IDLE_SECONDS:
             self._recorder.began += self._checked_at - earlier  # It was busy with its data.
-        request = self._recorder.request
-        budgets = FIX_BUDGETS if request.cover_step or request.read_step else 2
+        budgets = FIX_BUDGETS if self._is_fix else 2
         if self._recorder.elapsed > budgets * self._budget + OVERTIME:
             if not self._cut_short or self._recorder.activity != "training":
                 self._writer.write(Note("guess", text("forecast.overtime", budget=self._budget)))
@@ -180,7 +193,9 @@ class ReplayController:
         """The time after which replay leaves out steps that are no heavier than earlier ones."""
         if self._scheduler.leaks.earlier:  # Each step adds to a leak, so none may be left out.
             return math.inf
-        return 0 if self._recorder.screening else self._recorder.began + 1.5 * self._budget
+        if self._recorder.screening:
+            return 0
+        return self._recorder.began + self._overrun + 1.5 * self._budget
 
     def _new_replay(self, rank: int, limits: MemoryLimits | None = None) -> Replay:
         recorder, request = self._recorder, self._recorder.request

@@ -8,6 +8,7 @@ answer, since the real job would take the other path.
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.machinery
 import importlib.metadata
 import importlib.util
@@ -25,6 +26,7 @@ from oomcast.agent import frames, patching
 from oomcast.agent.virtual_gpu import torch_private
 from oomcast.agent.virtual_gpu.kernels import attention
 from oomcast.agent.virtual_gpu.machine import machine
+from oomcast.common.catalog.frameworks import OLDEST_FLASH_ATTN
 
 NAME = "flash_attn"
 # It says that the machine that will train has it. Its value may be the version.
@@ -34,23 +36,30 @@ FIVE_RESULTS_FROM = "2.7"  # the first release whose `unpad_input` returns the l
 _MODEL_CODE = ("transformers.", "transformers_modules.")
 
 
+def _installed_version() -> str:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version("flash-attn")
+    return ""
+
+
+_INSTALLED_VERSION = _installed_version()  # It is read before the stand-in answers for the package.
+
+
+@functools.cache
 def _version() -> TorchVersion:
     """The version that the job has, or else the latest of its torch's day."""
-    if "." in (stated := os.environ.get(INSTALLED_VARIABLE, "")):
-        return TorchVersion(stated)
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        return TorchVersion(importlib.metadata.version("flash-attn"))
+    stated = os.environ.get(INSTALLED_VARIABLE, "")
+    own = TorchVersion(stated if "." in stated else _INSTALLED_VERSION)
+    if own and not (machine.installs_flash_attn and own < OLDEST_FLASH_ATTN):
+        return own
     return TorchVersion("2.8.3" if torch.__version__ >= "2.2" else "2.3.6")
-
-
-VERSION = _version()
 
 
 def install() -> None:
     if machine.compute:
         return
     is_installed = bool(os.environ.get(INSTALLED_VARIABLE) or importlib.util.find_spec(NAME))
-    if not is_installed:
+    if not (is_installed or machine.installs_flash_attn):
         if machine.gpu_spec.capability < (8, 0):  # It would be of no use, so nobody installs it.
             return
         for name in ("transformers.utils.import_utils", "transformers.utils"):
@@ -144,7 +153,7 @@ def _unpad_input(
     indices = mask.flatten().nonzero().flatten()
     ends = torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
     results = hidden.flatten(0, 1)[indices], indices, ends, int(lengths.max())
-    return (*results, lengths) if VERSION >= FIVE_RESULTS_FROM else results
+    return (*results, lengths) if _version() >= FIVE_RESULTS_FROM else results
 
 
 def _pad_input(
@@ -186,7 +195,7 @@ def _rotate(
 
 # The contents of each module of the stand-in package.
 _MODULES: dict[str, dict[str, object]] = {
-    NAME: {**_KERNELS, "__version__": str(VERSION)},
+    NAME: _KERNELS,
     f"{NAME}.flash_attn_interface": _KERNELS,
     f"{NAME}.bert_padding": {
         "index_first_axis": lambda tensor, indices: tensor[indices],
@@ -202,7 +211,7 @@ class _Distribution(importlib.metadata.Distribution):
     """The package metadata by which libraries learn that flash-attn is installed."""
 
     def read_text(self, filename: str) -> str | None:
-        files = {"METADATA": f"Name: flash-attn\nVersion: {VERSION}\n", "top_level.txt": NAME}
+        files = {"METADATA": f"Name: flash-attn\nVersion: {_version()}\n", "top_level.txt": NAME}
         return files.get(filename)
 
     def locate_file(self, path: Any) -> Any:
@@ -224,7 +233,7 @@ class _Finder:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module).update(_MODULES[module.__name__])
+        vars(module).update(_MODULES[module.__name__], __version__=str(_version()))
 
     def find_distributions(
         self, context: importlib.metadata.DistributionFinder.Context

@@ -6,7 +6,12 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from oomcast.common.catalog.frameworks import FRAMEWORKS, PACKAGED_FRAMEWORKS, FrameworkSpec
+from oomcast.common.catalog.frameworks import (
+    FRAMEWORKS,
+    OLDEST_TORCH_FOR_SDPA,
+    PACKAGED_FRAMEWORKS,
+    FrameworkSpec,
+)
 from oomcast.frontend.explain.parse.command import EXPORTING, Command, find_command
 from oomcast.frontend.explain.parse.frames import Frame, all_frames
 from oomcast.frontend.explain.parse.implied import implied_settings
@@ -191,7 +196,7 @@ class Job:
     @property
     def supports_sdpa(self) -> bool:
         """Whether torch is 2.1.1 or later, from which transformers uses SDPA. Unknown counts."""
-        return self.versions.get("torch", (9,)) >= (2, 1, 1)
+        return self.versions.get("torch", (9,)) >= OLDEST_TORCH_FOR_SDPA
 
     @property
     def eager(self) -> bool:
