@@ -17,6 +17,7 @@ from oomcast.common.catalog.gpus import find_gpu
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import text
 from oomcast.frontend.launch import launch
+from oomcast.frontend.launch.sandbox import supervisor
 
 DRIVER = """
 import sys
@@ -259,3 +260,12 @@ def test_a_job_that_is_slow_to_exit_is_not_taken_for_one_without_the_agent():
     capture = launch([sys.executable, "-c", script], Request(gpu_spec=find_gpu("4090")))
 
     assert notes(capture) == []
+
+
+def test_a_worker_that_exits_while_it_is_inspected_does_not_stop_the_job(monkeypatch):
+    looks = iter([[7], [8], [], [8], [8]])  # the processes that seem to lack the agent, each time
+    monkeypatch.setattr(supervisor, "_descendants", lambda: next(looks))
+    monkeypatch.setattr(supervisor, "_trains_without_agent", lambda pid, scratch: True)
+    inspector = supervisor.Inspector(None)
+
+    assert [inspector.finds_bypass() for _ in range(5)] == [False, False, False, False, True]

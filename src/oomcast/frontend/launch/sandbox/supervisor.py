@@ -53,7 +53,7 @@ def _report(line: str) -> None:
 
 def _watch(leader: int, scratch: Scratch) -> None:
     """Report the command's exit, and return when told to stop or when no process is left."""
-    inspected = time.monotonic()
+    inspected, inspector = time.monotonic(), Inspector(scratch)
     while not select.select([0], [], [], 0.02)[0]:
         try:
             pid, status = os.waitpid(-1, os.WNOHANG)
@@ -63,9 +63,28 @@ def _watch(leader: int, scratch: Scratch) -> None:
             _report(f"exit {os.waitstatus_to_exitcode(status)}")
         if time.monotonic() - inspected > INSPECT_SECONDS:
             inspected = time.monotonic()
-            if any(_trains_without_agent(pid, scratch) for pid in _descendants()):
+            if inspector.finds_bypass():
                 scratch.bypassed.touch()
                 return
+
+
+class Inspector:
+    """Looks among the job's processes for one that trains without the agent."""
+
+    def __init__(self, scratch: Scratch) -> None:
+        self._scratch = scratch
+        self._suspects: set[int] = set()
+
+    def finds_bypass(self) -> bool:
+        """Whether one process has looked so twice in a row.
+
+        Once is no proof: if a worker exits while its memory map is read, the map is cut short.
+        """
+        earlier = self._suspects
+        self._suspects = {
+            pid for pid in _descendants() if _trains_without_agent(pid, self._scratch)
+        }
+        return bool(earlier & self._suspects)
 
 
 def _trains_without_agent(pid: int, scratch: Scratch) -> bool:
