@@ -130,15 +130,20 @@ def test_a_trainer_that_is_out_of_time_still_evaluates_and_saves(forecast):
     assert coverage.phases == ["training", "evaluation", "saving"]
 
 
-def test_another_ranks_long_batch_counts_although_time_ran_out_before_it(forecast):
+@pytest.mark.parametrize(("accumulation", "step"), [(1, 76), (2, 38)])
+def test_another_ranks_long_batch_counts_although_time_ran_out_before_it(
+    forecast, accumulation, step
+):
     ranks = {"WORLD_SIZE": "2", "RANK": "0", "LOCAL_RANK": "0"}
     options = {"lengths": with_outliers(400, 302), "train_sampling_strategy": "sequential"}
+    options["gradient_accumulation_steps"] = accumulation
     capture = forecast("trainer", {"time_budget": 1000.0}, ranks, out_of_time_at=8, **options)
 
     coverage = capture.last(Coverage)
-    assert coverage.cut_short and coverage.steps < 76 <= coverage.read_step
+    assert coverage.cut_short and coverage.steps < step <= coverage.read_step
+    assert "forecast.unbounded" not in said(capture)
     fullest = max(capture.all(Usage), key=lambda usage: usage.needed_allocated)
-    assert (fullest.gpu, fullest.peak.step, fullest.peak.batch.rows[0]) == (1, 76, 302)
+    assert (fullest.gpu, fullest.peak.step, fullest.peak.batch.rows[0]) == (1, step, 302)
 
 
 def test_a_long_batch_that_was_read_ahead_is_executed_before_time_runs_out(forecast):

@@ -137,19 +137,27 @@ class ReplayController:
 
     def cut_training_short(self) -> None:
         """End the forecast early, with one more step for the heaviest batch that was read ahead."""
-        self._cut_short, scheduler = True, self._scheduler
+        self._cut_short = True
         self._rest.look()
         self._length.cut_short()
-        coming = scheduler.coming()
-        if coming and scheduler.current:
-            self._read_step, schedule = self._last_step_read(), self._recorder.schedule
-            worst = max(coming, key=_heaviest_of_ranks)
-            indices = [
-                schedule.batches.add(batch.signature, batch.counts, batch.longest_first())
-                for batch in (worst, *worst.peers)
-            ]
-            ahead = (worst.number - scheduler.current.number - 1) // max(scheduler.accumulation, 1)
-            schedule.foresee(indices[0], len(indices), self._recorder.tracker.steps_done + ahead)
+        if coming := self._scheduler.coming():
+            self._read_step = self._last_step_read()
+            self._foresee(max(coming, key=_heaviest_of_ranks))
+
+    def _foresee(self, own: PrefetchedBatch) -> None:
+        """Add the step that has this batch of rank 0's, and the other ranks' beside it."""
+        scheduler, schedule, store = self._scheduler, self._recorder.schedule, self._recorder.store
+        assert scheduler.current is not None
+        batches = [own, *own.peers]
+        indices = [schedule.batches.add(b.signature, b.counts, b.longest_first()) for b in batches]
+        points = [store.point(batch.signature, batch.counts) for batch in batches]
+        ahead = (own.number - scheduler.current.number - 1) // max(scheduler.accumulation, 1)
+        schedule.foresee(
+            indices[0],
+            len(batches),
+            self._recorder.tracker.steps_done + ahead,
+            lambda role: all(store.bounds(role, point) for point in points),
+        )
 
     def _after_step(self) -> None:
         recorder, scheduler = self._recorder, self._scheduler

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, get_args
 
 from oomcast.agent.forecast.model.signature import Signature
@@ -128,19 +128,26 @@ class Schedule:
             self._facts.extend((ACTIVITIES.index(activity), steps_done, ends_step, executed))
             self._ends.append(len(self._order))
 
-    def foresee(self, batch: int, ranks: int, steps_done: int) -> None:
+    def foresee(
+        self, batch: int, ranks: int, steps_done: int, is_bounded: Callable[[Role], bool]
+    ) -> None:
         """Add a step that the dry run will not reach: a copy of the last one, but on this batch.
 
-        `ranks` says how many ranks' batches are known, of which `batch` is the first.
+        `ranks` says how many ranks' batches are known, of which `batch` is the first. It takes the
+        micro-batches in whose role it is bounded, or all of them if there is no such role.
         """
         stages = map(self.__getitem__, reversed(range(len(self))))
-        if last := next((stage for stage in stages if stage.ends_step), None):
-            for entry, own in last.entries:
-                if own == NO_INDEX or entry.trace:
-                    self.add(entry, own)
-                else:
-                    self.add(Entry(None, entry.role, ranks), batch)
-            self.close("training", steps_done, ends_step=True, executed=False)
+        last = next((stage for stage in stages if stage.ends_step), None)
+        if last is None:
+            return
+        roles = {entry.role for entry, own in last.entries if own != NO_INDEX and not entry.trace}
+        roles = set(filter(is_bounded, roles)) or roles
+        for entry, own in last.entries:
+            if own != NO_INDEX and not entry.trace and entry.role in roles:
+                self.add(Entry(None, entry.role, ranks), batch)
+            else:
+                self.add(entry, own)
+        self.close("training", steps_done, ends_step=True, executed=False)
 
     def repeat(self, stages: range, steps_done: int) -> None:
         """Add copies of earlier stages, such as those of an evaluation that is skipped."""
