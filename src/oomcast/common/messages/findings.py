@@ -6,8 +6,8 @@ MESSAGES = {
         "检查点以 {stored} 存储，但权重以 float32 加载，因此占用 {size:size}，是原来的两倍。",
     ),
     "findings.upcast": (
-        "Apart from the quantized layers, {size:size} of frozen weights are in float32. prepare_model_for_kbit_training upcasts them like this.",
-        "除量化层外，还有 {size:size} 的冻结权重是 float32。prepare_model_for_kbit_training 就会这样提升精度。",
+        "Apart from the quantized layers, {size:size} of frozen weights are in float32. That comes from loading the model in float32, or from prepare_model_for_kbit_training.",
+        "除量化层外，还有 {size:size} 的冻结权重是 float32。原因是模型按 float32 加载，或者调用了 prepare_model_for_kbit_training。",
     ),
     "findings.autocast_only": (
         "Autocast makes only the computation {dtype}: {size:size} of frozen weights are still stored in float32. Load the model in {dtype}.",
