@@ -95,6 +95,7 @@ def test_attention_is_judged_by_what_ran(tmp_path):
 
     heads = torch.ones(1, 2, 64, 32, dtype=torch.bfloat16, device="cuda")
     torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
+    (heads[:, :, -1:] @ heads.mT).softmax(-1)  # as Unsloth decodes
     assert ran("eager") == []
     (heads @ heads.mT).softmax(-1)
     assert ran("sdpa") == ["attention_ignored"] and ran("eager") == ["eager"]

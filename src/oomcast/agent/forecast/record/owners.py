@@ -92,7 +92,8 @@ class ModelRegistry(Listener):
         self.built_scores = bool(self.built_scores)
         for made in allocations:
             if made.op in ("_softmax", "_safe_softmax") and len(made.shape) > 2:
-                self.built_scores |= made.shape[-1] not in self.vocabularies
+                queries, keys = made.shape[-2:]  # Decoding has one query, and so builds no matrix.
+                self.built_scores |= queries > 1 and keys not in self.vocabularies
             elif made.op == "convolution":
                 self.feature_maps.add(made.shape[-2:])
 
