@@ -18,6 +18,7 @@ from oomcast.agent.forecast.data.prefetch import PrefetchedBatch
 from oomcast.agent.forecast.record import owners
 from oomcast.agent.forecast.record.run_length import RunLength
 from oomcast.agent.forecast.record.scheduler import MicroBatchScheduler
+from oomcast.agent.forecast.record.time_budget import TimeBudget
 from oomcast.agent.forecast.replay import margins
 from oomcast.agent.forecast.replay.breakdown import Source
 from oomcast.agent.forecast.replay.rank import MemoryLimits, Replay
@@ -32,19 +33,14 @@ from oomcast.common.capture.memory import Coverage, Leak, Usage
 from oomcast.common.messages.text import text
 
 PHASES = ("training", "evaluation", "generation", "saving")
-MIN_STEPS = 3  # that are forecast whatever the time budget
-OVERTIME = 120.0  # seconds, beyond all of its budgets, for what cannot be left half done
-FIX_BUDGETS = 3  # times the budget, that a fix may take to get as far as the job that failed
-UNBOUNDED_BUDGETS = 1.5  # and that any launch may take to execute the heaviest batches it has seen
 MAX_CHECKS = 8  # of a failure, by executing its batch
 MAX_LAG = 256  # steps by which replay may wait for templates
-IDLE_SECONDS = 20.0  # A longer gap before training is not counted against the time budget.
 PROGRESS_SECONDS = 0.5
 MARGIN_SHARE = 0.05  # of the time budget, for replaying each step again with less room
 
 
 class ReplayController:
-    """Owns the replay and the time budget.
+    """Owns the replay, and ends the job when its time is up.
 
     Replay runs alongside the job, so that a batch which is predicted to fail can still be executed
     to check the prediction. If later samples correct a template, replay starts again. At the end it
@@ -53,15 +49,14 @@ class ReplayController:
 
     def __init__(self, scheduler: MicroBatchScheduler, writer: Writer) -> None:
         self._scheduler, self._recorder, self._writer = scheduler, scheduler.recorder, writer
-        self._budget = scheduler.recorder.request.time_budget
+        self._budget = TimeBudget(scheduler)
         self._order, self._recovery = BatchOrder(scheduler), OwnRecovery(scheduler.recorder)
         self._rest, self._length = RestOfRun(scheduler), RunLength(scheduler.recorder.tracker)
-        self._overrun = 0.0  # seconds that the steps were allowed beyond the budget
         self._replay: Replay | None = None
         self._basis = (0, 0)  # the corrections and samples that the replay started from
         self._checked: set[Source] = set()
         self._first_step, self._read_step = 1, 0
-        self._reported_at, self._checked_at = 0.0, time.monotonic()
+        self._reported_at = 0.0
         self._cut_short = self._finished = self._last_check = False
         self._inherited = -1  # in a forked process, its parent's progress at the fork
 
@@ -84,55 +79,22 @@ class ReplayController:
 
     def out_of_time(self) -> bool:
         """Whether to stop after this step. It first has one more step executed, as a check."""
-        recorder, checks = self._recorder, self._scheduler.verifier.checks
-        if recorder.elapsed <= self._budget or self._scheduler.step < MIN_STEPS:
+        if not self._budget.is_spent():
             return False
-        if recorder.elapsed <= self._budget * self._budgets_allowed():
-            self._overrun = recorder.elapsed - self._budget
-            return False
+        checks = self._scheduler.verifier.checks
         if checks.unverified() and not self._last_check:
             self._last_check = True
             checks.call_for(urgent=True)
             return False
         return True
 
-    def _budgets_allowed(self) -> float:
-        """How many time budgets the launch may take, given what it has yet to do."""
-        recorder, asked = self._recorder, self._recorder.request.revisit
-        # Such a batch could only be estimated, and that may leave the verdict unknown.
-        has_unbounded = self._scheduler.selector.has_unbounded
-        if self._is_fix and (has_unbounded or self._is_short_of_failure()):
-            return FIX_BUDGETS
-        # What an earlier launch has reached must not be lost for want of a little time.
-        reached = max([asked.last_change, *asked.checked[-1:]])
-        if reached and recorder.position <= reached + MIN_STEPS:
-            return 2
-        return UNBOUNDED_BUDGETS if has_unbounded else 1
-
-    @property
-    def _is_fix(self) -> bool:
-        return bool(self._recorder.request.cover_step or self._recorder.request.read_step)
-
-    def _is_short_of_failure(self) -> bool:
-        """Whether this forecast of a fix has yet to get as far as the job that failed."""
-        request = self._recorder.request
-        if self._recorder.tracker.steps_done < request.cover_step:
-            return True
-        return request.read_step > 0 and self._last_step_read() < request.read_step
-
-    def _last_step_read(self) -> int:
-        ahead = len(self._scheduler.coming()) // max(self._scheduler.accumulation, 1)
-        return self._recorder.tracker.steps_done + ahead
-
     def check(self) -> None:
         """End the job if it is far over its time budget, as in an endless evaluation."""
-        earlier, self._checked_at = self._checked_at, time.monotonic()
-        if not self._scheduler.micro_batches and self._checked_at - earlier > IDLE_SECONDS:
-            self._recorder.began += self._checked_at - earlier  # It was busy with its data.
-        budgets = FIX_BUDGETS if self._is_fix else 2
-        if self._recorder.elapsed > budgets * self._budget + OVERTIME:
+        if self._budget.is_far_over():
             if not self._cut_short or self._recorder.activity != "training":
-                self._writer.write(Note("guess", text("forecast.overtime", budget=self._budget)))
+                self._writer.write(
+                    Note("guess", text("forecast.overtime", budget=self._budget.seconds))
+                )
             self._stop()
 
     def cut_training_short(self) -> None:
@@ -141,7 +103,7 @@ class ReplayController:
         self._rest.look()
         self._length.cut_short()
         if coming := self._scheduler.coming():
-            self._read_step = self._last_step_read()
+            self._read_step = self._budget.last_step_read()
             self._foresee(max(coming, key=_heaviest_of_ranks))
 
     def _foresee(self, own: PrefetchedBatch) -> None:
@@ -201,9 +163,7 @@ class ReplayController:
         """The time after which replay leaves out steps that are no heavier than earlier ones."""
         if self._scheduler.leaks.earlier:  # Each step adds to a leak, so none may be left out.
             return math.inf
-        if self._recorder.screening:
-            return 0
-        return self._recorder.began + self._overrun + 1.5 * self._budget
+        return 0 if self._recorder.screening else self._budget.replay_deadline()
 
     def _new_replay(self, rank: int, limits: MemoryLimits | None = None) -> Replay:
         recorder, request = self._recorder, self._recorder.request
@@ -285,13 +245,15 @@ class ReplayController:
         if recorder.builder.uses_streams:
             margins.add_stream_range(again, usages)
         if not recorder.request.guard:  # The guard survives a full cache.
-            seconds = math.inf if self._scheduler.leaks.earlier else MARGIN_SHARE * self._budget
+            seconds = (
+                math.inf if self._scheduler.leaks.earlier else MARGIN_SHARE * self._budget.seconds
+            )
             margins.try_with_less_room(replay, again, usages, time.monotonic() + seconds)
 
     def _notes(self, replays: list[Replay]) -> Iterator[Note]:
         recorder = self._recorder
         if self._cut_short:
-            words = text("forecast.cut_short", budget=self._budget, steps=recorder.steps)
+            words = text("forecast.cut_short", budget=self._budget.seconds, steps=recorder.steps)
             yield Note("assumption", words)
         if recorder.request.guard and recorder.steps > recorder.executed_steps:
             yield Note("assumption", text("forecast.guarded"))
