@@ -17,6 +17,7 @@ from small_tokenizer import TEMPLATE, WORDS, small_core
 
 from oomcast.common.catalog.models import find_model
 
+MODELS = ("Qwen3-8B", "Llama-3.1-8B", "Qwen2.5-7B")
 TOKENIZER = {
     "tokenizer_class": "PreTrainedTokenizerFast",
     "model_input_names": ["input_ids", "attention_mask"],
@@ -73,7 +74,7 @@ def write_models(folder):
     saved["model"]["merges"] = list(
         map(" ".join, saved["model"]["merges"])
     )  # as old stacks read it
-    configs = {name: find_model(name).config() for name in ("Qwen3-8B", "Llama-3.1-8B")}
+    configs = {name: find_model(name).config() for name in MODELS}
     configs["Qwen2.5-VL-7B-Instruct"] = vision_config(core.token_to_id)
     for name, config in configs.items():
         write(folder / name / "config.json", config)
@@ -102,6 +103,9 @@ def write_data(folder, rows=1000):
     write(folder / "chats/train.jsonl", *({"messages": chat(q, a)} for q, a in texts))
     pairs = [{"prompt": q, "chosen": f" {a}", "rejected": f" {words(150)}"} for q, a in texts[:300]]
     write(folder / "pairs/train.jsonl", *pairs)
+    problems = ({"prompt": chat(words(60), "")[:1], "solution": "1"} for _ in range(rows))
+    write(folder / "problems/train.jsonl", *problems)
+    write(folder / "questions.jsonl", *({"query": words(60), "solution": "1"} for _ in range(rows)))
     pictures = []
     for index, size in enumerate(
         [(300, 168), (640, 480), (1000, 750), (480, 900), (64, 64), (512, 512)]

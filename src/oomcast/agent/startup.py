@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from oomcast.agent import faults, patching
+from oomcast.agent.virtual_gpu import vllm
 from oomcast.common.capture.file import Writer
 from oomcast.common.capture.job import OldStack, Setup
 from oomcast.common.capture.request import Request
@@ -25,6 +26,8 @@ def install(request: Request, writer: Writer) -> None:
     else:
         for name in OLDEST_AS_IT_IS:
             patching.when_imported(name)(lambda module: _refuse_if_old(module, writer))
+        if not request.compute:
+            vllm.install()
     patching.when_imported("torch")(lambda torch: _start_parts(request, writer))
 
 

@@ -10,10 +10,30 @@ Mode = Literal["plan", "run"]
 Language = Literal["en", "zh"]
 
 # What a job is doing at one moment.
-Phase = Literal["setup", "forward", "backward", "optimizer", "evaluation", "checkpoint"]
+Phase = Literal[
+    "setup",
+    "forward",
+    "backward",
+    "optimizer",
+    "evaluation",
+    "checkpoint",
+    # These are the parts of a rollout, which only a forecast tells apart.
+    "generation",  # with the copy of the weights to a rollout engine
+    "reward",
+    "reference",  # a pass without gradients: the reference model's, or the policy's before it moves
+]
 
 # What a tensor is for. A breakdown of memory has one figure for each kind.
-Kind = Literal["weights", "gradients", "optimizer", "activations", "attention", "logits", "buffers"]
+Kind = Literal[
+    "weights",
+    "gradients",
+    "optimizer",
+    "activations",
+    "attention",
+    "logits",
+    "buffers",
+    "engine",  # all that a rollout engine holds
+]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
 # A way in which the guard saves memory without changing the training.
@@ -31,6 +51,7 @@ Technique = Literal[
 
 # The answer of a forecast. "tight" fits, but with so little to spare that the real job may not.
 Verdict = Literal["fits", "tight", "oom", "unknown"]
+TIGHT = 0.97  # above this share of the limit, a job that fits is "tight"
 
 # Why a job ran out of memory. Of two causes that are equally well supported, the earlier one leads.
 CauseId = Literal[

@@ -62,7 +62,7 @@ def describe(batch: object, rows: object = None) -> BatchInfo:
     contents = _Contents()
     for name, tensor in tensors.items():
         contents.read(name, tensor)
-    indices, lengths = _indices(rows), contents.sequence_lengths
+    indices, lengths = indices_of(rows), contents.sequence_lengths
     # With more sequences than rows, each row is a pack of several, whose length is the batch's.
     joined = lengths if 1 < len(lengths) == len(indices) else ()
     layout = (*contents.layout, *joined)  # Attention may run on each joined row by itself.
@@ -189,7 +189,8 @@ def _size_and_length(fields: list[Field]) -> tuple[int, int]:
     return first.shape[0], first.shape[1] if len(first.shape) == 3 else 0
 
 
-def _indices(rows: Any) -> list[int]:
+def indices_of(rows: Any) -> list[int]:
+    """The dataset's indices, from what a sampler gave for one batch."""
     if rows is None:
         return []
     try:

@@ -26,13 +26,14 @@ class Loaders:
     """Calls `on_batch` as the job receives each batch, which may be later than it was loaded.
 
     A forecast sets `supply` to read ahead of the job, and `exchange` to run another batch in place
-    of the one that the job asked for.
+    of the one that the job asked for. It sets `prepare` for batches that are not yet tensors.
     """
 
     def __init__(self, on_batch: Callable[[BatchInfo], None]) -> None:
         self.on_batch = on_batch
         self.supply: Callable[[LoaderIterator], tuple[object, BatchInfo]] = self._load_next
         self.exchange: Callable[[object, BatchInfo], object] = lambda batch, info: batch
+        self.prepare: Callable[[object, object], tuple[object, BatchInfo]] = as_it_is
         self._loaded: collections.deque[BatchInfo] = collections.deque(maxlen=2)
         self._depth = 0  # loaders that are at work beneath the one that the job called
         self._original_next: Callable[[LoaderIterator], object] = next
@@ -56,7 +57,7 @@ class Loaders:
         queue = notes_on(iterator).get("indices")
         rows = queue.popleft() if queue else None
         rows = rows if getattr(iterator, "_in_order", True) else None
-        return batch, describe(batch, rows), rows
+        return *self.prepare(batch, rows), rows
 
     def _load_next(self, iterator: LoaderIterator) -> tuple[object, BatchInfo]:
         return self.load(iterator)[:2]
@@ -99,6 +100,10 @@ class Loaders:
                 info = recent[-1 if loader.end_of_dataloader else 0]
             # A variable that held the batch here would keep it on the GPU for longer.
             yield self._hand_over(holder.pop(), info)
+
+
+def as_it_is(batch: object, rows: object) -> tuple[object, BatchInfo]:
+    return batch, describe(batch, rows)
 
 
 def notes_on(iterator: LoaderIterator) -> dict[str, Any]:

@@ -15,6 +15,7 @@ import torch
 
 from oomcast.agent import faults, patching
 from oomcast.agent.hooks.adapter import TrainerAdapter
+from oomcast.agent.hooks.rollout_trainers import RolloutTrainer
 from oomcast.agent.observe import parallelism
 from oomcast.agent.observe.batches import BatchInfo
 from oomcast.agent.observe.compiled import NextCall, is_compiling
@@ -24,9 +25,8 @@ from oomcast.common.capture.file import Writer
 from oomcast.common.capture.job import Note, Setup
 from oomcast.common.catalog.frameworks import PACKAGED_FRAMEWORKS
 
-LIBRARIES = (
-    "torch transformers peft accelerate deepspeed bitsandbytes trl liger_kernel pytorch_lightning"
-)
+LIBRARIES = """torch transformers peft accelerate deepspeed bitsandbytes trl liger_kernel
+    pytorch_lightning vllm"""
 FUSED_LOSSES = ("liger_kernel", "cut_cross_entropy", "unsloth")
 QUANTIZED_LAYERS = {"Linear4bit": "4bit", "Linear8bitLt": "8bit"}
 
@@ -148,6 +148,8 @@ class SetupRecorder(Listener):
         parallelism.describe(setup, model, trainer)
         if trainer:
             trainer.describe(setup)
+        if rollouts := trainer and RolloutTrainer.of(trainer):
+            rollouts.describe(setup)
         if self._virtual:
             self._virtual.describe(setup, trained=self._steps > 0)
         return setup

@@ -7,6 +7,7 @@ not give what the user gets by pasting a fix.
 from __future__ import annotations
 
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -19,6 +20,9 @@ from oomcast.common.catalog.frameworks import UNSLOTH_LOADERS
 
 
 def install(requested: RequestedChanges) -> None:
+    if "engine_sleep" in requested:  # Unsloth reads it as it is imported.
+        os.environ["UNSLOTH_VLLM_STANDBY"] = str(int(requested.changes["engine_sleep"]))
+
     @patching.when_imported("unsloth.models.loader")
     def _(module: ModuleType) -> None:
         requested.has_unsloth = True
@@ -56,6 +60,10 @@ def _loading_options(requested: RequestedChanges) -> dict[str, object]:
     if "quantization" in requested:
         bits = requested.take("quantization")
         options |= {"load_in_4bit": bits == "4bit", "load_in_8bit": bits == "8bit"}
+    if "engine_share" in requested:
+        options["gpu_memory_utilization"] = requested.take("engine_share")
+    if "engine_sleep" in requested:
+        options["unsloth_vllm_standby"] = requested.take("engine_sleep")
     if "lora" in requested:
         options["full_finetuning"] = False
     return options

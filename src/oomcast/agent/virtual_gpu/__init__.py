@@ -26,6 +26,7 @@ The folders:
     cuda/         `torch.cuda`: devices, memory statistics, streams and random generators
     distributed/  process groups and collectives, with rank 0 standing for all ranks
     stubs/        a file for each library that needs help to run without a GPU
+    vllm/         a stand-in for vLLM, which cannot be helped to
 
 With `Request.compute` ("compute mode"), no tensor is fake and the memory limit is enforced. The
 guard is tested that way.

@@ -12,7 +12,7 @@ cdef class Allocator:
     cdef public bint streams_keep_up, overdraw
     cdef public object settings, limit
     cdef object _addresses
-    cdef Pool _small, _large
+    cdef Pool _small, _large, _uncached
     cdef dict _pools, _handles
     cdef list _waiting
     cdef long long _searches, _ranges, _max_split, _max_waste, _large_segment

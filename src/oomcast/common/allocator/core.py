@@ -15,6 +15,9 @@ SMALL_REQUEST = 2**20  # kSmallSize: requests up to this size have pools of thei
 SMALL_SEGMENT = 2 * 2**20  # kSmallBuffer: the segment that is reserved for those
 MEDIUM_REQUEST = 10 * 2**20  # kMinLargeAlloc: from here on, a segment is sized to its request
 
+# In place of a stream, for memory that a library takes from the driver by itself, as vLLM does. No
+# cached block serves it, the cache is not emptied for it, and it goes straight back when freed.
+UNCACHED = -1
 EXPANDABLE_RANGE = 2**50  # more than any job needs, so that a forecast can go past the limit
 
 
@@ -55,6 +58,7 @@ class Allocator:
         self.overdrafts = 0  # requests that were served only because of `overdraw`
         self._addresses = addresses or DriverAddresses()
         self._small, self._large = Pool(0, True), Pool(0, False)
+        self._uncached = Pool(UNCACHED, False)
         self._pools = {(0, False): self._large, (0, True): self._small}
         self._handles: dict[int, Block] = {}
         self._waiting: list[Block] = []  # freed, but perhaps still in use on another stream
@@ -114,6 +118,8 @@ class Allocator:
         size = self._round(size)
         if stream == 0:
             pool = self._small if size <= SMALL_REQUEST else self._large
+        elif stream == UNCACHED:
+            return self._take_uncached(size)
         else:
             pool = self._side_pool(stream, size <= SMALL_REQUEST)
         block = self._reuse(pool, size)
@@ -134,7 +140,9 @@ class Allocator:
     def give(self, block: Block) -> None:
         """Free a block into the cache."""
         self.allocated -= block.size
-        if block.shared and not self.streams_keep_up:
+        if block.pool is self._uncached:
+            self.reserved -= block.size
+        elif block.shared and not self.streams_keep_up:
             self._waiting.append(block)
         else:
             self._recycle(block)
@@ -152,6 +160,17 @@ class Allocator:
         if size < MEDIUM_REQUEST:
             return self._large_segment
         return (size + SMALL_SEGMENT - 1) // SMALL_SEGMENT * SMALL_SEGMENT
+
+    def _take_uncached(self, size: int) -> Block:
+        over_limit = self.limit is not None and self.reserved + size > self.limit
+        if over_limit or not self._charge(size, False):
+            if not self.overdraw:
+                raise OutOfMemory(size)
+            self.overdrafts += 1
+            self._charge(size, True)
+        self.allocated += size
+        self.peak_allocated = max(self.peak_allocated, self.allocated)
+        return Block(self._uncached, 0, size)
 
     def _round(self, size: int) -> int:
         """Round a request up to a multiple of 512 bytes, or as `roundup_power2_divisions` says."""

@@ -65,6 +65,16 @@ class Setup:
     counts_items: bool = False  # `num_items_in_batch` was seen to reach the loss
     fused_loss: bool = False
     takes_flags: bool | None = None  # it may read TrainingArguments from its command line
+    # The rest are for a trainer that generates its batches.
+    algorithm: str = ""  # GRPO, RLOO, OnlineDPO or PPO
+    generations: int | None = None  # completions of each prompt
+    completion_length: int | None = None
+    generation_batch: int | None = None  # completions in one rollout, over all ranks
+    rollout_loss: str = ""  # its `loss_type`, unless an option makes it depend on the whole batch
+    # These are for vLLM on the trainer's own GPUs, in a forecast.
+    engine_share: float | None = None
+    engine_sleep: bool = False
+    engine_length: int | None = None  # its `max_model_len`
 
 
 @dataclass

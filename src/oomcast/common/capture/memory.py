@@ -6,6 +6,10 @@ from dataclasses import dataclass, field
 
 from oomcast.common.terms import Kind, Phase
 
+# In `Batch.shapes`, for a trainer that generates its batches: a rollout's prompts, the completions
+# of each, and the tokens of a prompt and of a completion.
+ROLLOUT = "rollout"
+
 
 @dataclass
 class Batch:
@@ -94,6 +98,8 @@ class Usage:
     typical_length: int = 0
     retries: int = 0
     fails_with_less: int = 0  # bytes that fragmentation may take, if it would not fit without them
+    # In a job with rollouts, the most that each phase has allocated in its heaviest step.
+    phase_peaks: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -132,3 +138,7 @@ class Coverage:
     rest_is_bounded: bool = False  # no step that was cut off can be heavier than those covered
     trainings: int = 1  # that `steps` and `total_steps` add up. Each trainer counts its own from 1.
     read_step: int = 0  # up to which batches were read ahead, and the heaviest of them forecast
+
+    @property
+    def last_step(self) -> int:
+        return self.first_step + self.steps - 1

@@ -26,6 +26,8 @@ OLDEST_PYTHON = (3, 10)  # that can take the agent
 # The oldest that transformers accepts for each kind of fused attention.
 OLDEST_TORCH_FOR_SDPA = (2, 1, 1)
 OLDEST_FLASH_ATTN = "2.1"
+# It says that the machine that will train has vLLM. Its value may be the version.
+VLLM_VARIABLE = "OOMCAST_VLLM"
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,7 @@ class FrameworkSpec:
         return f"pip install {self.distribution}"
 
 
+_GRPO_KEYS = ("reward_funcs", "reward_model_name_or_path", "num_generations", "use_vllm")
 _VERL = FrameworkSpec(
     "verl",
     "verl",
@@ -257,6 +260,8 @@ _TABLE = (
             "quantization": "from_pretrained(..., load_in_{value}=True)",
             "lora": "from_pretrained(..., full_finetuning=False); get_peft_model(..., r={value})",
             "checkpointing": 'get_peft_model(..., use_gradient_checkpointing="unsloth")',
+            "engine_share": "from_pretrained(..., gpu_memory_utilization={value})",
+            "engine_sleep": 'os.environ["UNSLOTH_VLLM_STANDBY"] = "1"  # before importing unsloth',
         },
         arguments_class="SFTConfig",
         distribution="unsloth",
@@ -283,7 +288,7 @@ _TABLE = (
         old_keys=(OldKey("dtype", "torch_dtype", (0, 23)),),
         distribution="trl",
         programs=("trl",),
-        subcommands={"sft": (), "dpo": ("beta", "max_prompt_length")},
+        subcommands={"sft": (), "grpo": _GRPO_KEYS, "dpo": ("beta", "max_prompt_length")},
         config_flag="--config",
         model_keys=("model_name_or_path",),
         typical_keys=(

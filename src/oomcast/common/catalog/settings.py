@@ -45,7 +45,7 @@ class SettingSpec:
     """One setting of a training job, under the name that `--set` gives it."""
 
     name: str
-    kind: type  # int (which must be positive), bool or str
+    kind: type  # int (which must be positive), float (a share of 1), bool or str
     choices: tuple[object, ...] = ()  # the only values that it takes, if they are few
     synonyms: Mapping[object, object] = field(default_factory=dict)  # other spellings of values
     validate: Callable[[str], object] | None = None  # raises InputError for a bad value
@@ -104,6 +104,8 @@ _LENGTH_KEYS = (
     "block_size",
     "seq_length",
 )
+# LLaMA-Factory has no GRPO, and axolotl nests these keys.
+_WITHOUT_ROLLOUTS: dict[str | tuple[str, object], None] = {"llama-factory": None, "axolotl": None}
 
 _TABLE = (
     # The batch
@@ -267,6 +269,69 @@ _TABLE = (
         },
         code='model = get_peft_model(model, LoraConfig(r={value}, target_modules="all-linear"))',
         setup_field="lora_rank",
+    ),
+    # Rollouts. The keys are those of GRPO's and RLOO's configs.
+    SettingSpec(
+        "completion_length",
+        int,
+        keys={"trainer": "max_completion_length", **_WITHOUT_ROLLOUTS},
+        log_keys=(
+            "data.max_response_length",
+            "max_response_length",
+            "generate_max_len",
+            "rollout.max_new_tokens",
+        ),
+        setup_field="completion_length",
+    ),
+    SettingSpec(
+        "generations",  # completions of each prompt
+        int,
+        keys={"trainer": "num_generations", **_WITHOUT_ROLLOUTS},
+        setup_field="generations",
+    ),
+    SettingSpec(
+        "generation_batch",  # completions in one rollout, over all ranks
+        int,
+        keys={"trainer": "generation_batch_size", **_WITHOUT_ROLLOUTS},
+        setup_field="generation_batch",
+    ),
+    SettingSpec(
+        "engine_share",
+        float,
+        keys={"trainer": "vllm_gpu_memory_utilization", "unsloth": None, **_WITHOUT_ROLLOUTS},
+        log_keys=(
+            "vllm.gpu_memory_utilization",
+            "actor_rollout_ref.rollout.gpu_memory_utilization",
+            "vllm_gpu_util",
+            "gpu_memory_utilization",
+            "sglang_mem_fraction_static",
+            "mem_fraction_static",
+        ),
+        code="LLM(..., gpu_memory_utilization={value})",
+        setup_field="engine_share",
+    ),
+    SettingSpec(
+        "engine_sleep",
+        bool,
+        keys={
+            "trainer": "vllm_enable_sleep_mode",
+            ("ms-swift", True): {"sleep_level": 1},
+            ("ms-swift", False): {"sleep_level": 0},
+            "unsloth": None,
+            **_WITHOUT_ROLLOUTS,
+        },
+        setup_field="engine_sleep",
+    ),
+    SettingSpec(
+        "engine_length",  # its `max_model_len`
+        int,
+        keys={
+            "trainer": "vllm_max_model_length",
+            "ms-swift": "vllm_max_model_len",
+            "unsloth": None,
+            **_WITHOUT_ROLLOUTS,
+        },
+        setup_field="engine_length",
     ),
     # Evaluation
     SettingSpec(

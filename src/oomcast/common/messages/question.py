@@ -34,6 +34,10 @@ MESSAGES = {
         "{key} cannot be {value!r}. Choose from {known}.",
         "{key} 不能是 {value!r}。可选值：{known}。",
     ),
+    "question.set_share": (
+        "{key} takes a share above 0 and up to 1, such as 0.4, and not {value}.",
+        "{key} 应为大于 0、不超过 1 的比例（如 0.4），不能是 {value}。",
+    ),
     "question.set_number": (
         "{key} takes a whole number from 1 to {most:,}, not {value!r}.",
         "{key} 应是 1 到 {most:,} 之间的整数，而不是 {value!r}。",

@@ -20,6 +20,42 @@ MESSAGES = {
         "A tensor's size here depends on values that a dry run does not compute, so the largest possible size was assumed.",
         "此处张量的大小取决于试运行不计算的数值，因此按可能的最大值计算。",
     ),
+    "virtual.rollouts": (
+        "Every completion runs to its limit of {length:,} tokens, and every prompt is as long as the longest of its rollout. That is the worst case, and a long run comes close to it. The text and the rewards are invented.",
+        "假定每个回答都生成到 {length:,} 个 token 的上限，每条提示都与同一次 rollout 中最长的一样长。这是最坏情况，而较长的训练总会接近它。生成的文本和奖励均为虚构。",
+    ),
+    "virtual.unmeasured_prompts": (
+        "The prompts could not be tokenized ahead of the trainer ({error}), so every step is executed, and the report cannot give the batch's shape.",
+        "无法先于 trainer 对提示分词（{error}），因此每一步都实际执行，报告也无法给出 batch 的形状。",
+    ),
+    "virtual.slow_reward": (
+        "The reward function `{function}` was stopped after {seconds} s. Anything that it would have put on the GPU after that is not counted.",
+        "奖励函数 `{function}` 运行 {seconds} 秒后被中止。它此后会放到 GPU 上的内容未计入。",
+    ),
+    "virtual.reward_raised": (
+        "The reward function `{function}` raised {error}, as it may on invented text and with no network. Anything that it would have put on the GPU after that is not counted.",
+        "奖励函数 `{function}` 抛出了 {error}；文本是虚构的，又不能联网，这可能是正常的。它此后会放到 GPU 上的内容未计入。",
+    ),
+    "virtual.vllm": (
+        "A stand-in took the memory that vLLM {version} would. It was compared with vLLM's own logs, but not with a real GPU that a trainer shares.",
+        "由替身模拟了 vLLM {version} 的显存占用。它与 vLLM 自己的日志做过对比，但未在与 trainer 共用的真实 GPU 上验证。",
+    ),
+    "virtual.vllm_assumed": (
+        "vLLM is not installed here, so a stand-in took the memory that vLLM {version} would; OOMCAST_VLLM names another version. It was compared with vLLM's own logs, but not with a real GPU that a trainer shares.",
+        "此处未安装 vLLM，因此由替身模拟了 vLLM {version} 的显存占用；可用 OOMCAST_VLLM 指定其他版本。它与 vLLM 自己的日志做过对比，但未在与 trainer 共用的真实 GPU 上验证。",
+    ),
+    "virtual.vllm_images": (
+        "vLLM also sets memory aside for its largest image or video, which is not counted. The cache may be several GiB smaller, so keep well above the lowest share.",
+        "vLLM 还会为最大的图像或视频预留显存，这部分未计入。KV cache 可能小几个 GiB，因此显存比例应明显高于下限。",
+    ),
+    "virtual.vllm_server": (
+        "No vLLM server was contacted, and its GPUs are not part of this forecast. For those, run `oomcast plan -- vllm serve MODEL` with the server's options.",
+        "未连接任何 vLLM 服务，它所用的 GPU 不在本次预测之内。要预测它们，请带上服务的参数运行 `oomcast plan -- vllm serve 模型`。",
+    ),
+    "virtual.vllm_unmodelled": (
+        "The job calls {name}, which oomcast's stand-in for vLLM does not model. It has `LLM`, `LLMEngine`, and the clients of TRL's and ms-swift's trainers.",
+        "任务调用了 {name}，而 oomcast 的 vLLM 替身没有模拟它。替身支持 `LLM`、`LLMEngine`，以及 TRL 和 ms-swift 的 trainer 所用的客户端。",
+    ),
     "virtual.routing": (
         "Tokens are assumed to be routed evenly among the {experts} experts. Uneven routing saves the same total of activations, but one expert's transient tensors can be up to {most} times as large.",
         "假定 token 均匀分配给 {experts} 个专家。分配不均时保存的激活值总量不变，但单个专家的临时张量最多可达 {most} 倍。",

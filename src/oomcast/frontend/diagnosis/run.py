@@ -7,7 +7,8 @@ from oomcast.common.capture.job import Setup
 from oomcast.common.capture.memory import Failure, Leak, Timeline, Usage
 from oomcast.common.messages.text import text
 from oomcast.common.terms import KINDS
-from oomcast.frontend.diagnosis.causes import TRANSIENT, Cause
+from oomcast.frontend.diagnosis.causes import TRANSIENT, Cause, rank
+from oomcast.frontend.diagnosis.engine import engine_clues, is_the_engines
 from oomcast.frontend.diagnosis.evidence import Evidence
 from oomcast.frontend.diagnosis.rules import diagnose
 
@@ -20,7 +21,9 @@ def diagnose_run(capture: Capture) -> list[Cause]:
     if failure is None:
         return []
     fallback = Cause("activations", "low", [text("causes.no_breakdown")])
-    return diagnose(_evidence(capture, failure)) or [fallback]
+    evidence = _evidence(capture, failure)
+    clues = list(engine_clues(capture, failure, evidence.limit))
+    return (rank(clues) if is_the_engines(failure) else diagnose(evidence, clues)) or [fallback]
 
 
 def _evidence(capture: Capture, failure: Failure) -> Evidence:

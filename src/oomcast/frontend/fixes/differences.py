@@ -23,6 +23,12 @@ _OTHER_SHARES: tuple[TraitId, ...] = (
 _OTHER_ROWS: tuple[TraitId, ...] = (
     *_OTHER_SHARES, "batch_norm", "mean_loss", "padded_length", "own_layers",
 )  # fmt: skip
+# The same, where the loss is one of these that TRL and ms-swift have for rollouts:
+_OTHER_COMPLETIONS: tuple[TraitId, ...] = (
+    "router_loss", "own_loss", "batch_norm", "padded_length", "own_layers",
+)  # fmt: skip
+_MEANS_OVER_COMPLETIONS = ("grpo", "dr_grpo", "rloo")
+_MEANS_OVER_ROLLOUT = ("dapo", "cispo")  # These divide by the tokens of the whole rollout.
 _FULL_ADAM = re.compile(r"adamw?(_(torch|torch_fused|hf|apex_fused))?", re.IGNORECASE)
 
 
@@ -46,10 +52,23 @@ def of_regrouping(job: JobFacts, changes: Changes) -> Difference | None:
     """
     if "accumulation" not in changes:
         return Difference(Impact.WEIGHTING, text("fixes.fewer_rows"))
+    if job.rollout_loss is not None:
+        return _of_rollout_loss(job, (*_MEANS_OVER_COMPLETIONS, *_MEANS_OVER_ROLLOUT))
     found = _first(job, _OTHER_ROWS, Impact.WEIGHTING, factor=_growth(job, changes))
     if found is None and not job.counts_items:
         return Difference(Impact.WEIGHTING, text("fixes.mean_loss"))
     return found
+
+
+def of_smaller_rollout(job: JobFacts, changes: Changes) -> Difference | None:
+    """Judge generating a step's completions in several rollouts, all by the same weights."""
+    return _of_rollout_loss(job, _MEANS_OVER_COMPLETIONS)
+
+
+def _of_rollout_loss(job: JobFacts, unaffected: Sequence[str]) -> Difference | None:
+    if job.rollout_loss not in unaffected:
+        return Difference(Impact.WEIGHTING, text("rollouts.other_mean"))
+    return _first(job, _OTHER_COMPLETIONS, Impact.WEIGHTING)
 
 
 def of_ddp(job: JobFacts, changes: Changes) -> Difference | None:

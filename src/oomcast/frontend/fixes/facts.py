@@ -52,6 +52,7 @@ class JobFacts:
     has_lightning: bool = False  # whose Trainer has keys for accumulation and autocast alone
     trains_all_weights: bool = True  # and not only adapters
     counts_items: bool = False  # `num_items_in_batch` was seen to reach the loss
+    rollout_loss: str | None = None  # as in `Setup`, if the job generates its batches
     traits: frozenset[TraitId] = frozenset()
     step_lengths: Sequence[int] = ()  # of each step's longest batch, in tokens
 

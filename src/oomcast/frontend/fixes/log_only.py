@@ -9,35 +9,13 @@ from __future__ import annotations
 from oomcast.common.catalog.settings import Changes
 from oomcast.common.terms import CauseId
 from oomcast.frontend.diagnosis.causes import TRANSIENT
+from oomcast.frontend.fixes import rollouts
 from oomcast.frontend.fixes.facts import JobFacts
-from oomcast.frontend.fixes.spec import FixSpec, Impact
+from oomcast.frontend.fixes.spec import FixSpec, Impact, scaled_setting
 
-# Shares of a GPU for a rollout engine
-SHARE_STEP = 0.2
-UNKNOWN_SHARE = 0.6  # what the examples of jobs that share their GPUs with a trainer often set
-MAX_SHARE = 0.95
 MAX_SWAPPED_BLOCKS = 35  # FLUX.1's
-_ENGINE: tuple[CauseId, ...] = ("rollout-engine",)
 _HOST: tuple[CauseId, ...] = ("host-memory",)
 _ANY_STEP: tuple[CauseId, ...] = (*TRANSIENT, "long-batch")
-
-
-def _lower_share(job: JobFacts) -> Changes:
-    share = job.get("engine_share") or min(job.get("usual_engine_share"), UNKNOWN_SHARE)
-    lower = max(share - SHARE_STEP, share * 2 / 3)
-    if free := job.get("free_share"):
-        lower = min(lower, max(free - 0.05, 0.05))  # a little less than there was room for
-    return {"engine_share": round(lower, 2)}
-
-
-def _higher_share(job: JobFacts) -> Changes:
-    share = job.get("engine_share") or job.get("usual_engine_share")
-    return {"engine_share": round(min(share + SHARE_STEP, MAX_SHARE), 2)}
-
-
-def _scaled(job: JobFacts, name: str, factor: float) -> Changes:
-    """Return a setting times a factor, or no change if the log does not give its value."""
-    return {name: max(1, int(job.get(name) * factor))} if job.get(name) else {}
 
 
 def _swap_more(job: JobFacts) -> Changes:
@@ -51,51 +29,7 @@ def _lower_resolution(job: JobFacts) -> Changes:
 
 
 FIRST = (
-    # A rollout engine
-    FixSpec(
-        "engine_length",
-        causes=_ENGINE,
-        changes=lambda job: _scaled(job, "engine_length", 1),
-        already_on=lambda job: False,
-        needs=("engine_short",),
-    ),
-    FixSpec(
-        "higher_share",
-        causes=_ENGINE,
-        changes=_higher_share,
-        already_on=lambda job: (job.get("engine_share") or 0) >= MAX_SHARE,
-        needs=("engine_starved",),
-    ),
-    FixSpec(
-        "lower_share",
-        causes=_ENGINE,
-        changes=_lower_share,
-        already_on=lambda job: (job.get("engine_share") or 1) <= SHARE_STEP,
-        unless=("engine_starved", "engine_loading"),
-    ),
-    FixSpec("keep_share", causes=_ENGINE, needs=("engine_sleeps",), own_key_only=True),
-    FixSpec(
-        "engine_sleep",
-        causes=_ENGINE,
-        unless=("engine_sleeps", "engine_failed"),
-        since={"trl": (0, 23)},
-        own_key_only=True,
-    ),
-    FixSpec(
-        "trainer_sleep",
-        causes=_ENGINE,
-        already_on=lambda job: bool(job.get("trainer_sleeps")),
-        needs=("engine_failed",),
-        own_key_only=True,
-    ),
-    FixSpec(
-        "engine_gpus",
-        causes=_ENGINE,
-        changes=lambda job: {"engine_gpus": 2 * (job.get("engine_gpus") or 1)},
-        already_on=lambda job: 1 < job.gpus <= (job.get("engine_gpus") or 1),
-        needs=("engine_failed",),
-    ),
-    FixSpec("engine_apart", causes=_ENGINE, needs=("colocated",), own_key_only=True),
+    *rollouts.ENGINE,
     # Merging and exporting
     FixSpec("export_share", causes=("checkpoint",), needs=("exporting",), own_key_only=True),
     FixSpec(
@@ -158,17 +92,11 @@ LAST = (
     FixSpec(
         "fewer_tokens",
         causes=_ANY_STEP,
-        changes=lambda job: _scaled(job, "batch_tokens", 0.5),
+        changes=lambda job: scaled_setting(job, "batch_tokens", 0.5),
         impact=Impact.WEIGHTING,
         needs=("dynamic_batch",),
     ),
-    FixSpec(
-        "shorter_completions",
-        causes=_ANY_STEP,
-        changes=lambda job: _scaled(job, "completion_length", 0.75),
-        impact=Impact.DATA,
-        needs=("rollouts",),
-    ),
+    *rollouts.TRAINER,
     FixSpec(
         "cache_latents",
         causes=("weights", "activations"),

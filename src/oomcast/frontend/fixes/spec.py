@@ -93,3 +93,8 @@ class FixSpec:
             return self.already_on(job)
         changes = self.changes_for(job)
         return bool(changes) and all(job.get(name) == value for name, value in changes.items())
+
+
+def scaled_setting(job: JobFacts, name: str, factor: float) -> Changes:
+    """Return a setting times a factor, or no change if its value is not known."""
+    return {name: max(1, int(job.get(name) * factor))} if job.get(name) else {}

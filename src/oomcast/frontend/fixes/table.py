@@ -2,7 +2,7 @@
 
 `explain` suggests the entries for a cause in the order of this table, each with the sentence
 `fixes.try_<id>`. `plan` tries those for which plan/remedies.py has an estimate. The fixes that
-only a log can call for are in log_only.py.
+only a log can call for are in log_only.py, and those for rollouts in rollouts.py.
 """
 
 from __future__ import annotations

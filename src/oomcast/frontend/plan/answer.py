@@ -21,7 +21,7 @@ from oomcast.common.messages.text import Text, text
 from oomcast.common.notebook import names_a_notebook
 from oomcast.common.terms import Language
 from oomcast.frontend.fixes.futile import futile_remedies
-from oomcast.frontend.plan import max_fit, notebook, stack
+from oomcast.frontend.plan import max_fit, notebook, rollouts, stack
 from oomcast.frontend.plan.configs import command_for
 from oomcast.frontend.plan.facts import failure_facts, job_facts
 from oomcast.frontend.plan.fix_search import MAX_FIXES, Attempt, search
@@ -118,9 +118,12 @@ def plan(question: Question, listener: Listener | None = None) -> Result:
 
 
 def _first_forecast(job: Job, question: Question, listener: Listener) -> tuple[Job, Result]:
-    """Forecast the job. If its Python or torch is too old, move it to newer ones and try again."""
+    """Forecast the job, and again if it needs a newer Python or torch, or the stand-in for vLLM."""
+    job = job.with_vllm() if rollouts.asks_for_vllm(job) else job
     progress = listener.forecasting(text("plan.forecasting"))
     result = job.forecast(progress, question.capture, question.show_output)
+    if rollouts.missed_vllm(result) and job.with_vllm() != job:
+        return _first_forecast(job.with_vllm(), question, listener)
     old = (result.whole or result.capture).last(OldStack)
     if old is None or job.stack is not None:
         return job, result

@@ -103,7 +103,7 @@ def progress(coverage: Coverage) -> Text:
     """Say how far the job had got when it ended."""
     if not coverage.steps:
         return text("plan.before_steps")
-    return text("plan.after_step", step=coverage.first_step + coverage.steps - 1)
+    return text("plan.after_step", step=coverage.last_step)
 
 
 def _stayed_on_cpu(work: Work, capture: Capture) -> bool:

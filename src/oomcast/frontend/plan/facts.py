@@ -35,6 +35,7 @@ def job_facts(result: Result) -> JobFacts:
         has_lightning=setup.framework == "lightning",
         trains_all_weights=setup.trainable > setup.parameters / 2,
         counts_items=setup.counts_items,
+        rollout_loss=setup.rollout_loss if setup.algorithm else None,
         traits=traits_of(result),
         step_lengths=lengths(result),
         versions={name: _numbers(version) for name, version in setup.versions.items()},

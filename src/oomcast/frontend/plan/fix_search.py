@@ -13,16 +13,19 @@ from typing import NamedTuple
 
 from oomcast.common import debug
 from oomcast.common.capture.advice import Fix, Searched
+from oomcast.common.capture.engine import EngineBudget
 from oomcast.common.capture.memory import Coverage
 from oomcast.common.catalog.settings import EXPANDABLE_SEGMENTS, Changes
 from oomcast.common.messages.text import Text, text
+from oomcast.common.terms import TIGHT
 from oomcast.frontend.plan.estimate import Breakdown, breakdowns, total
 from oomcast.frontend.plan.job import Job
 from oomcast.frontend.plan.paste import mended_command, paste
 from oomcast.frontend.plan.remedies import FLASH_ATTN, remedies
 from oomcast.frontend.plan.remedy import Remedy, judge_training
+from oomcast.frontend.plan.rollout_remedies import ROOMS_FOR_ENGINE
 from oomcast.frontend.plan.settings import without_effect
-from oomcast.frontend.plan.verdict import TIGHT, Result
+from oomcast.frontend.plan.verdict import Result
 
 Attempt = Callable[[Job, Text], Result]
 MAX_FIXES = 3
@@ -90,18 +93,14 @@ class _Goal(NamedTuple):
     def of(cls, failed: Result) -> _Goal:
         usage, coverage = failed.fullest, failed.coverage
         worst = usage.peak.step if usage and usage.peak else 0
-        was_read_ahead = coverage.read_step > 0 and worst > _last_step(coverage)
+        was_read_ahead = coverage.read_step > 0 and worst > coverage.last_step
         return cls(read_step=worst) if was_read_ahead else cls(cover_step=worst)
 
     def is_met_by(self, coverage: Coverage) -> bool:
-        last = _last_step(coverage)
+        last = coverage.last_step
         if last >= (coverage.total_steps or math.inf):
             return True
         return last >= self.cover_step and max(last, coverage.read_step) >= self.read_step
-
-
-def _last_step(coverage: Coverage) -> int:
-    return coverage.first_step + coverage.steps - 1
 
 
 class Shortlist:
@@ -112,7 +111,9 @@ class Shortlist:
         # A job that is only tight needs a fix that leaves it a margin.
         self._limit = result.fullest.limit * (TIGHT if result.fits else 1)
         self._expandable = EXPANDABLE_SEGMENTS in result.setup.allocator
-        self._candidates = _combinations(remedies(job, result), breakdowns(result))
+        engine = result.capture.last(EngineBudget)
+        needed = ROOMS_FOR_ENGINE if engine and engine.missing > 0 else frozenset()
+        self._candidates = _combinations(remedies(job, result), breakdowns(result), needed)
         if result.cause in _ROOT_CAUSES:
             at_the_root = [
                 candidate
@@ -128,6 +129,8 @@ class Shortlist:
 
     def load(self, candidate: Candidate) -> float:
         """Return the share of the GPU that a candidate is expected to take."""
+        if all(remedy.was_replayed for remedy in candidate.remedies):
+            return 0
         known = [groups for groups in self._errors if groups <= candidate.groups]
         error = self._errors[max(known, key=len)] if known else 1.0
         slack = SLACK[self._expandable or "expandable" in candidate.groups]
@@ -163,15 +166,21 @@ class Shortlist:
         self._ruled_out += [frozenset([group]) for group in blamed] or [untried or candidate.groups]
 
 
-def _combinations(options: list[Remedy], moments: list[Breakdown]) -> list[Candidate]:
-    """Return each compatible combination that is expected to save memory, best first."""
+def _combinations(
+    options: list[Remedy], moments: list[Breakdown], needed: frozenset[str]
+) -> list[Candidate]:
+    """Return each compatible combination that is expected to save memory, best first.
+
+    If some groups are `needed`, it returns those that have one of them, whatever they save.
+    """
     today = max(map(total, moments))
     found = []
     for count in range(1, MAX_COMBINED + 1):
         for chosen in itertools.combinations(options, count):
             if _compatible(chosen):
                 found.append(Candidate(chosen, max(_after(chosen, memory) for memory in moments)))
-    useful = [c for c in found if c.estimate < 0.99 * today or c.groups == {"expandable"}]
+    saving = (c for c in found if c.estimate < 0.99 * today or c.groups == {"expandable"})
+    useful = (c for c in found if c.groups & needed) if needed else saving
     return sorted(useful, key=lambda candidate: candidate.sort_key)
 
 

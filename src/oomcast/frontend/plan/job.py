@@ -15,7 +15,7 @@ import yaml
 from oomcast.common.capture.file import Capture
 from oomcast.common.capture.job import Crash
 from oomcast.common.capture.request import Request
-from oomcast.common.catalog.frameworks import FRAMEWORKS, Style
+from oomcast.common.catalog.frameworks import FRAMEWORKS, VLLM_VARIABLE, Style
 from oomcast.common.catalog.settings import Changes, Keys
 from oomcast.common.notebook import names_a_notebook
 from oomcast.frontend.fixes.writing import as_flags, translate
@@ -53,6 +53,11 @@ class Job:
 
     def with_request(self, **fields: Any) -> Job:
         return dataclasses.replace(self, request=dataclasses.replace(self.request, **fields))
+
+    def with_vllm(self) -> Job:
+        """Return the job with the stand-in for vLLM, even where vLLM is not installed."""
+        env = {VLLM_VARIABLE: os.environ.get(VLLM_VARIABLE) or "1", **(self.env or {})}
+        return dataclasses.replace(self, env=env)
 
     @property
     def is_notebook(self) -> bool:

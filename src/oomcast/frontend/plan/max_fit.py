@@ -96,10 +96,11 @@ class _Axis:
 def gpus_that_would_do(result: Result) -> list[GpuSpec]:
     """Return the GPUs that are large enough by arithmetic alone, smallest first.
 
-    Older GPUs are left out, because they would choose other kernels.
+    Older GPUs are left out, because they would choose other kernels. None is returned for a job
+    with a rollout engine, which would take more of a larger GPU.
     """
     usage, gpu_spec = result.fullest, result.gpu_spec
-    if usage is None or gpu_spec is None:
+    if usage is None or gpu_spec is None or result.has_engine:
         return []
     ranks = result.setup.world_size
     return [

@@ -60,7 +60,8 @@ def paste(job: Job, result: Result, changes: Changes) -> list[str]:
             keys["deepspeed"] = "ds_zero.json"
     if keys:
         found = as_lines(keys, style)
-        call = _of_script(result).arguments_class
+        algorithm = result.setup.algorithm
+        call = f"{algorithm}Config" if algorithm else _of_script(result).arguments_class
         lines += [f"{call}(..., {found[0]})"] if style == "python" else found
     lines += [_code(result, name, value) for name, value in rest.items()]
     if job.is_notebook:

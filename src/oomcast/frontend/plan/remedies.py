@@ -15,6 +15,7 @@ from oomcast.common.catalog.settings import Changes
 from oomcast.common.messages.text import text
 from oomcast.frontend.diagnosis.causes import TRANSIENT
 from oomcast.frontend.fixes.table import FIXES, truncated_share, with_micro_batch
+from oomcast.frontend.plan import rollout_remedies
 from oomcast.frontend.plan.estimate import (
     Breakdown,
     breakdowns,
@@ -117,6 +118,8 @@ def _evaluation(failed: FailedJob) -> Remedies:
 
 
 def _batch(failed: FailedJob) -> Remedies:
+    if rollout_remedies.fails_only_in_generation(failed):
+        return
     rows = failed.setup.batch_size or 1
     # With accumulation, the gradients stay in memory between micro-batches too.
     gradients = max(memory["gradients"] for memory in breakdowns(failed.result))
@@ -138,6 +141,8 @@ def _batch(failed: FailedJob) -> Remedies:
 def _length(failed: FailedJob) -> Remedies:
     result, lengths = failed.result, failed.facts.step_lengths
     fields = [name for s in result.capture.all(Step)[:20] if s.batch for name in s.batch.shapes]
+    if failed.setup.generations:  # `rollout_remedies` shortens the completions.
+        return
     if not lengths or any("pixel" in name or "image" in name for name in fields):
         return  # cutting through an image's tokens breaks the batch
     longest = max(lengths)
@@ -206,7 +211,7 @@ def _fused_attention(failed: FailedJob) -> Remedies:
 
 def _fused_loss(failed: FailedJob) -> Remedies:
     # A loss that is not given the count of items is the script's own, and may need the logits.
-    if failed.facts.has_trainer and failed.facts.counts_items:
+    if failed.facts.has_trainer and (failed.facts.counts_items or failed.setup.generations):
         built_in = FRAMEWORKS[failed.job.framework or "plain"].has_fused_loss
         yield failed.remedy(
             "fused_loss",
@@ -411,6 +416,7 @@ _ESTIMATES = (
     _leak,
     _evaluation,
     _data_parallel,
+    rollout_remedies.estimates,
     _batch,
     _length,
     _guard,

@@ -34,6 +34,7 @@ class Remedy:
     slowdown: float  # the time with it, as a multiple of the time without it
     caveat: Text | None  # one that holds for every job
     needs_package: str | None
+    was_replayed: bool = False  # A replay has shown that the job fits with this alone.
 
     @property
     def effort(self) -> float:
@@ -96,4 +97,7 @@ def judge_training(
     before, after = result.coverage.total_steps, trial.coverage.total_steps
     if same and before and after and before != after:
         same, caveats = False, [text("fixes.other_steps", before=before, after=after)]
+    before, after = result.setup.generation_batch, trial.setup.generation_batch
+    if same and before != after and not any("generation_batch" in r.changes for r in chosen):
+        same, caveats = False, [text("rollouts.other_batch", before=before, after=after)]
     return same, caveats + [remedy.caveat for remedy in chosen if remedy.caveat]

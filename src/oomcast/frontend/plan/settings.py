@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Iterable
+from typing import cast
 
 import yaml
 
@@ -69,6 +70,10 @@ def checked(key: str, value: object) -> object:
         if not (type(value) is int and 1 <= value <= MAX_NUMBER):
             details = {"key": key, "value": str(value), "most": MAX_NUMBER}
             raise InputError(text("question.set_number", **details))
+        return value
+    if spec.kind is float:
+        if type(value) not in (int, float) or not 0 < cast(float, value) <= 1:
+            raise InputError(text("question.set_share", key=key, value=str(value)))
         return value
     if spec.validate is not None:
         spec.validate(str(value))

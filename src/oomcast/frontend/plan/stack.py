@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from oomcast.common.capture.job import Note
-from oomcast.common.catalog.frameworks import OLDEST_PYTHON
+from oomcast.common.catalog.frameworks import OLDEST_PYTHON, VLLM_VARIABLE
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import Text, text
 from oomcast.frontend.stacks import build, choice, installed, listing
@@ -55,8 +55,9 @@ def for_requirements(path: Path, is_notebook: bool, installer: Installer) -> Sta
         "PATH": os.pathsep.join([str(made.python.parent), os.environ.get("PATH", os.defpath)]),
         "VIRTUAL_ENV": str(made.folder),
     }
-    if flash := listed.packages.get("flash-attn"):
-        variables["OOMCAST_FLASH_ATTN"] = choice.pinned(flash).partition("+")[0] or "1"
+    for package, variable in (("flash-attn", "OOMCAST_FLASH_ATTN"), ("vllm", VLLM_VARIABLE)):
+        if wanted := listed.packages.get(package):  # A stand-in takes its place.
+            variables[variable] = choice.pinned(wanted).partition("+")[0] or "1"
     said = [text("stacks.from_file", path=str(path)), *_differences(order, made)]
     notes = [Note("assumption", words) for words in said]
     return Stack(made.python, variables, notes, order.reported_torch, is_active=True)

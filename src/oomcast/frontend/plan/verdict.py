@@ -9,6 +9,7 @@ from pathlib import Path
 
 from oomcast.common.capture.advice import Asked, Fix, MaxFit
 from oomcast.common.capture.changes import Recovery
+from oomcast.common.capture.engine import EngineBudget
 from oomcast.common.capture.file import Capture
 from oomcast.common.capture.job import Crash, Ended, HostMemory, Note, Process, Setup, Started
 from oomcast.common.capture.memory import Coverage, Failure, Leak, Usage
@@ -16,12 +17,11 @@ from oomcast.common.catalog.frameworks import UNGUARDED_PACKAGES
 from oomcast.common.catalog.gpus import GpuSpec
 from oomcast.common.messages.text import Text, text
 from oomcast.common.notebook import names_a_notebook
-from oomcast.common.terms import CauseId, NoteKind, Verdict
+from oomcast.common.terms import TIGHT, CauseId, NoteKind, Verdict
 from oomcast.frontend.diagnosis import Cause, diagnose_run
 from oomcast.frontend.plan import endings, recovery, stages
 from oomcast.frontend.plan.versions import too_old, too_old_to_guard
 
-TIGHT = 0.97  # above this share of the limit, a job that fits is "tight"
 # A cache that fills the GPU is released when it has to be, and matters only near the limit.
 CROWDED = 0.9
 EXIT_CODES = {"fits": 0, "tight": 0, "oom": 1, "unknown": 3}
@@ -100,6 +100,11 @@ class Result:
     def has_trainer(self) -> bool:
         """Whether the job uses transformers' Trainer, by itself or in a framework."""
         return self.setup.framework not in ("plain", "lightning")
+
+    @property
+    def has_engine(self) -> bool:
+        """Whether vLLM takes a share of its GPUs, so that its needs depend on their size."""
+        return self.capture.last(EngineBudget) is not None
 
     @property
     def can_be_guarded(self) -> bool:
@@ -296,7 +301,7 @@ def _why_partial(coverage: Coverage) -> list[Text]:
     steps, total = coverage.steps, coverage.total_steps
     if coverage.rest_is_bounded:
         return []
-    if total and coverage.first_step + steps - 1 < total:
+    if total and coverage.last_step < total:
         ending = "plan.partly" if coverage.cut_short else "plan.stopped_itself"
         return [text(ending, steps=steps, total=total)]
     return [text("plan.cut_short", steps=steps)] if coverage.cut_short else []

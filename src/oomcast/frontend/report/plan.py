@@ -17,6 +17,7 @@ from oomcast.common.messages.text import Text, format_size, text
 from oomcast.common.terms import Verdict
 from oomcast.frontend.plan.max_fit import gpus_that_would_do
 from oomcast.frontend.plan.verdict import Result
+from oomcast.frontend.report import plan_rollouts
 from oomcast.frontend.report import plan_sentences as words
 from oomcast.frontend.report.plan_headline import headline, job_lines
 from oomcast.frontend.report.plan_next import next_command
@@ -89,6 +90,8 @@ class Printer:
             return
         if result.fullest and result.fullest.peak:
             self._peak(result, result.fullest)
+        for label, sentences in plan_rollouts.sections(result).items():
+            self._section(label, [self._say(*sentences)])
         if host := words.host_memory(result):
             self._section("ram", [self._say(host)])
         self._section(
@@ -98,7 +101,7 @@ class Printer:
         self._section("assumed", self._lines(words.assumptions(result)))
         self._section("covered", [self._say(*words.covered(result))])
         self._section("futile", [self._say(note.text) for note in result.notes("futile")])
-        if result.notes("no-card"):
+        if result.notes("no-card") and not result.has_engine:
             self._gpus(result)
 
     def _output(self, result: Result) -> None:

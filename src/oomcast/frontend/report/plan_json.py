@@ -8,7 +8,7 @@ from oomcast.common.capture.memory import Failure, Leak, Usage
 from oomcast.common.terms import KINDS
 from oomcast.frontend.plan.max_fit import gpus_that_would_do
 from oomcast.frontend.plan.verdict import Result
-from oomcast.frontend.report import plan_sentences
+from oomcast.frontend.report import plan_rollouts, plan_sentences
 from oomcast.frontend.report.json_values import plain_fields
 from oomcast.frontend.report.plan_headline import headline, job_outcome
 
@@ -30,6 +30,8 @@ def to_json(result: Result, language: str = "en") -> dict[str, object]:
         "card": result.gpu_spec,
         "gpu_count": result.gpus,
         "gpus": [_usage(usage, result) for usage in result.usages],
+        "rollout": plan_rollouts.rollout_json(result),
+        "engine": plan_rollouts.engine_json(result),
         "leak": result.capture.last(Leak),
         "changes": sorted(result.capture.all(Change), key=lambda change: change.step),
         "recovery": result.capture.last(Recovery),

@@ -13,11 +13,14 @@ from oomcast.common.messages.text import Text, text
 from oomcast.common.terms import NoteKind
 from oomcast.frontend.diagnosis import title
 from oomcast.frontend.diagnosis.causes import TRANSIENT
+from oomcast.frontend.diagnosis.engine import is_the_engines
 from oomcast.frontend.plan import endings
 from oomcast.frontend.plan.endings import is_a_bug
+from oomcast.frontend.plan.rollouts import Rollout
 from oomcast.frontend.plan.verdict import Result, located
 from oomcast.frontend.report.plan_changes import change_sentences
 from oomcast.frontend.report.plan_headline import memory_limit
+from oomcast.frontend.report.plan_rollouts import shape
 
 _SHOWN_VERSIONS = ("torch", "transformers", "unsloth", "lightning")
 _ONE_PROCESS = {"data-parallel": "plan.data_parallel", "device-map": "plan.device_map"}
@@ -59,7 +62,8 @@ def _details(result: Result, failure: Failure) -> list[Text]:
     later = failure.later_failures
     if later and result.cause in ("long-batch", "fragmentation"):
         found.append(text("plan.later_one" if later == 1 else "plan.later", count=later))
-    if not result.started.guard:  # there the job really dies, and what came next is unknown
+    # Under the guard the job really dies, and what an engine needs follows from its share.
+    if not result.started.guard and not is_the_engines(failure):
         kind = "plan.to_finish_limited" if memory_limit(result) else "plan.to_finish"
         kind = kind if result.needs > result.room else "plan.to_finish_packed"
         found.append(text(kind, needs=result.needs, room=result.room))
@@ -68,6 +72,8 @@ def _details(result: Result, failure: Failure) -> list[Text]:
 
 def _shape(batch: Batch) -> Text:
     tokens = batch.shapes.get("input_ids", [])
+    if len(tokens) == 2 and (rollout := Rollout.of(batch)):
+        return text("rollouts.batch", rows=tokens[0], length=tokens[1], shape=shape(rollout))
     if len(tokens) == 2:
         return text("plan.batch_tokens", rows=tokens[0], length=tokens[1])
     return text("plan.batch_tensor", shape=max(batch.shapes.values(), key=math.prod))
@@ -75,6 +81,8 @@ def _shape(batch: Batch) -> Text:
 
 def tensor_words(tensor: TensorInfo) -> tuple[Text | str, str]:
     """Say what a tensor is, and name its module. Memory with no dtype is a kernel's workspace."""
+    if tensor.kind == "engine":
+        return text(f"rollouts.{tensor.module}"), ""
     if tensor.dtype or tensor.shape:
         scalar_or_unknown = not tensor.shape
         return f"{tensor.dtype}{'' if scalar_or_unknown else tensor.shape}", tensor.module

@@ -16,7 +16,7 @@ import torch
 
 from oomcast.agent import pytree
 from oomcast.agent.forecast.record.spans import SpanRecorder
-from oomcast.agent.observe import batches, loaders
+from oomcast.agent.observe import loaders
 from oomcast.agent.observe.batches import BatchInfo
 from oomcast.agent.observe.loaders import LoaderIterator
 from oomcast.agent.virtual_gpu.dispatch import modes
@@ -110,7 +110,7 @@ class Prefetcher:
             return False
         with _same_randomness(), modes.host_only():
             # If two more tries differ from each other too, the shapes are simply random.
-            tries = (batches.describe(loaders.collate(iterator, batch.rows)) for _ in range(2))
+            tries = (self._collate(iterator, batch.rows)[1] for _ in range(2))
             shapes = next(tries).signature.shapes()
             return shapes != batch.signature.shapes() and shapes == next(tries).signature.shapes()
 
@@ -133,8 +133,11 @@ class Prefetcher:
         return batch, prefetched
 
     def _load_peer(self, iterator: LoaderIterator, rows: list[int]) -> PrefetchedBatch:
-        batch = pytree.map_tensors(loaders.collate(iterator, rows), self._keep)
-        return PrefetchedBatch(**vars(batches.describe(batch, rows)), batch=batch)
+        batch, info = self._collate(iterator, rows)
+        return PrefetchedBatch(**vars(info), batch=pytree.map_tensors(batch, self._keep))
+
+    def _collate(self, iterator: LoaderIterator, rows: list[int]) -> tuple[object, BatchInfo]:
+        return self._recorder.tracker.loaders.prepare(loaders.collate(iterator, rows), rows)
 
     def _keep(self, tensor: torch.Tensor) -> torch.Tensor:
         self._bytes += tensor.numel() * tensor.element_size()

@@ -19,13 +19,14 @@ from oomcast.agent.forecast.record import owners
 from oomcast.agent.forecast.record.run_length import RunLength
 from oomcast.agent.forecast.record.scheduler import MicroBatchScheduler
 from oomcast.agent.forecast.record.time_budget import TimeBudget
-from oomcast.agent.forecast.replay import margins
+from oomcast.agent.forecast.replay import margins, shares
 from oomcast.agent.forecast.replay.breakdown import Source
 from oomcast.agent.forecast.replay.rank import MemoryLimits, Replay
 from oomcast.agent.forecast.replay.summary import Summary
 from oomcast.agent.forecast.verify.recovery import OwnRecovery
 from oomcast.agent.forecast.verify.rest_of_run import RestOfRun
 from oomcast.agent.virtual_gpu.machine import machine
+from oomcast.agent.virtual_gpu.vllm import engine
 from oomcast.common.capture.changes import Revisit
 from oomcast.common.capture.file import Writer
 from oomcast.common.capture.job import Note
@@ -111,7 +112,7 @@ class ReplayController:
         scheduler, schedule, store = self._scheduler, self._recorder.schedule, self._recorder.store
         assert scheduler.current is not None
         batches = [own, *own.peers]
-        indices = [schedule.batches.add(b.signature, b.counts, b.longest_first()) for b in batches]
+        indices = scheduler.add_to_schedule(own)
         points = [store.point(batch.signature, batch.counts) for batch in batches]
         ahead = (own.number - scheduler.current.number - 1) // max(scheduler.accumulation, 1)
         schedule.foresee(
@@ -190,7 +191,7 @@ class ReplayController:
             and span.batch in self._scheduler.recent
         ):
             self._checked.add(span.source)
-            self._scheduler.selector.demand(span.source[0], self._scheduler.recent[span.batch])
+            self._scheduler.demand(span.source[0], self._scheduler.recent[span.batch])
 
     def finish(self) -> None:
         """Write the forecast. It runs once, however the process ends."""
@@ -212,6 +213,7 @@ class ReplayController:
             replay.advance(self._hurry_at())
         records = [record for replay in replays for record in self._records(replay)]
         self._add_margins(replays[0], [record for record in records if isinstance(record, Usage)])
+        records += self._engine_records(replays)
         if self._cut_short and self._length.steps_left() is None and not replays[0].first_oom:
             records += [_note_on_leak(record) for record in records if isinstance(record, Leak)]
         if skipping and hasattr(sys, "last_value"):
@@ -249,6 +251,13 @@ class ReplayController:
                 math.inf if self._scheduler.leaks.earlier else MARGIN_SHARE * self._budget.seconds
             )
             margins.try_with_less_room(replay, again, usages, time.monotonic() + seconds)
+
+    def _engine_records(self, replays: list[Replay]) -> Iterator[object]:
+        if engine.started:
+            fullest = max(replays, key=lambda each: max(s.needs for s in each.device_stats))
+            again = functools.partial(self._new_replay, fullest.rank)
+            hurry_at = time.monotonic() + MARGIN_SHARE * self._budget.seconds
+            yield from shares.records(engine.started[-1], fullest, again, hurry_at)
 
     def _notes(self, replays: list[Replay]) -> Iterator[Note]:
         recorder = self._recorder

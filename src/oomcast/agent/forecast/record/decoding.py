@@ -15,6 +15,7 @@ from oomcast.agent.virtual_gpu.tensor import storage_info
 
 EXECUTED = 3  # tokens that are executed at either end
 MIN_SKIPPED = 32  # A generation with fewer tokens left is executed whole.
+CACHE_NAMES = ("past_key_values", "cache")  # The later releases of transformers 5 use the second.
 Sizes = dict[tuple[int, object], tuple[int, ...]]
 
 
@@ -29,10 +30,16 @@ class _Outline(NamedTuple):
 
 
 class DecodingShortcut:
-    """Decides which tokens of one call of `generate` are executed."""
+    """Decides which tokens of one call of `generate` are executed.
 
-    def __init__(self) -> None:
+    The loop of `generate` still turns for a token that is skipped. Where `may_leap` says that it
+    keeps nothing of a token but its id, one turn stands for all that are skipped.
+    """
+
+    def __init__(self, may_leap: bool = False) -> None:
         self.left = 0  # tokens until the length limit
+        self.generated = 0
+        self._may_leap, self._leap = may_leap, 0
         self.was_used = False
         self._sizes: list[Sizes] = []  # of the cache, after each executed token
         self._skipped = 0
@@ -45,8 +52,8 @@ class DecodingShortcut:
         args: tuple[object, ...],
         kwargs: dict[str, object],
     ) -> object:
-        cache = kwargs.get("past_key_values")
-        if not _is_cache(cache):
+        cache = next(filter(_is_cache, map(kwargs.get, CACHE_NAMES)), None)
+        if cache is None:
             return original(model, *args, **kwargs)
         last = self._last if len(self._sizes) >= EXECUTED else None
         far_from_end = self.left > (EXECUTED if self._skipped else MIN_SKIPPED)
@@ -61,6 +68,36 @@ class DecodingShortcut:
         self._sizes = [*self._sizes[1 - EXECUTED :], _measure(cache)]
         self._last = _outline(output, cache)
         return output
+
+    def update_inputs(
+        self, original: Callable[..., dict[str, Any]], *args: object, **kwargs: object
+    ) -> dict[str, Any]:
+        """Extend the mask and the positions for the next turn, and for any that it leaps over."""
+        if not (self._may_leap and self._skipped == 1) or "num_new_tokens" in kwargs:
+            return original(*args, **kwargs)
+        self._leap = max(self.left - EXECUTED - 1, 0)
+        self._skipped += self._leap
+        before = {name: value.shape[-1] for name, value in _by_token(args[-1]).items()}
+        inputs = original(*args, **kwargs, num_new_tokens=1 + self._leap)
+        for name, value in _by_token(inputs).items():  # Older releases extend these by one only.
+            inputs[name] = _repeat_last(value, before[name] + 1 + self._leap - value.shape[-1])
+        return inputs
+
+    def token_added(self, ids: torch.Tensor, limit: int) -> None:
+        """Note a turn's end, and extend the loop's own tensor of ids by those it leaps over."""
+        if self._leap:
+            ids.data = _repeat_last(ids, self._leap)
+        self.generated += 1 + self._leap
+        self.left, self._leap = limit - ids.shape[-1], 0
+
+
+def _by_token(inputs: Any) -> dict[str, torch.Tensor]:
+    names = ("attention_mask", "token_type_ids", "mm_token_type_ids")
+    return {name: inputs[name] for name in names if torch.is_tensor(inputs.get(name))}
+
+
+def _repeat_last(rows: torch.Tensor, times: int) -> torch.Tensor:
+    return torch.cat([rows, rows[:, -1:].expand(-1, times)], dim=-1) if times > 0 else rows
 
 
 def _outline(output: object, cache: object) -> _Outline | None:

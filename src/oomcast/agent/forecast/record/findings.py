@@ -13,6 +13,7 @@ from oomcast.agent.observe.setup import QUANTIZED_LAYERS
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.stubs import quantized
 from oomcast.agent.virtual_gpu.stubs.transformers import asked_to_checkpoint, loaded
+from oomcast.agent.virtual_gpu.vllm import engine
 from oomcast.common.capture.job import Note, Setup
 from oomcast.common.messages.text import Text, text
 
@@ -30,6 +31,9 @@ class VirtualGpuFacts:
         return models.known()
 
     def describe(self, setup: Setup, trained: bool) -> None:
+        for budget in engine.started:
+            setup.engine_share, setup.engine_sleep = budget.share, budget.sleeps
+            setup.engine_length = budget.max_model_len
         setup.allocator = machine.allocator_settings or setup.allocator
         setup.attention_kernels = sorted(machine.attention_kernels)
         if trained:

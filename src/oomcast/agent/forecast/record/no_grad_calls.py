@@ -7,17 +7,18 @@ from __future__ import annotations
 
 import collections
 import functools
+import inspect
 import time
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 
 from oomcast.agent import patching, pytree
 from oomcast.agent.forecast.data.gpu_batches import describe_on_gpu
 from oomcast.agent.forecast.model.template_store import Role
-from oomcast.agent.forecast.record.decoding import DecodingShortcut
+from oomcast.agent.forecast.record.decoding import CACHE_NAMES, DecodingShortcut
 from oomcast.agent.forecast.record.outputs import CastStubs, OutputStubs
 from oomcast.agent.forecast.record.serials import serial_of
 from oomcast.agent.forecast.record.spans import Span, SpanRecorder
@@ -31,15 +32,31 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 SLOW_SHARE = 0.03  # of the time budget: a call this slow is executed only for heavier batches
 LIMITS = ("max_length", "max_new_tokens", "num_beams", "num_return_sequences")
-STATEFUL = ("past_key_values", "cache_params")  # a model changes these in place
+STATEFUL = (*CACHE_NAMES, "cache_params")  # a model changes these in place
+UPDATE = "_update_model_kwargs_for_generation"
+KEPT = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
+
+
+def _option(model: torch.nn.Module, kwargs: dict[str, object], name: str) -> object:
+    """One option of a call of `generate`."""
+    config = kwargs.get("generation_config") or getattr(model, "generation_config", None)
+    return kwargs.get(name, getattr(config, name, None))
+
+
+def _keeps_only_ids(model: torch.nn.Module, kwargs: dict[str, object]) -> bool:
+    """Whether a generation keeps nothing of a token but its id, its mask and its cache."""
+    update = inspect.unwrap(getattr(type(model), UPDATE))
+    is_plain = update.__module__ == "transformers.generation.utils"
+    has_beams = _option(model, kwargs, "num_beams") not in (None, 1)
+    keeps = any(_option(model, kwargs, name) for name in KEPT)
+    return is_plain and not (has_beams or keeps or kwargs.get("streamer"))
 
 
 def _limits(model: torch.nn.Module, kwargs: dict[str, object]) -> str:
     """The limits of a generation. A job may change them between calls, and the arguments would not
     show it.
     """
-    config = kwargs.get("generation_config") or getattr(model, "generation_config", None)
-    return repr([getattr(config, name, None) for name in LIMITS])
+    return repr([_option(model, kwargs, name) for name in LIMITS])
 
 
 def by_position_or_name(
@@ -63,6 +80,7 @@ class NoGradCalls:
         @patching.when_imported("transformers.generation.utils")
         def _(module: ModuleType) -> None:
             patching.wrap(module.GenerationMixin, "generate")(self._generate)
+            patching.wrap(module.GenerationMixin, UPDATE)(self._update_inputs)
 
         @patching.when_imported("transformers.generation.stopping_criteria")
         def _(module: ModuleType) -> None:
@@ -76,9 +94,17 @@ class NoGradCalls:
         *args: object,
         **kwargs: object,
     ) -> object:
-        if self.decoding and self._recorder.may_skip:
-            self.decoding.left = limit.max_length - ids.shape[-1]
+        # A rollout is shortened even under --every-step, or each step would take minutes.
+        if self.decoding and (self._recorder.may_skip or self._recorder.rollouts):
+            self.decoding.token_added(ids, limit.max_length)
         return original(limit, ids, *args, **kwargs)
+
+    def _update_inputs(
+        self, original: Callable[..., dict[str, Any]], *args: object, **kwargs: object
+    ) -> object:
+        if self.decoding is None:
+            return original(*args, **kwargs)
+        return self.decoding.update_inputs(original, *args, **kwargs)
 
     def _generate(
         self,
@@ -88,12 +114,19 @@ class NoGradCalls:
         **kwargs: object,
     ) -> object:
         self._recorder.covered.add("generation")
-        outer, self.decoding = self.decoding, DecodingShortcut()
+        rollouts = self._recorder.rollouts
+        decoding = DecodingShortcut(rollouts is not None and _keeps_only_ids(model, kwargs))
+        outer, self.decoding = self.decoding, decoding
         try:
+            if rollouts:
+                rollouts.generation_begins(kwargs)
             name = ("generate", serial_of(model), _limits(model, kwargs))
-            return self.call(name, functools.partial(original, model), args, kwargs)
+            result = self.call(name, functools.partial(original, model), args, kwargs)
+            if rollouts:
+                rollouts.generated(result, decoding.generated)
+            return result
         finally:
-            self._recorder.shortened_decoding |= self.decoding.was_used
+            self._recorder.shortened_decoding |= decoding.was_used
             self.decoding = outer
 
     def call(
@@ -102,9 +135,10 @@ class NoGradCalls:
         function: Callable[..., T],
         args: tuple[object, ...],
         kwargs: dict[str, object],
+        own: BatchInfo | None = None,
     ) -> T:
         """Call `function`, or make up its result. Calls of one `name` and the same options are
-        alike.
+        alike. `own` describes its batch, where the tensors among its arguments do not.
         """
         recorder = self._recorder
         if recorder.span or any(kwargs.get(key) is not None for key in STATEFUL):
@@ -112,7 +146,7 @@ class NoGradCalls:
         inputs = by_position_or_name(args, kwargs)
         options = (item for item in inputs.items() if isinstance(item[1], pytree.PLAIN))
         role = (recorder.regime, name, *options)
-        arguments, own = pytree.tensors(inputs), self._describe(inputs)
+        arguments, own = pytree.tensors(inputs), own or self._describe(inputs)
         index = recorder.schedule.batches.add(own.signature, own.counts, own.longest_first())
         stub = self._outputs[role].make_stub(arguments) if self._knows(role, own) else None
         if stub and not self._verifier.checks.due(role):

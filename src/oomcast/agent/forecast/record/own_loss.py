@@ -43,6 +43,7 @@ class OwnLoss:
         recorder, counter = self._recorder, self.counters.found
         # The backward pass of a distributed job keeps state, and the guard may repeat a loss.
         plain = recorder.world == 1 and not (trainer.uses_deepspeed or recorder.request.guard)
+        plain &= recorder.rollouts is None  # Its training step would generate, too.
         affordable = self._seconds < TIME_SHARE * recorder.request.time_budget or bool(counter)
         self.runs = plain and affordable and not self._failed and trainer.has_own_loss
         if counter and not self.runs:

@@ -129,6 +129,8 @@ class PlainLoop(Listener):
         recorder = self._recorder
         if self._calls.decoding:
             return self._calls.decoding.forward(original, module, args, kwargs)
+        if recorder.rollouts and next(module.parameters(), None) is not None:
+            recorder.rollouts.model_called(module, kwargs)
         foreign = recorder.span if recorder.span is not self._span else None
         if (foreign and not foreign.outline) or next(module.parameters(), None) is None:
             return original(module, *args, **kwargs)

@@ -36,6 +36,7 @@ class MicroBatchRole(NamedTuple):
     last: bool  # It is the last of its step, and that brings work of its own.
     variant: Hashable
     trainable: Hashable  # which weights are trained, in a job that goes back and forth
+    reuses: bool = False  # It ignores its own batch, and trains on a part of the last rollout.
 
 
 class _Decision(NamedTuple):
@@ -69,6 +70,9 @@ class MicroBatchScheduler(Listener):
         self.recent: dict[int, PrefetchedBatch] = {}
         self.current: PrefetchedBatch | None = None
         self.on_new_epoch: list[Callable[[Prefetcher], None]] = []
+        # Whether the micro-batch that comes this many after the next one uses its own batch.
+        self.uses_batch: Callable[[int], bool] = lambda ahead: True
+        self._chooser: MicroBatchRole | None = None  # the last role that did
         self._total_micro_batches: int | None = None
         self._uses_deepspeed = False
         self._why_not_skip: str | None = None
@@ -156,21 +160,31 @@ class MicroBatchScheduler(Listener):
             fresh = (p for p in parameters if p.grad is not None and id(p) not in known)
             self._trained += map(weakref.ref, fresh)
 
-    def begin(self, own: BatchInfo, last: bool | None = None, variant: Hashable = None) -> Span:
-        """Open the span of the micro-batch that would train on `own`. It says what to execute."""
+    def begin(
+        self,
+        own: BatchInfo,
+        last: bool | None = None,
+        variant: Hashable = None,
+        kept: BatchInfo | None = None,
+    ) -> Span:
+        """Open the span of the micro-batch that would train on `own`. It says what to execute.
+
+        A micro-batch that reuses a rollout can only run the one that the trainer has `kept`.
+        """
         if self._last is None:  # What came before training does not count against the time budget.
             self.recorder.began = time.monotonic()
         self.verifier.micro_batch_begins(own, self.slot, self.accumulation, self.warming)
-        role = self._role(self.slot, last, variant)
-        table, peers = self.recorder.schedule.batches, getattr(own, "peers", [])
-        indices = [table.add(b.signature, b.counts, b.longest_first()) for b in (own, *peers)]
+        role = self._role(self.slot, last, variant)._replace(reuses=kept is not None)
+        self._chooser = self._chooser if role.reuses else role
+        indices = self.add_to_schedule(own)
         if isinstance(own, PrefetchedBatch) and self.recorder.may_skip and not self.irregular:
-            self.recent.update(zip(indices, (own, *peers), strict=True))
+            self.recent.update(zip(indices, (own, *own.peers), strict=True))
             self._look_ahead(own, role)
         self.micro_batches += 1
         self._passes += 1
         why_as_it_is = self._why_run_as_it_is(role)
-        decision = _Decision(own, why_as_it_is) if why_as_it_is else self._decide(role, own)
+        usable = own if kept is None or kept.signature == own.signature else kept
+        decision = _Decision(usable, why_as_it_is) if why_as_it_is else self._decide(role, usable)
         ran, reason, is_check = decision
         if ran is not None:
             where = f"step {self.recorder.tracker.steps_done + 1}, micro-batch {self.slot + 1}"
@@ -186,6 +200,16 @@ class MicroBatchScheduler(Listener):
         self.slot, self._last = self.slot + 1, span
         self.recorder.begin(span)
         return span
+
+    def add_to_schedule(self, own: BatchInfo) -> list[int]:
+        """Add rank 0's batch to the schedule's table, then its peers. Returns their indices."""
+        table, batches = self.recorder.schedule.batches, (own, *getattr(own, "peers", []))
+        return [table.add(b.signature, b.counts, b.longest_first()) for b in batches]
+
+    def demand(self, role: Role, batch: PrefetchedBatch) -> None:
+        """Have a batch executed soon, in this role or in the one whose rollout this role reuses."""
+        reuses = isinstance(role, MicroBatchRole) and role.reuses
+        self.selector.demand(self._chooser if reuses else role, batch)
 
     def substitute(self, span: Span, own: BatchInfo, batch: object) -> object:
         """The batch that the span executes, moved to the device that the job's `batch` is on."""
@@ -260,8 +284,10 @@ class MicroBatchScheduler(Listener):
         known = self.recorder.store.knows(role)
         if self._distributed and self.slot and not self.ran_in_step and known:
             return _Decision(None)  # It cannot run without its step's first micro-batch.
+        if role.reuses and not self._has_executed(role, own):
+            return _Decision(own, "this rollout was executed for the templates to learn from")
         if self._must_check(role, own):
-            batch = self.verifier.checks.batch_for(role, own)
+            batch = own if role.reuses else self.verifier.checks.batch_for(role, own)
             return _Decision(batch, "its template is due for a check", is_check=True)
         chosen = self.selector.choose(role) if isinstance(own, PrefetchedBatch) else None
         if chosen is not None:
@@ -278,6 +304,10 @@ class MicroBatchScheduler(Listener):
             return _Decision(own, "a list that grows has been cleared")
         return _Decision(None)
 
+    def _has_executed(self, role: Role, batch: BatchInfo) -> bool:
+        store = self.recorder.store
+        return store.executed(role, store.point(batch.signature, batch.counts)) is not None
+
     def _must_check(self, role: Role, own: BatchInfo) -> bool:
         """Whether to execute a check here. Most checks wait until the templates are learned."""
         checks = self.verifier.checks
@@ -290,7 +320,7 @@ class MicroBatchScheduler(Listener):
             return store.bounds(role, store.point(own.signature, own.counts))
         return not self.selector and self.selector.knows(role, own)
 
-    def _look_ahead(self, own: PrefetchedBatch, role: Role) -> None:
+    def _look_ahead(self, own: PrefetchedBatch, role: MicroBatchRole) -> None:
         """Read further batches, and show the selector those that it has not yet judged."""
         assert own.prefetcher is not None
         if self.current is None or self.current.prefetcher is not own.prefetcher:
@@ -308,9 +338,11 @@ class MicroBatchScheduler(Listener):
         if selective and (has_read or state != self._reviewed):
             for batch in self.coming():
                 slot = self.slot + batch.number - own.number
-                self._consider(self._role(slot % (self.accumulation or slot + 1)), batch)
+                if self.uses_batch(batch.number - own.number):
+                    self._consider(self._role(slot % (self.accumulation or slot + 1)), batch)
         self._reviewed = state
-        self._consider(role, own)
+        if not role.reuses:
+            self._consider(role, own)
 
     def _consider(self, role: Role, batch: PrefetchedBatch) -> None:
         for of_one_rank in (batch, *batch.peers):

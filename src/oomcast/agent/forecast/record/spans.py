@@ -17,6 +17,7 @@ from oomcast.agent.forecast.model.signature import Signature
 from oomcast.agent.forecast.model.template_store import Role, TemplateStore
 from oomcast.agent.forecast.model.trace import AllocationTrace, TraceBuilder
 from oomcast.agent.forecast.replay.schedule import ACTIVITIES, NO_INDEX, Activity, Entry, Schedule
+from oomcast.agent.forecast.rollouts.rollouts import Rollouts
 from oomcast.agent.forecast.verify.outline import Outline
 from oomcast.agent.hooks.adapter import TrainerAdapter
 from oomcast.agent.observe.batches import BatchInfo
@@ -79,6 +80,7 @@ class SpanRecorder(Listener):
         self.disagreements = collections.Counter[Role]()  # times that a batch gave another trace
         self.skipped_randomness = False  # A skipped call would have used the CPU's generator.
         self.shortened_decoding = False
+        self.rollouts: Rollouts | None = None  # while the trainer at work generates its batches
         self.covered: set[str] = set()  # the activities that the job has reached
         self.after_step: list[Callable[[], None]] = []
         self.on_relearn: list[Callable[[], None]] = []

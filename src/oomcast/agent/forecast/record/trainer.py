@@ -18,10 +18,14 @@ from oomcast.agent.forecast.record.no_grad_calls import NoGradCalls
 from oomcast.agent.forecast.record.outputs import OutputStubs
 from oomcast.agent.forecast.record.own_loss import OwnLoss
 from oomcast.agent.forecast.record.scheduler import MicroBatchScheduler
+from oomcast.agent.forecast.rollouts.prompts import with_own_rows
+from oomcast.agent.forecast.rollouts.rollouts import Rollouts
 from oomcast.agent.forecast.verify.outline import Outline
 from oomcast.agent.hooks.adapter import TrainerAdapter
 from oomcast.agent.hooks.interceptors import Interceptor, Layer, Routine, StepCall
+from oomcast.agent.hooks.rollout_trainers import RolloutTrainer
 from oomcast.agent.observe.batches import BatchInfo
+from oomcast.agent.observe.loaders import as_it_is
 from oomcast.common import debug
 
 T = TypeVar("T")
@@ -63,23 +67,73 @@ class TrainerForecast(Interceptor):
     def training_began(self, trainer: TrainerAdapter) -> None:
         steps = max(trainer.total_steps - trainer.steps_done, 1) if trainer.total_steps else None
         self._scheduler.start_training(trainer.accumulation, steps, trainer.uses_deepspeed)
+        if found := RolloutTrainer.of(trainer):
+            self._follow(Rollouts(found))
+
+    def _follow(self, rollouts: Rollouts | None) -> None:
+        """Begin or cease to take the loaders' batches for prompts."""
+        self._recorder.rollouts = rollouts
+        self._recorder.tracker.loaders.prepare = rollouts.prompts.prepare if rollouts else as_it_is
+        self._scheduler.uses_batch = rollouts.trainer.generates_in if rollouts else lambda _: True
 
     def training_ended(self, trainer: TrainerAdapter) -> None:
         self._scheduler.start_training()  # Any further training is a loop written by hand.
+        self._follow(None)
 
     def training_step(
         self, proceed: Callable[[object], torch.Tensor], trainer: TrainerAdapter, step: StepCall
     ) -> torch.Tensor:
-        scheduler, recorder = self._scheduler, self._recorder
+        recorder = self._recorder
         if recorder.span or not recorder.tracker.in_trainer:
             return proceed(step.batch)
         self._own_loss.review(trainer)
-        own, stub = self._describe(step.batch), self._loss.make_stub([])
+        if recorder.rollouts:
+            return self._rollout_step(proceed, trainer, step, recorder.rollouts)
+        return self._step(proceed, trainer, step, self._describe(step.batch))
+
+    def _rollout_step(
+        self,
+        proceed: Callable[[object], torch.Tensor],
+        trainer: TrainerAdapter,
+        step: StepCall,
+        rollouts: Rollouts,
+    ) -> torch.Tensor:
+        """Execute or skip a micro-batch that makes a rollout, or that reuses the last one."""
+        generates = rollouts.trainer.generates_in(0)
+        batch, own = rollouts.prompts.prepare(step.batch)
+        if (delivered := self._delivered()) and delivered.signature == own.signature:
+            own = delivered
+
+        def execute(chosen: object) -> torch.Tensor:
+            assert self._recorder.span is not None and self._recorder.span.ran is not None
+            if generates:
+                rollouts.kept = self._recorder.span.ran
+                rollouts.begins(rollouts.kept)
+            return proceed(with_own_rows(chosen))
+
+        self._recorder.covered.add("generation")
+        kept = None if generates else rollouts.kept
+        loss = self._step(execute, trainer, step._replace(batch=batch), own, kept)
+        if self._skipped:
+            rollouts.trainer.count_skipped()
+        return loss
+
+    def _step(
+        self,
+        proceed: Callable[[object], torch.Tensor],
+        trainer: TrainerAdapter,
+        step: StepCall,
+        own: BatchInfo,
+        kept: BatchInfo | None = None,
+    ) -> torch.Tensor:
+        scheduler, recorder, stub = self._scheduler, self._recorder, self._loss.make_stub([])
         if stub is None:
             scheduler.forbid_skipping("the training step's result cannot be made up")
+        elif recorder.rollouts and not recorder.rollouts.prompts.are_measured:
+            scheduler.forbid_skipping("the length of its prompts is not known")
         else:
             scheduler.allow_skipping()
-        span = scheduler.begin(own, trainer.is_last_micro_batch, trainer.step_variant)
+        span = scheduler.begin(own, trainer.is_last_micro_batch, trainer.step_variant, kept)
         self._skipped = span.ran is None
         span.outline = Outline() if self._own_loss.runs else None
         try:
@@ -100,19 +154,38 @@ class TrainerForecast(Interceptor):
 
     def _describe(self, batch: object) -> BatchInfo:
         """The batch as it left the loader, unless something has changed it since."""
-        slot = self._scheduler.slot
-        delivered = next(iter(self._recorder.tracker.batches[slot : slot + 1]), None)
-        if isinstance(delivered, PrefetchedBatch) and _is_as_loaded(batch, delivered.batch):
+        if (delivered := self._delivered()) and _is_as_loaded(batch, delivered.batch):
             return delivered
         with self._recorder.aside():
             return describe_on_gpu(batch)
 
+    def _delivered(self) -> PrefetchedBatch | None:
+        """The batch that the loader gave for the micro-batch that is about to begin."""
+        slot = self._scheduler.slot
+        delivered = next(iter(self._recorder.tracker.batches[slot : slot + 1]), None)
+        return delivered if isinstance(delivered, PrefetchedBatch) else None
+
+    def evaluate(self, proceed: Callable[[], T], trainer: TrainerAdapter) -> T:
+        """Follow the rollouts of an evaluation that comes before or after the training."""
+        found = None if self._recorder.tracker.in_trainer else RolloutTrainer.of(trainer)
+        if found is None:
+            return proceed()
+        self._follow(Rollouts(found))
+        try:
+            return proceed()
+        finally:
+            self._follow(None)
+
     def prediction_step(
         self, proceed: Callable[[object], T], trainer: TrainerAdapter, step: StepCall
     ) -> T:
-        arguments = (step.model, step.batch, *step.args)
-        name = ("predict", id(trainer))
-        return self._calls.call(name, lambda *_, **__: proceed(step.batch), arguments, step.kwargs)
+        batch, own = step.batch, None
+        if rollouts := self._recorder.rollouts:
+            batch, own = rollouts.prompts.prepare(batch)
+            batch = with_own_rows(batch)
+            rollouts.begins(own)
+        name, arguments = ("predict", id(trainer)), (step.model, batch, *step.args)
+        return self._calls.call(name, lambda *_, **__: proceed(batch), arguments, step.kwargs, own)
 
     def count_flops(self, proceed: Callable[[], int], trainer: TrainerAdapter) -> int:
         """Count 0 FLOPs for a skipped micro-batch, since the real count walks every parameter."""

@@ -10,6 +10,7 @@ therefore goes through every step of the run in order, including those that were
 - executor.py: the inner loop, which feeds one of those to the allocators (`TraceExecutor`).
 - breakdown.py: which tensors were alive at the peak or at the failure (`StepBreakdown`).
 - margins.py: further replays under worse conditions, which show how sure the result is.
+- shares.py: further replays with other shares for a rollout engine, which show those that fit.
 - summary.py: a finished replay, turned into the records of a capture (`Summary`).
 
 `forecast/record` builds the schedule, and `forecast/model` predicts the spans that were skipped.

@@ -97,6 +97,16 @@ class StepBreakdown:
             end, self._all_changes[end - 1] if end else None, self._replayed_step.reserved
         )
 
+    def phase_peaks(self) -> dict[str, int]:
+        """Return the most that is allocated in each phase, in the order in which they come."""
+        level, peaks = sum(self._by_kind(self._alive_before).values()), dict[str, int]()
+        for change in self._all_changes:
+            level += change.size
+            if change.size > 0:
+                phase = change.allocation.phase
+                peaks[phase] = max(peaks.get(phase, 0), level)
+        return peaks
+
     def before(self, span: int, row: int, reserved: int) -> tuple[Moment, TensorInfo]:
         """Return the moment just before the allocation at this span and row, and its tensor."""
         end = next(i for i, change in enumerate(self._all_changes) if change[:2] == (span, row))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from array import array
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -47,7 +48,7 @@ class CompiledTrace:
         self.allocations = trace.allocations
         self.survivors = trace.survivors
         self.calls: list[journal.Event] = []
-        columns = columns or range(len(trace.allocations))
+        self._columns = columns = columns or range(len(trace.allocations))
         rows = [self._row(columns, *event) for event in trace.events]
         if cross_events is None:
             cross_events = trace.cross_events
@@ -59,6 +60,17 @@ class CompiledTrace:
             self.code.extend((code, key, 0, older, newer))
             done = position
         self.code.extend([number for row in rows[done:] for number in row])
+
+    @functools.cached_property
+    def engine_columns(self) -> dict[int, str]:
+        """The columns that hold a rollout engine's sizes, each with its name."""
+        slots = enumerate(self.allocations)
+        return {self._columns[slot]: made.op for slot, made in slots if made.kind == "engine"}
+
+    @functools.cached_property
+    def generates(self) -> bool:
+        """Whether this span makes a rollout."""
+        return any(made.phase == "generation" for made in self.allocations)
 
     def _row(self, columns: Sequence[int], code: int, slot: int, detail: Any) -> tuple[int, ...]:
         if code == ALLOCATOR_CALL:

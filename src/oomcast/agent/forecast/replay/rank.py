@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import weakref
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -19,6 +20,8 @@ from oomcast.agent.virtual_gpu import journal
 from oomcast.common.allocator import Allocator, OutOfMemory, Settings
 
 NO_LIMIT = 2**60
+# All of a run's replays share these, since compiling a trace takes longer than replaying it.
+_compiled_traces = weakref.WeakKeyDictionary[AllocationTrace, tuple[CompiledTrace, Sizes]]()
 
 
 class MemoryLimits(NamedTuple):
@@ -61,6 +64,8 @@ class DeviceStats:
     setup: int = 0  # the most that was allocated before training
     retries: int = 0  # times that the allocator had to empty its cache
     peak_step: ReplayedStep | None = None  # the stage in which `needs.allocated` was reached
+    rollout_step: ReplayedStep | None = None  # the heaviest of the steps that generate
+    rollout_peak: int = 0
     step_peaks: Peaks = field(default_factory=Peaks)  # so far in the current step
     values: array[int] = field(default_factory=lambda: array("q"))  # each `StepStats`, flattened
 
@@ -110,6 +115,7 @@ class Replay:
         self.device_stats: list[DeviceStats] = []  # by GPU
         self.first_oom: FirstOOM | None = None
         self.streams_keep_up = True  # See `Allocator`.
+        self.resized: dict[str, int] = {}  # other sizes for a rollout engine's parts, by name
         self.bounded = 0  # spans for which a heavier batch stood in
         self.unbounded: list[Source] = []  # spans heavier than any that was executed
         self.skipped = 0  # steps that were left out to save time
@@ -121,16 +127,15 @@ class Replay:
         self._caps_version = -1
         self._max_weight: tuple[int, ...] = ()  # of the batches so far
         self._step_batch = NO_INDEX
-        self._compiled_traces: dict[AllocationTrace, tuple[CompiledTrace, Sizes]] = {}
 
-    def advance(self, hurry_at: float = float("inf")) -> None:
+    def advance(self, hurry_at: float = float("inf"), until_failure: bool = False) -> None:
         """Replay the stages that have been added since the last call.
 
         Once `time.monotonic()` is past `hurry_at`, a step that was not executed is left out unless
         its batch is the heaviest so far.
         """
         self._prepare()
-        while self._stages_done < len(self.schedule):
+        while self._stages_done < len(self.schedule) and not (until_failure and self.first_oom):
             stage = self.schedule[self._stages_done]
             self._stages_done += 1
             batch = self._heaviest_batch(stage)
@@ -198,6 +203,10 @@ class Replay:
             allocator.reset_peaks()
         for entry, index in stage.entries:
             compiled, sizes, source = self._resolve(entry, index)
+            if self.resized and compiled.engine_columns:
+                sizes = array("q", sizes)
+                for column, name in compiled.engine_columns.items():
+                    sizes[column] = self.resized.get(name, sizes[column])
             executor.load(compiled)
             try:
                 executor.run(sizes)
@@ -237,9 +246,9 @@ class Replay:
         return self._as_it_ran(trace)[0], array("q", resized), None
 
     def _as_it_ran(self, trace: AllocationTrace) -> tuple[CompiledTrace, Sizes, None]:
-        if trace not in self._compiled_traces:
-            self._compiled_traces[trace] = CompiledTrace(trace), array("q", trace.sizes())
-        return *self._compiled_traces[trace], None
+        if trace not in _compiled_traces:
+            _compiled_traces[trace] = CompiledTrace(trace), array("q", trace.sizes())
+        return *_compiled_traces[trace], None
 
     def _fail(self, gpu: int, span: int, requested: int) -> None:
         """Note the first failure, and lift the limits so that the replay can go on."""
@@ -275,6 +284,10 @@ class Replay:
             if allocator.peak_allocated > stats.needs.allocated:
                 stats.peak_step = self._replayed_step(stage, spans, batch, gpu)
             stats.needs = _higher(stats.needs, allocator)
+            is_heavier = allocator.peak_allocated > stats.rollout_peak
+            if is_heavier and any(span.compiled.generates for span in spans):
+                stats.rollout_peak = allocator.peak_allocated
+                stats.rollout_step = self._replayed_step(stage, spans, batch, gpu)
             if stage.activity == "setup":
                 stats.setup = max(stats.setup, allocator.peak_allocated)
             elif stage.activity == "training":

@@ -58,6 +58,7 @@ class Summary:
     def _usage(self) -> Usage:
         stats, batches = self._stats, self._replay.schedule.batches
         lengths = [batches.signature(r.batch).length for r in self._rows if r.batch != NO_INDEX]
+        rollout = stats.rollout_step
         return Usage(
             self.gpu,
             stats.limit,
@@ -68,6 +69,7 @@ class Summary:
             typical_allocated=_median([row.peak_allocated for row in self._rows]),
             typical_length=_median(lengths),
             retries=stats.retries,
+            phase_peaks=self._step_breakdown(rollout).phase_peaks() if rollout else {},
         )
 
     def _fails(self, row: StepStats) -> bool:

@@ -40,12 +40,15 @@ def install() -> None:
 @contextlib.contextmanager
 def host_only() -> Iterator[None]:
     """Switch both modes off, so that code that uses no GPU, such as a loader's, runs fast."""
-    generators.catch_up()
-    _leave()
+    were_on = torch_private.has_function_mode(placement.mode)
+    if were_on:
+        generators.catch_up()
+        _leave()
     try:
         yield
     finally:
-        _enter()
+        if were_on:
+            _enter()
 
 
 def _enter() -> None:

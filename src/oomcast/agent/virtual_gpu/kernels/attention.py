@@ -90,7 +90,10 @@ def _aligned(mask: torch.Tensor) -> torch.Tensor:
     *leading, length = mask.shape
     rows = mask.numel() // length
     formula = _padded_mask, (rows, length, mask.element_size())
-    if not _padded_mask(*formula[1]) or mask.requires_grad:
+    # Decoding passes through every length. Its mask is tiny, and always copying it keeps the traces
+    # of two generations alike, so that one template serves both.
+    is_decoding = leading[-1:] == [1] and not torch.is_grad_enabled()
+    if mask.requires_grad or not (length % MASK_ALIGNMENT or is_decoding):
         return mask
     layout = Layout.dense((*leading, length + -length % MASK_ALIGNMENT), mask.dtype)
     padded = storage_info.make(layout, gpu_of(mask), "attention_mask", formula)[..., :length]
@@ -101,8 +104,8 @@ def _aligned(mask: torch.Tensor) -> torch.Tensor:
 
 
 def _padded_mask(rows: int, length: int, element: int) -> int:
-    """The bytes of the padded copy of a mask, or 0 if it needs none."""
-    return rows * (length + -length % MASK_ALIGNMENT) * element if length % MASK_ALIGNMENT else 0
+    """The bytes of the padded copy of a mask."""
+    return rows * (length + -length % MASK_ALIGNMENT) * element
 
 
 def _math(

@@ -7,7 +7,6 @@ answer, since the real job would take the other path.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib.machinery
 import importlib.metadata
@@ -15,7 +14,7 @@ import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -26,6 +25,7 @@ from oomcast.agent import frames, patching
 from oomcast.agent.virtual_gpu import torch_private
 from oomcast.agent.virtual_gpu.kernels import attention
 from oomcast.agent.virtual_gpu.machine import machine
+from oomcast.agent.virtual_gpu.stand_in_package import StandInPackage, installed_version
 from oomcast.common.catalog.frameworks import OLDEST_FLASH_ATTN
 
 NAME = "flash_attn"
@@ -36,13 +36,7 @@ FIVE_RESULTS_FROM = "2.7"  # the first release whose `unpad_input` returns the l
 _MODEL_CODE = ("transformers.", "transformers_modules.")
 
 
-def _installed_version() -> str:
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        return importlib.metadata.version("flash-attn")
-    return ""
-
-
-_INSTALLED_VERSION = _installed_version()  # It is read before the stand-in answers for the package.
+_INSTALLED_VERSION = installed_version("flash-attn")
 
 
 @functools.cache
@@ -64,7 +58,7 @@ def install() -> None:
             return
         for name in ("transformers.utils.import_utils", "transformers.utils"):
             patching.when_imported(name)(_tell_the_truth)
-    sys.meta_path.insert(0, _Finder())
+    sys.meta_path.insert(0, _Package(NAME, _version))
 
     @patching.when_imported("transformers.utils.import_utils")
     def _(module: ModuleType) -> None:
@@ -207,36 +201,9 @@ _MODULES: dict[str, dict[str, object]] = {
 }
 
 
-class _Distribution(importlib.metadata.Distribution):
-    """The package metadata by which libraries learn that flash-attn is installed."""
-
-    def read_text(self, filename: str) -> str | None:
-        files = {"METADATA": f"Name: flash-attn\nVersion: {_version()}\n", "top_level.txt": NAME}
-        return files.get(filename)
-
-    def locate_file(self, path: Any) -> Any:
-        return path
-
-
-class _Finder:
-    """The import hook that finds and loads the stand-in's modules and its metadata."""
-
-    def find_spec(
-        self, name: str, path: object = None, target: object = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if name not in _MODULES:
-            return None
-        loader: Any = self
-        return importlib.machinery.ModuleSpec(name, loader, is_package=True)
-
-    def create_module(self, spec: importlib.machinery.ModuleSpec) -> None:
-        return None
+class _Package(StandInPackage):
+    def has_module(self, name: str) -> bool:
+        return name in _MODULES
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module).update(_MODULES[module.__name__], __version__=str(_version()))
-
-    def find_distributions(
-        self, context: importlib.metadata.DistributionFinder.Context
-    ) -> Iterator[_Distribution]:
-        if (context.name or NAME).replace("-", "_") == NAME:
-            yield _Distribution()

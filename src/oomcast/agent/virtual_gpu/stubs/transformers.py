@@ -183,7 +183,7 @@ def _stand_in(
     """Write a checkpoint of this model that has a header and no data. Returns its path."""
     dtype = _stored_dtype(config, name)
     _stored[:] = [dtype]
-    model = _skeleton(cls, config, args, kwargs)
+    model = skeleton(cls, config, args, kwargs)
     quantization = getattr(config, "quantization_config", None)
     quantized.pack(model, quantization)
     if quantization is None and (method := _methods.get(name)):
@@ -202,8 +202,8 @@ def _stand_in(
     return path
 
 
-def _skeleton(
-    cls: type[PreTrainedModel],
+def skeleton(
+    cls: Callable[..., PreTrainedModel],
     config: PreTrainedConfig,
     args: Sequence[object],
     kwargs: dict[str, object],

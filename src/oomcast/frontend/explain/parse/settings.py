@@ -36,13 +36,9 @@ _OTHER_KEYS = {
     "device_map": "device_map",
     "export": "export_dir",
     "engine": "use_vllm fast_inference vllm_num_engines vllm.num_engines",
-    "generations": "num_generations",
     "engine_mode": "vllm_mode",
     "engine_apart": "vllm_device",
     "engine_colocated": "colocate_all_models train.colocate_all",
-    "engine_share": """vllm_gpu_memory_utilization vllm.gpu_memory_utilization
-        actor_rollout_ref.rollout.gpu_memory_utilization vllm_gpu_util gpu_memory_utilization
-        sglang_mem_fraction_static mem_fraction_static""",
     "engine_sleeps": """vllm_enable_sleep_mode sleep_level vllm_enable_sleep vllm.enable_sleep
         unsloth_vllm_standby actor_rollout_ref.rollout.free_cache_engine free_cache_engine""",
     "engine_gpus": """vllm_tensor_parallel_size vllm.tensor_parallel_size
@@ -50,8 +46,6 @@ _OTHER_KEYS = {
     "trainer_sleeps": """offload_model deepspeed_enable_sleep ds.enable_sleep
         actor_rollout_ref.actor.fsdp_config.param_offload
         actor_rollout_ref.actor.megatron.param_offload""",
-    "completion_length": """max_completion_length data.max_response_length max_response_length
-        generate_max_len rollout.max_new_tokens""",
     "dynamic_batch": "actor_rollout_ref.actor.use_dynamic_bsz use_dynamic_bsz",
     "batch_tokens": "actor_rollout_ref.actor.ppo_max_token_len_per_gpu ppo_max_token_len_per_gpu",
     "recompute": """recompute_granularity

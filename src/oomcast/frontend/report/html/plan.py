@@ -9,6 +9,7 @@ from oomcast.common.capture.advice import Searched
 from oomcast.common.messages.text import format_size, text
 from oomcast.common.terms import Verdict
 from oomcast.frontend.plan.verdict import Result
+from oomcast.frontend.report import plan_rollouts
 from oomcast.frontend.report import plan_sentences as words
 from oomcast.frontend.report.html.charts import Words
 from oomcast.frontend.report.html.memory import largest_tensors, pictures
@@ -25,9 +26,11 @@ def to_html(result: Result, language: str = "en") -> str:
     host = words.host_memory(result)
     most = [sentence for most in result.most for sentence in words.max_fit_sentences(most)]
     covered = [sentence.render(language) for sentence in words.covered(result)]
+    rollouts = plan_rollouts.sections(result)
     panels = [
         listed("jobs", text("plan.label_jobs"), job_lines(result)),
         *pictures(result),
+        *(listed(name, text(f"plan.label_{name}"), said) for name, said in rollouts.items()),
         _fixes(result),
         _crash(result),
         largest_tensors(result),

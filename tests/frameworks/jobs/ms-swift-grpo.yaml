@@ -1,0 +1,24 @@
+# The settings of ms-swift's GRPO example with a colocated engine, on a local model and dataset.
+rlhf_type: grpo
+model: Qwen2.5-7B
+torch_dtype: bfloat16
+tuner_type: lora
+dataset: data/questions.jsonl
+split_dataset_ratio: 0.0
+reward_funcs: format
+use_vllm: true
+vllm_mode: colocate
+vllm_gpu_memory_utilization: 0.4
+vllm_max_model_len: 4096
+sleep_level: 1
+max_length: 2048
+max_completion_length: 1024
+num_generations: 8
+per_device_train_batch_size: 4
+gradient_accumulation_steps: 2
+max_steps: 100
+report_to: none
+output_dir: out
+add_version: false
+save_steps: 50
+save_total_limit: 2
