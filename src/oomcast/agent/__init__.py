@@ -14,7 +14,7 @@ from oomcast.common.capture.request import Request
 
 def start() -> None:
     """Do what must come before the job's first line. `startup` does the rest when torch arrives."""
-    from oomcast.agent import crashes, language, sandbox, startup
+    from oomcast.agent import crashes, language, sandbox, startup, unsupported
 
     request = Request.from_environment()
     if request is None:
@@ -23,6 +23,7 @@ def start() -> None:
     writer = Writer(request.capture, signed=request.mode == "plan")
     debug.send_to(writer.write)
     if request.mode == "plan":
+        unsupported.install(writer)
         sandbox.install(request, writer)
     if request.notebook:
         from oomcast.agent.notebook import programs

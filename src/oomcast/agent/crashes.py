@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import dis
+import os
 import re
 import sys
 import traceback
@@ -64,7 +65,7 @@ def describe(error: BaseException, virtual: bool = True) -> Crash:
     lines = _FRAME.sub(_in_its_cell, "".join(report.format()))
     crash = Crash(type(error).__name__, str(error), lines, ours, _site(error))
     if virtual and not ours:
-        crash.doubt = _doubt(crash)
+        crash.doubt = _doubt(crash, error)
     return crash
 
 
@@ -94,10 +95,13 @@ def _site(error: BaseException) -> str | None:
     return frames.failing_line(in_files or own or stack)
 
 
-def _doubt(crash: Crash) -> Text | None:
+def _doubt(crash: Crash, error: BaseException) -> Text | None:
     """The reason why only a dry run might raise this exception, if there is one."""
     if crash.site in placeholder_checks:
         return text("plan.doubt_placeholder")
+    last = frames.job_frames(error)[-1:]
+    if "vllm" in sys.modules and any("vllm" in os.path.basename(f.filename) for f in last):
+        return text("plan.doubt_vllm") if frames.is_installed(last[0].filename) else None
     return text("plan.doubt_barrier") if _REFUSED_WRITE.search(crash.message) else None
 
 

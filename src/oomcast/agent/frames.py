@@ -77,8 +77,12 @@ def is_torch(file: str) -> bool:
 
 
 def is_installed(file: str) -> bool:
-    """Whether a file belongs to an installed package or to the standard library."""
-    return "-packages" + os.sep in file or file.startswith(_STANDARD_LIBRARY)
+    """Whether a file belongs to an installed package or to the standard library.
+
+    Unsloth writes its versions of other libraries' trainers into the job's folder.
+    """
+    folders = ("-packages" + os.sep, "unsloth_compiled_cache" + os.sep)
+    return folders[0] in file or folders[1] in file or file.startswith(_STANDARD_LIBRARY)
 
 
 def is_users(file: str) -> bool:

@@ -22,6 +22,7 @@ from oomcast.agent.guard.step import StepRunner
 from oomcast.agent.guard.techniques import label_smoothing, predictions
 from oomcast.agent.hooks.adapter import TrainerAdapter
 from oomcast.agent.hooks.interceptors import Interceptor, Layer, StepCall
+from oomcast.agent.hooks.rollout_trainers import RolloutTrainer
 from oomcast.common import debug
 from oomcast.common.catalog.frameworks import UNGUARDED_PACKAGES
 from oomcast.common.messages.text import Text, text
@@ -98,10 +99,21 @@ class _Training:
         self._step = 0
         self._model: torch.nn.Module | None = None
         self._runner: StepRunner | None = None  # None where the job cannot be guarded
+        self._rollouts = RolloutTrainer.of(trainer)
+        self._only_watches = self._rollouts is not None and not (
+            self._rollouts.update_can_repeat and UNGUARDED_PACKAGES.isdisjoint(sys.modules)
+        )
+        if self._only_watches:  # PPO has no training step at which to say it.
+            log.once("aside", text("guard.aside", why=text("guard.aside_rollouts")))
 
     def step(self, proceed: TrainingStep, step: StepCall) -> torch.Tensor:
         trainer = self._trainer
         self._log.step = trainer.steps_done + 1
+        if self._only_watches:
+            return proceed(step.batch)
+        if self._rollouts:  # A rollout runs once, unguarded, and the guard takes its update.
+            batch, proceed = self._rollouts.prepare_update(step.batch, proceed)
+            step = step._replace(batch=batch)
         if step.model is not self._model:
             self._model, self._runner = step.model, self._prepare(step.model, step.batch)
         if self._runner is None:
@@ -132,7 +144,7 @@ class _Training:
             context = GuardContext(model, self._session, self._log)
             why = context.ranks.connect(_why_unguardable(self._trainer, context, batch))
             if why is None:
-                context.ranks.splits &= self._trainer.accumulates_freely
+                context.ranks.splits &= self._trainer.accumulates_freely and not self._rollouts
                 return StepRunner(context, self._save)
         except Exception as error:  # The job may well fit without us.
             debug.caught("preparing the guard for training", error)

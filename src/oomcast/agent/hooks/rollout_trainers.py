@@ -9,15 +9,17 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from oomcast.agent.hooks.adapter import TrainerAdapter
+from oomcast.agent.patching import setting
 from oomcast.common.capture.job import Setup
 
 Row = Mapping[str, Any]
+Step = Callable[[object], torch.Tensor]  # from a batch to its loss, with its backward pass
 # A trainer's class, or a base of it, is named after one of these: GRPOTrainer, UnslothGRPOTrainer.
 ALGORITHMS = ("GRPO", "RLOO", "OnlineDPO", "PPO")
 _PROMPT_KEYS = ("prompt", "messages")
@@ -94,6 +96,37 @@ class RolloutTrainer:
         if hasattr(self._native, "_step"):
             self._native._step += 1
 
+    @property
+    def update_can_repeat(self) -> bool:
+        """Whether the update is a step of its own, that changes nothing but gradients and logs."""
+        is_trls = self.repeats_prompts and self._template is None
+        has_parts = self._option("steps_per_generation") is not None
+        return is_trls and has_parts and not self._option("use_adaptive_entropy")
+
+    def prepare_update(self, prompts: object, step: Step) -> tuple[object, Step]:
+        """Make a rollout if one is due, and return its next micro-batch with a step that takes it.
+
+        That step generates nothing, and may be called again. Only its last call is logged.
+        """
+        native, count = self._native, self._native._step
+        native.model.train()
+        batch = native._prepare_inputs(prompts)
+        metrics = native._metrics["train"]
+        logged = {name: len(values) for name, values in metrics.items()}
+        native._step = count + 1
+
+        def update(prepared: object) -> torch.Tensor:
+            for name, values in metrics.items():
+                del values[logged.get(name, 0) :]
+            latest, native._step = native._step, count
+            try:
+                with setting(native, "_prepare_inputs", lambda inputs: inputs):
+                    return step(prepared)
+            finally:
+                native._step = latest
+
+        return batch, update
+
     def stop_printing_completions(self) -> None:
         if getattr(self._native, "log_completions", False):
             self._native.log_completions = False
@@ -151,6 +184,7 @@ class RolloutTrainer:
         setup.completion_length = self.completion_length
         setup.generation_batch = self._option("generation_batch_size")
         setup.fused_loss |= any(map(self._option, ("use_liger_kernel", "use_liger_loss")))
+        setup.update_can_repeat = self.update_can_repeat
         whole_rollout = self._option("scale_rewards") == "batch"
         by_batch = (self._option("top_entropy_quantile") or 1) < 1
         setup.rollout_loss = "" if whole_rollout or by_batch else self._loss_type

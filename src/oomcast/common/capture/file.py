@@ -30,6 +30,7 @@ RECORDS: dict[str, type] = {
     "Note": job.Note,
     "Crash": job.Crash,
     "OldStack": job.OldStack,
+    "Unsupported": job.Unsupported,
     "HostMemory": job.HostMemory,
     "Ended": job.Ended,
     "Step": memory.Step,

@@ -71,6 +71,7 @@ class Setup:
     completion_length: int | None = None
     generation_batch: int | None = None  # completions in one rollout, over all ranks
     rollout_loss: str = ""  # its `loss_type`, unless an option makes it depend on the whole batch
+    update_can_repeat: bool = True  # apart from its rollout, as the guard needs
     # These are for vLLM on the trainer's own GPUs, in a forecast.
     engine_share: float | None = None
     engine_sleep: bool = False
@@ -116,6 +117,13 @@ class OldStack:
     """The Python of a job that could not start the virtual GPU, for its own age or its torch's."""
 
     python: str
+
+
+@dataclass
+class Unsupported:
+    """A dry run was ended at its start, since it cannot forecast this framework's jobs."""
+
+    framework: str
 
 
 @dataclass

@@ -131,6 +131,10 @@ MESSAGES = {
         "its batches hold no tensors, since the trainer only creates them inside each step.",
         "它的批次不含张量，训练器在每一步内部才生成张量。",
     ),
+    "guard.aside_rollouts": (
+        "this trainer generates its batches, and its update cannot be run again without changing the training. The job is only watched.",
+        "此 trainer 自己生成批次，而重跑它的更新会改变训练结果，因此只监控此任务。",
+    ),
     "guard.aside_ranks": (
         "not every rank has it. On several nodes, put `oomcast run --` before the launcher on each node.",
         "并非每个 rank 都启用了它。多机训练时，请在每个节点的启动命令前都加上 `oomcast run --`。",

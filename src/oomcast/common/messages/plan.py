@@ -178,6 +178,10 @@ MESSAGES = {
         "That line checks a value which a dry run does not compute, so your script may not be at fault.",
         "这一行检查的是试运行不计算的数值，所以未必是你的脚本的问题。",
     ),
+    "plan.doubt_vllm": (
+        "It was raised by code that drives vLLM, for which a stand-in is used, so your script may not be at fault.",
+        "异常来自调用 vLLM 的代码，而这里用的是 vLLM 的替身，所以未必是你的脚本的问题。",
+    ),
     "plan.doubt_barrier": (
         "A dry run may not write to your files, so your script may not be at fault.",
         "试运行不能写入你的文件，所以未必是你的脚本的问题。",

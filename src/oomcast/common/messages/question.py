@@ -34,6 +34,10 @@ MESSAGES = {
         "{key} cannot be {value!r}. Choose from {known}.",
         "{key} 不能是 {value!r}。可选值：{known}。",
     ),
+    "question.unsupported": (
+        "{framework} is not supported yet, so this job was not forecast, and no cluster or server was started. `plan` forecasts online RL in TRL, ms-swift and Unsloth, and `vllm serve`. If the job has failed, `oomcast explain` can read its log.",
+        "暂不支持 {framework}，因此没有预测此任务，也没有启动任何集群或服务。`plan` 可以预测 TRL、ms-swift 和 Unsloth 的在线强化学习，以及 `vllm serve`。如果任务已经失败，可以用 `oomcast explain` 分析它的日志。",
+    ),
     "question.set_share": (
         "{key} takes a share above 0 and up to 1, such as 0.4, and not {value}.",
         "{key} 应为大于 0、不超过 1 的比例（如 0.4），不能是 {value}。",

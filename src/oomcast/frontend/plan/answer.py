@@ -12,11 +12,12 @@ from pathlib import Path
 
 from oomcast.common.capture.advice import Asked, Fix, MaxFit, Searched
 from oomcast.common.capture.file import Writer
-from oomcast.common.capture.job import Note, OldStack
+from oomcast.common.capture.job import Note, OldStack, Unsupported
 from oomcast.common.capture.request import Request
+from oomcast.common.catalog import unsupported
 from oomcast.common.catalog.gpus import GpuSpec, find_gpu
 from oomcast.common.catalog.settings import Changes
-from oomcast.common.errors import InputError
+from oomcast.common.errors import InputError, OomcastError
 from oomcast.common.messages.text import Text, text
 from oomcast.common.notebook import names_a_notebook
 from oomcast.common.terms import Language
@@ -124,6 +125,8 @@ def _first_forecast(job: Job, question: Question, listener: Listener) -> tuple[J
     result = job.forecast(progress, question.capture, question.show_output)
     if rollouts.missed_vllm(result) and job.with_vllm() != job:
         return _first_forecast(job.with_vllm(), question, listener)
+    if refused := (result.whole or result.capture).last(Unsupported):
+        raise OomcastError(text("question.unsupported", framework=refused.framework))
     old = (result.whole or result.capture).last(OldStack)
     if old is None or job.stack is not None:
         return job, result
@@ -177,6 +180,8 @@ def _job(question: Question, gpu_spec: GpuSpec, gpus: int | None, listener: List
         language=question.language,
     )
     command, words, listed = list(question.command), None, None
+    if framework := unsupported.in_command(command):
+        raise OomcastError(text("question.unsupported", framework=framework))
     if is_notebook := names_a_notebook(command):
         notebook.check(command, question.cwd)
     if question.requirements is not None:

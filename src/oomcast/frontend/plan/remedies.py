@@ -171,7 +171,7 @@ def _checkpointed_share(failed: FailedJob) -> float:
 def _guard(failed: FailedJob) -> Remedies:
     if failed.job.recipe is not None or failed.result.cause == "leak":
         return
-    if not failed.result.can_be_guarded:
+    if not failed.result.can_be_guarded or rollout_remedies.fails_only_in_generation(failed):
         return
     if failed.job.is_notebook and not (failed.result.is_in_notebook and failed.facts.has_trainer):
         return  # There is no command to wrap, and no Trainer to give the callback to.

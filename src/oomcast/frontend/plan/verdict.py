@@ -110,7 +110,7 @@ class Result:
     def can_be_guarded(self) -> bool:
         """Whether the guard works with the job's Python, and with every library that it has."""
         old_python = any(note.text.id == "stacks.python" for note in self.notes("assumption"))
-        if old_python or too_old_to_guard(self.setup):
+        if old_python or too_old_to_guard(self.setup) or not self.setup.update_can_repeat:
             return False
         return UNGUARDED_PACKAGES.isdisjoint([self.setup.framework, *self.setup.versions])
 

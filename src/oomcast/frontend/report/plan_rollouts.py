@@ -6,6 +6,7 @@ from oomcast.common.messages.text import Text, text
 from oomcast.frontend.plan.rollouts import Engine, Rollout, longest_rollout
 from oomcast.frontend.plan.verdict import Result
 
+_ROLLOUT = ("generation", "reward", "reference")
 _UPDATE = ("forward", "backward", "optimizer")
 
 
@@ -15,11 +16,10 @@ def shape(rollout: Rollout) -> Text:
 
 def phase_peaks(result: Result) -> dict[str, int]:
     """Return the most that each phase of a step allocates, with the update's three as one."""
-    peaks: dict[str, int] = {}
-    for phase, size in (result.fullest.phase_peaks if result.fullest else {}).items():
-        name = "update" if phase in _UPDATE else phase
-        peaks[name] = max(peaks.get(name, 0), size)
-    return peaks
+    peaks = result.fullest.phase_peaks if result.fullest else {}
+    update = max((peaks.get(phase, 0) for phase in _UPDATE), default=0)
+    found = {phase: peaks.get(phase, 0) for phase in _ROLLOUT} | {"update": update}
+    return {phase: size for phase, size in found.items() if size}
 
 
 def sections(result: Result) -> dict[str, list[Text]]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from oomcast.agent.virtual_gpu.stubs import unsloth
 from oomcast.agent.virtual_gpu.tensor import storage_info
 
 EXECUTED = 3  # tokens that are executed at either end
@@ -33,7 +34,7 @@ class DecodingShortcut:
     """Decides which tokens of one call of `generate` are executed.
 
     The loop of `generate` still turns for a token that is skipped. Where `may_leap` says that it
-    keeps nothing of a token but its id, one turn stands for all that are skipped.
+    keeps nothing of a token but its id, it leaps over them all instead.
     """
 
     def __init__(self, may_leap: bool = False) -> None:
@@ -52,7 +53,7 @@ class DecodingShortcut:
         args: tuple[object, ...],
         kwargs: dict[str, object],
     ) -> object:
-        cache = next(filter(_is_cache, map(kwargs.get, CACHE_NAMES)), None)
+        cache = _cache_among(kwargs)
         if cache is None:
             return original(model, *args, **kwargs)
         last = self._last if len(self._sizes) >= EXECUTED else None
@@ -70,17 +71,26 @@ class DecodingShortcut:
         return output
 
     def update_inputs(
-        self, original: Callable[..., dict[str, Any]], *args: object, **kwargs: object
+        self,
+        original: Callable[..., dict[str, Any]],
+        model: torch.nn.Module,
+        *args: object,
+        **kwargs: object,
     ) -> dict[str, Any]:
-        """Extend the mask and the positions for the next turn, and for any that it leaps over."""
-        if not (self._may_leap and self._skipped == 1) or "num_new_tokens" in kwargs:
-            return original(*args, **kwargs)
-        self._leap = max(self.left - EXECUTED - 1, 0)
-        self._skipped += self._leap
+        """Make the inputs of the next turn, or of the last but two if it is time to leap."""
+        is_due = self._may_leap and self.generated == EXECUTED - 1 and self.left > MIN_SKIPPED
+        is_paged = is_due and bool(unsloth.paged_layers(model))
+        if not (is_paged or (is_due and len(self._sizes) > 1)) or "num_new_tokens" in kwargs:
+            return original(model, *args, **kwargs)
+        self._leap, self.was_used = self.left - EXECUTED - 1, True
         before = {name: value.shape[-1] for name, value in _by_token(args[-1]).items()}
-        inputs = original(*args, **kwargs, num_new_tokens=1 + self._leap)
+        inputs = original(model, *args, **kwargs, num_new_tokens=1 + self._leap)
         for name, value in _by_token(inputs).items():  # Older releases extend these by one only.
             inputs[name] = _repeat_last(value, before[name] + 1 + self._leap - value.shape[-1])
+        if is_paged:
+            unsloth.grow_cache(model, inputs["past_key_values"], self._leap)
+        else:
+            _grow(_cache_among(inputs), self._sizes[-2], self._sizes[-1], self._leap)
         return inputs
 
     def token_added(self, ids: torch.Tensor, limit: int) -> None:
@@ -89,6 +99,10 @@ class DecodingShortcut:
             ids.data = _repeat_last(ids, self._leap)
         self.generated += 1 + self._leap
         self.left, self._leap = limit - ids.shape[-1], 0
+
+
+def _cache_among(inputs: dict[str, Any]) -> object:
+    return next(filter(_is_cache, map(inputs.get, CACHE_NAMES)), None)
 
 
 def _by_token(inputs: Any) -> dict[str, torch.Tensor]:

@@ -100,7 +100,7 @@ class NoGradCalls:
         return original(limit, ids, *args, **kwargs)
 
     def _update_inputs(
-        self, original: Callable[..., dict[str, Any]], *args: object, **kwargs: object
+        self, original: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any
     ) -> object:
         if self.decoding is None:
             return original(*args, **kwargs)

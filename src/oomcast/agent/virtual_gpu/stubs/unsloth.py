@@ -32,8 +32,33 @@ def install() -> None:
         for loader in filter(None, map(vars(module).get, UNSLOTH_LOADERS)):
             patching.wrap(loader, "from_pretrained")(_note_4_bits)
 
+    # GRPO computes a prompt once for all the rows that have it. In a forecast every row has the
+    # same prompt, so that would save memory which the real job does not.
+    @patching.when_imported("unsloth.utils.prefix_grouper")
+    def _(module: ModuleType) -> None:
+        patching.wrap(module, "build_group_layout", optional=True)(lambda *_, **__: None)
+
     for package in ("unsloth", "unsloth_zoo"):
         patching.when_imported(f"{package}.tokenizer_utils")(_trust_the_embeddings)
+
+
+def paged_layers(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The attention layers that hold a KV cache of Unsloth's own, while it generates."""
+    return [module for module in model.modules() if "paged_attention" in vars(module)]
+
+
+def grow_cache(model: torch.nn.Module, cache: list[Any], tokens: int) -> None:
+    """Have the next token find Unsloth's KV cache longer by `tokens`.
+
+    Its keys and values are views of each layer's buffer. A layer without one makes it anew, for
+    keys of the length that it is given, so these need no memory of their own.
+    """
+    for index, (keys, _) in enumerate(cache):
+        *leading, length, size = keys.shape
+        longer = keys.new_empty(()).expand(*leading, length + tokens, size)
+        cache[index] = (longer, longer)
+    for layer in paged_layers(model):
+        del layer.paged_attention, layer.paged_attention_K, layer.paged_attention_V
 
 
 def _note_4_bits(original: Callable[..., Any], *args: object, **kwargs: object) -> object:

@@ -26,6 +26,7 @@ def install() -> None:
     if package.is_wanted():
         sys.meta_path.insert(0, package.Vllm())
         patching.when_imported("unsloth_zoo.vllm_utils")(_patch_unsloth)
+        patching.when_imported("uvicorn")(_refuse_to_listen)
     for name in (*TRL_CLIENTS, *SWIFT_CLIENTS):
         patching.when_imported(name)(_replace_client)
 
@@ -35,6 +36,11 @@ def _replace_client(module: ModuleType) -> None:
 
     client = clients.TrlClient if module.__name__ in TRL_CLIENTS else clients.SwiftClient
     patching.replace(module, "VLLMClient", client)
+
+
+def _refuse_to_listen(module: ModuleType) -> None:
+    """Older releases of `trl vllm-serve` start a server of their own around the engine."""
+    patching.wrap(module, "run")(lambda *_, **__: package.refuse("uvicorn.run"))
 
 
 def _patch_unsloth(module: ModuleType) -> None:

@@ -6,9 +6,10 @@ import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import logging
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from oomcast.agent.virtual_gpu import invented_text
 from oomcast.agent.virtual_gpu.vllm.budget import Options
@@ -224,11 +225,13 @@ def as_text(tokenizer: Any, chat: object) -> str:
 
 _HOLDERS = """LoRARequest StructuredOutputsParams GuidedDecodingParams PoolingParams
     CompilationConfig"""
-NAMES: dict[str, Callable[..., object]] = {
+NAMES: dict[str, object] = {
     **{each.__name__: each for each in (LLM, LLMEngine, EngineArgs, SamplingParams)},
     **{each.__name__: each for each in (RequestOutput, CompletionOutput, Logprob)},
     **{name: type(name, (Arguments,), {}) for name in _HOLDERS.split()},
     **dict.fromkeys(("TokensPrompt", "TextPrompt"), dict),
     **dict.fromkeys(("destroy_model_parallel", "destroy_distributed_environment"), _nothing),
     "process_weights_after_loading": _nothing,
+    "MaxLoRARanks": Literal[1, 8, 16, 32, 64, 128, 256, 320, 512],
+    "init_logger": logging.getLogger,
 }

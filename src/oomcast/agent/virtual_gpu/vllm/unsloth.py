@@ -20,7 +20,8 @@ from oomcast.agent.virtual_gpu.vllm.engine import Engine, current_gpu
 
 def patch(module: ModuleType) -> None:
     """Patch `unsloth_zoo.vllm_utils`."""
-    patching.replace(module, "patch_vllm", lambda *_, **__: None)
+    for name in ("patch_vllm", "patch_vllm_compute_dtype", "unpatch_vllm_compute_dtype"):
+        patching.replace(module, name, lambda *_, **__: None)  # These change vLLM's internals.
     patching.replace(module, "load_lora", lambda *_, **__: api.Arguments())
     patching.replace(module, "get_vllm_state_dict", _take_weights)
     patching.replace(module, "convert_vllm_to_huggingface", _load_model)
