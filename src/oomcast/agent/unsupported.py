@@ -35,7 +35,9 @@ class _Watcher:
 
 
 def _refuse_call(writer: Writer, function: str, name: str, module: ModuleType) -> None:
-    patching.wrap(module, function, optional=True)(lambda *_, **__: _refuse(writer, name))
+    *classes, function = function.split(".")
+    owner = functools.reduce(getattr, classes, module)
+    patching.wrap(owner, function, optional=True)(lambda *_, **__: _refuse(writer, name))
 
 
 def _refuse(writer: Writer, name: str) -> NoReturn:

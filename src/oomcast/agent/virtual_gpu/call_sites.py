@@ -83,4 +83,4 @@ def forget_graph() -> None:
 
 def is_library(site: Site | None) -> bool:
     """Whether a line belongs to an installed package or to oomcast, and not to the user's code."""
-    return site is None or "-packages" + os.sep in site[0] or site[0].startswith(_OURS)
+    return site is None or frames.is_installed(site[0]) or site[0].startswith(_OURS)

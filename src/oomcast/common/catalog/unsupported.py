@@ -19,6 +19,7 @@ MODULES = {
 CALLS = {
     "ray": ("init", "Ray"),
     "megatron.core.parallel_state": ("initialize_model_parallel", "Megatron"),
+    "trl.generation.async_vllm_client": ("AsyncVLLMClient.__init__", "TRL's asynchronous GRPO"),
 }
 # Programs, each with the subcommands that do so.
 PROGRAMS = {

@@ -42,8 +42,8 @@ MESSAGES = {
     # Why it failed
     "rollouts.starts": ("when vLLM starts", "vLLM 启动时"),
     "rollouts.starved": (
-        "A share of {share:.3g} leaves {cache:size} for its KV cache, and one sequence of its max_model_len, {length:,} tokens, needs {needed:size}.",
-        "显存比例 {share:.3g} 只给 KV cache 留下 {cache:size}，而一条长度为 max_model_len（{length:,} 个 token）的序列就需要 {needed:size}。",
+        "A share of {share:.3g} leaves as little as {cache:size} for its KV cache, and one sequence of its max_model_len, {length:,} tokens, needs {needed:size}.",
+        "显存比例 {share:.3g} 给 KV cache 留下的显存最少只有 {cache:size}，而一条长度为 max_model_len（{length:,} 个 token）的序列就需要 {needed:size}。",
     ),
     "rollouts.not_free": (
         "To start with a share of {share:.3g}, it wants {size:size} to be free, and only {free:size} is.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import shutil
 from dataclasses import dataclass
@@ -38,13 +39,19 @@ class Config:
             word.removesuffix(self.path) + path if self.path in _possible_paths(word) else word
             for word in command
         ]
-        for key, value in keys.items():
-            flag, word = as_flags({key: value})
-            if any(given.startswith(f"{key}=") for given in command):
-                words.append(f"{key}={word}")
-            elif any(given.partition("=")[0] == flag for given in command):
-                words += [flag, word]
-        return words
+        return [*words, *itertools.chain(*on_command_line(command, keys).values())]
+
+
+def on_command_line(command: list[str], keys: Keys) -> dict[str, list[str]]:
+    """Return those of the keys that a command gives, each as the words that give its new value."""
+    found = {}
+    for key, value in keys.items():
+        flag, word = as_flags({key: value})
+        if any(given.startswith(f"{key}=") for given in command):
+            found[key] = [f"{key}={word}"]
+        elif any(given.partition("=")[0] == flag for given in command):
+            found[key] = [flag, word]
+    return found
 
 
 def _possible_paths(word: str) -> tuple[str, str]:

@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from oomcast.common import debug
 from oomcast.common.capture.advice import Fix, Searched
-from oomcast.common.capture.engine import EngineBudget
 from oomcast.common.capture.memory import Coverage
 from oomcast.common.catalog.settings import EXPANDABLE_SEGMENTS, Changes
 from oomcast.common.messages.text import Text, text
@@ -23,7 +22,7 @@ from oomcast.frontend.plan.job import Job
 from oomcast.frontend.plan.paste import mended_command, paste
 from oomcast.frontend.plan.remedies import FLASH_ATTN, remedies
 from oomcast.frontend.plan.remedy import Remedy, judge_training
-from oomcast.frontend.plan.rollout_remedies import ROOMS_FOR_ENGINE
+from oomcast.frontend.plan.rollout_remedies import needed_groups
 from oomcast.frontend.plan.settings import without_effect
 from oomcast.frontend.plan.verdict import Result
 
@@ -111,8 +110,7 @@ class Shortlist:
         # A job that is only tight needs a fix that leaves it a margin.
         self._limit = result.fullest.limit * (TIGHT if result.fits else 1)
         self._expandable = EXPANDABLE_SEGMENTS in result.setup.allocator
-        engine = result.capture.last(EngineBudget)
-        needed = ROOMS_FOR_ENGINE if engine and engine.missing > 0 else frozenset()
+        needed = needed_groups(result)
         self._candidates = _combinations(remedies(job, result), breakdowns(result), needed)
         if result.cause in _ROOT_CAUSES:
             at_the_root = [

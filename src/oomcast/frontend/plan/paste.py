@@ -12,6 +12,7 @@ from oomcast.common.catalog.gpus import option_name
 from oomcast.common.catalog.settings import OPTIMIZER_CLASSES, SETTINGS, Changes, Keys
 from oomcast.frontend.fixes.writing import as_flags, as_lines, translate
 from oomcast.frontend.plan import notebook
+from oomcast.frontend.plan.configs import on_command_line
 from oomcast.frontend.plan.job import ALLOCATOR_VARIABLE, Job
 from oomcast.frontend.plan.verdict import Result
 from oomcast.frontend.report.sizes import exact_size
@@ -58,7 +59,11 @@ def paste(job: Job, result: Result, changes: Changes) -> list[str]:
             write = f"echo {shlex.quote(config)} > ds_zero.json"
             lines.append(f"!{write}" if job.is_notebook else write)
             keys["deepspeed"] = "ds_zero.json"
-    if keys:
+    if style == "yaml" and (given := on_command_line(job.command, keys)):
+        # In the file they would do nothing, since the command line wins.
+        lines += as_lines({key: keys[key] for key in keys if key not in given}, style)
+        lines.append(shlex.join(word for words in given.values() for word in words))
+    elif keys:
         found = as_lines(keys, style)
         algorithm = result.setup.algorithm
         call = f"{algorithm}Config" if algorithm else _of_script(result).arguments_class

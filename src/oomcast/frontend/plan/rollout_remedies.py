@@ -5,19 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from oomcast.common.capture.engine import EngineBudget
+from oomcast.common.capture.engine import FREE_CHECK, EngineBudget
 from oomcast.common.catalog.settings import Changes
 from oomcast.common.messages.text import text
 from oomcast.frontend.plan.estimate import Breakdown, with_length, with_rows
 from oomcast.frontend.plan.remedy import Effect, FailedJob, Remedy
 from oomcast.frontend.plan.rollouts import Engine, longest_rollout
+from oomcast.frontend.plan.verdict import Result
 
 Remedies = Iterator[Remedy]
 LENGTH_STEP = 256  # tokens, to which `max_model_len` is rounded up
 MIN_COMPLETION = 64
 CROWDED = 0.9  # of the limit. A phase that needs less is not what fails.
-# The groups of remedies that let an engine start, where its cache is too small.
-ROOMS_FOR_ENGINE = frozenset({"engine_share", "engine_length"})
 
 
 def estimates(failed: FailedJob) -> Remedies:
@@ -27,6 +26,16 @@ def estimates(failed: FailedJob) -> Remedies:
     if failed.setup.generations:
         for other in (_smaller_rollout, _shorter_completions, _fewer_generations):
             yield from other(failed)
+
+
+def needed_groups(result: Result) -> frozenset[str]:
+    """Return the groups of remedies of which a fix must have one, if the engine refuses to start."""
+    budget, tensor = result.capture.last(EngineBudget), result.failure and result.failure.tensor
+    if budget and budget.missing > 0:
+        return frozenset({"engine_share", "engine_length"})
+    if tensor and tensor.module == FREE_CHECK:  # It needs a lower share, or lighter weights.
+        return frozenset({"engine_share", "half_weights", "adapters"})
+    return frozenset()
 
 
 def fails_only_in_generation(failed: FailedJob) -> bool:

@@ -80,16 +80,17 @@ class DecodingShortcut:
         """Make the inputs of the next turn, or of the last but two if it is time to leap."""
         is_due = self._may_leap and self.generated == EXECUTED - 1 and self.left > MIN_SKIPPED
         is_paged = is_due and bool(unsloth.paged_layers(model))
-        if not (is_paged or (is_due and len(self._sizes) > 1)) or "num_new_tokens" in kwargs:
+        is_known = is_paged or len(self._sizes) > 1 or not _inputs(args).get("use_cache", True)
+        if not (is_due and is_known) or "num_new_tokens" in kwargs:
             return original(model, *args, **kwargs)
         self._leap, self.was_used = self.left - EXECUTED - 1, True
-        before = {name: value.shape[-1] for name, value in _by_token(args[-1]).items()}
+        before = {name: value.shape[-1] for name, value in _by_token(_inputs(args)).items()}
         inputs = original(model, *args, **kwargs, num_new_tokens=1 + self._leap)
         for name, value in _by_token(inputs).items():  # Older releases extend these by one only.
             inputs[name] = _repeat_last(value, before[name] + 1 + self._leap - value.shape[-1])
         if is_paged:
             unsloth.grow_cache(model, inputs["past_key_values"], self._leap)
-        else:
+        elif self._sizes:
             _grow(_cache_among(inputs), self._sizes[-2], self._sizes[-1], self._leap)
         return inputs
 
@@ -99,6 +100,12 @@ class DecodingShortcut:
             ids.data = _repeat_last(ids, self._leap)
         self.generated += 1 + self._leap
         self.left, self._leap = limit - ids.shape[-1], 0
+
+
+def _inputs(arguments: tuple[object, ...]) -> dict[str, Any]:
+    """The model's inputs, which follow its outputs among the arguments of a turn's update."""
+    inputs = arguments[1] if len(arguments) > 1 else None
+    return inputs if isinstance(inputs, dict) else {}
 
 
 def _cache_among(inputs: dict[str, Any]) -> object:

@@ -65,7 +65,7 @@ class DeviceStats:
     retries: int = 0  # times that the allocator had to empty its cache
     peak_step: ReplayedStep | None = None  # the stage in which `needs.allocated` was reached
     rollout_step: ReplayedStep | None = None  # the heaviest of the steps that generate
-    rollout_peak: int = 0
+    rollout_weight: tuple[int, ...] = ()  # of its batch, and then its peak
     step_peaks: Peaks = field(default_factory=Peaks)  # so far in the current step
     values: array[int] = field(default_factory=lambda: array("q"))  # each `StepStats`, flattened
 
@@ -284,10 +284,8 @@ class Replay:
             if allocator.peak_allocated > stats.needs.allocated:
                 stats.peak_step = self._replayed_step(stage, spans, batch, gpu)
             stats.needs = _higher(stats.needs, allocator)
-            is_heavier = allocator.peak_allocated > stats.rollout_peak
-            if is_heavier and any(span.compiled.generates for span in spans):
-                stats.rollout_peak = allocator.peak_allocated
-                stats.rollout_step = self._replayed_step(stage, spans, batch, gpu)
+            if batch != NO_INDEX and any(span.compiled.generates for span in spans):
+                self._note_rollout(stage, spans, batch, gpu)
             if stage.activity == "setup":
                 stats.setup = max(stats.setup, allocator.peak_allocated)
             elif stage.activity == "training":
@@ -298,6 +296,13 @@ class Replay:
                     (stage.steps_done + 1, *levels, self._step_batch, stage.executed)
                 )
                 stats.step_peaks = Peaks()
+
+    def _note_rollout(self, stage: Stage, spans: list[ReplayedSpan], batch: int, gpu: int) -> None:
+        stats = self.device_stats[gpu]
+        weight = (*self.schedule.batches.weight(batch), self._allocators[gpu].peak_allocated)
+        if weight > stats.rollout_weight:
+            stats.rollout_weight = weight
+            stats.rollout_step = self._replayed_step(stage, spans, batch, gpu)
 
     def _replayed_step(
         self, stage: Stage, spans: list[ReplayedSpan], batch: int, gpu: int

@@ -40,6 +40,12 @@ class _Client:
 class TrlClient(_Client):
     weight_update = contextlib.nullcontext
 
+    def get_server_info(self) -> dict[str, object]:
+        """Answer as a server that was started the way TRL's documentation says."""
+        return {
+            "model_config": {"logprobs_mode": "processed_logprobs", "return_sampling_mask": False}
+        }
+
     def update_named_params(
         self, metadata: object, named_params: Iterable[tuple[str, torch.Tensor]]
     ) -> None:
