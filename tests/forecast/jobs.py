@@ -315,7 +315,8 @@ def end_like_python(kind, error, trace):
 
 
 if __name__ == "__main__":
-    for name in ("oomcast.agent.forecast.record", "torch._dynamo", "torch._meta_registrations"):
+    of_torch = ("torch._dynamo", "torch._meta_registrations")
+    for name in ("oomcast.agent.forecast.record", "datasets", *of_torch):
         importlib.import_module(name)
     gc.freeze()
     replies = os.fdopen(os.dup(1), "w")

@@ -3,6 +3,7 @@
 As a script: python rollout_jobs.py FOLDER OPTIONS, where the options of `online_rl` are JSON.
 """
 
+import importlib
 import json
 import os
 import random
@@ -93,6 +94,8 @@ def online_rl(folder, lengths, algorithm="GRPO", reward="plain", sizes=(), real=
         import trl.experimental.online_dpo as trl
     else:
         options = {"num_generations": 2, "max_completion_length": 48} | options
+    if real:  # The CPU cannot compute a Triton kernel, and TRL has the same loss without one.
+        importlib.import_module("trl.kernels.chunked_logprob")._TRITON_AVAILABLE = False
     name = f"{folder}/model"
     tokenizer, rewards = write_model(name, sizes), Rewards()
     rewards.port, _ = options.pop("port", None), options.pop("ending", None)

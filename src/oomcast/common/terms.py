@@ -22,6 +22,7 @@ Phase = Literal[
     "reward",
     "reference",  # a pass without gradients: the reference model's, or the policy's before it moves
 ]
+ROLLOUT_PHASES: tuple[Phase, ...] = ("generation", "reward", "reference")
 
 # What a tensor is for. A breakdown of memory has one figure for each kind.
 Kind = Literal[

@@ -1,6 +1,7 @@
 # The settings of ms-swift's GRPO example with a colocated engine, on a local model and dataset.
 rlhf_type: grpo
 model: Qwen2.5-7B
+check_model: false
 torch_dtype: bfloat16
 tuner_type: lora
 dataset: data/questions.jsonl

@@ -99,11 +99,11 @@ class _Training:
         self._step = 0
         self._model: torch.nn.Module | None = None
         self._runner: StepRunner | None = None  # None where the job cannot be guarded
-        self._rollouts = RolloutTrainer.of(trainer)
+        self._rollouts = RolloutTrainer.of(trainer.native)
         self._only_watches = self._rollouts is not None and not (
             self._rollouts.update_can_repeat and UNGUARDED_PACKAGES.isdisjoint(sys.modules)
         )
-        if self._only_watches:  # PPO has no training step at which to say it.
+        if self._only_watches:
             log.once("aside", text("guard.aside", why=text("guard.aside_rollouts")))
 
     def step(self, proceed: TrainingStep, step: StepCall) -> torch.Tensor:

@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from oomcast.agent.hooks.adapter import TrainerAdapter
 from oomcast.agent.patching import setting
 from oomcast.common.capture.job import Setup
 
@@ -22,6 +22,8 @@ Row = Mapping[str, Any]
 Step = Callable[[object], torch.Tensor]  # from a batch to its loss, with its backward pass
 # A trainer's class, or a base of it, is named after one of these: GRPOTrainer, UnslothGRPOTrainer.
 ALGORITHMS = ("GRPO", "RLOO", "OnlineDPO", "PPO")
+# PPO's trainer has a loop of its own, which is followed like one written by hand.
+PPO_MODULES = ("trl.trainer.ppo_trainer", "trl.experimental.ppo.ppo_trainer")
 _PROMPT_KEYS = ("prompt", "messages")
 _COMPLETION_KEYS = ("max_completion_length", "max_new_tokens", "response_length")
 
@@ -36,22 +38,22 @@ class PromptSize(NamedTuple):
 class RolloutTrainer:
     """Answers for the rollouts of one trainer. `of` makes one."""
 
-    def __init__(self, adapter: TrainerAdapter, algorithm: str) -> None:
-        self._adapter, self.algorithm = adapter, algorithm
+    def __init__(self, native: object, algorithm: str) -> None:
+        self._trainer, self.algorithm = weakref.ref(native), algorithm
 
     @classmethod
-    def of(cls, adapter: TrainerAdapter) -> RolloutTrainer | None:
-        """Return None for a trainer that does not generate its batches."""
-        classes = tuple(kind.__name__ for kind in type(adapter.native).__mro__)
+    def of(cls, native: object) -> RolloutTrainer | None:
+        """Take a library's own trainer. Return None if that does not generate its batches."""
+        classes = tuple(kind.__name__ for kind in type(native).__mro__)
         for algorithm in ALGORITHMS:
             if any(name.endswith(f"{algorithm}Trainer") for name in classes):
-                found = cls(adapter, algorithm)
+                found = cls(native, algorithm)
                 return found if found.completion_length else None
         return None
 
     @property
     def _native(self) -> Any:
-        return self._adapter.native
+        return self._trainer()
 
     def _option(self, name: str) -> Any:
         return getattr(getattr(self._native, "args", None), name, None)

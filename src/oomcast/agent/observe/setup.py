@@ -148,7 +148,7 @@ class SetupRecorder(Listener):
         parallelism.describe(setup, model, trainer)
         if trainer:
             trainer.describe(setup)
-        if rollouts := trainer and RolloutTrainer.of(trainer):
+        if rollouts := trainer and RolloutTrainer.of(trainer.native):
             rollouts.describe(setup)
         if self._virtual:
             self._virtual.describe(setup, trained=self._steps > 0)

@@ -18,7 +18,7 @@ from oomcast.agent.observe.batches import BatchInfo
 from oomcast.agent.observe.compiled import NextCall, Untraced, is_compiling
 from oomcast.agent.observe.loaders import Loaders
 from oomcast.common.catalog.frameworks import UNSLOTH_EXPORTS
-from oomcast.common.terms import Phase
+from oomcast.common.terms import ROLLOUT_PHASES, Phase
 
 T = TypeVar("T")
 MAX_BATCHES = 4096  # that are remembered for one step, in case it never ends
@@ -177,7 +177,8 @@ class Tracker:
 
     def _before_forward(self, module: torch.nn.Module) -> None:
         self._next_call.stop()
-        self.enter("forward" if torch.is_grad_enabled() else "evaluation")
+        if self.phase not in ROLLOUT_PHASES:
+            self.enter("forward" if torch.is_grad_enabled() else "evaluation")
 
     def _switch_mode(
         self, original: Callable[..., T], module: torch.nn.Module, mode: bool = True

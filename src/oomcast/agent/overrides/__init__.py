@@ -5,7 +5,16 @@ Each patch records that its change was applied, so that `plan` can tell which on
 
 from __future__ import annotations
 
-from oomcast.agent.overrides import deepspeed, holders, lightning, loops, models, trainer, unsloth
+from oomcast.agent.overrides import (
+    deepspeed,
+    holders,
+    lightning,
+    loops,
+    models,
+    trainer,
+    unsloth,
+    vllm,
+)
 from oomcast.agent.overrides.requested import RequestedChanges
 from oomcast.common.capture.file import Writer
 from oomcast.common.catalog.settings import Changes
@@ -18,5 +27,5 @@ def install(changes: Changes, writer: Writer) -> None:
     its own.
     """
     requested = RequestedChanges(changes, writer)
-    for library in (trainer, models, loops, deepspeed, holders, unsloth, lightning):
+    for library in (trainer, models, loops, deepspeed, holders, unsloth, lightning, vllm):
         library.install(requested)

@@ -35,7 +35,9 @@ class StandInPackage:
         if not self.has_module(name):
             return None
         loader: Any = self
-        return importlib.machinery.ModuleSpec(name, loader, is_package=True)
+        return importlib.machinery.ModuleSpec(
+            name, loader, is_package=not name.endswith(".__main__")
+        )
 
     def create_module(self, spec: importlib.machinery.ModuleSpec) -> None:
         return None

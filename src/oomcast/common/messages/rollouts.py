@@ -39,6 +39,7 @@ MESSAGES = {
         "No share works: it needs {lowest:.2f} times the whole GPU to start.",
         "没有可行的显存比例：它需要整张 GPU 的 {lowest:.2f} 倍显存才能启动。",
     ),
+    "rollouts.next_serve": ("Start it:", "启动它："),
     # Why it failed
     "rollouts.starts": ("when vLLM starts", "vLLM 启动时"),
     "rollouts.starved": (

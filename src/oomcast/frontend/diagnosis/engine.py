@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from oomcast.common.capture.engine import FREE_CHECK, EngineBudget, ShareRange
+from oomcast.common.capture.engine import CACHE, FREE_CHECK, EngineBudget, ShareRange
 from oomcast.common.capture.file import Capture
 from oomcast.common.capture.memory import Failure
 from oomcast.common.messages.text import Text, text
@@ -33,7 +33,7 @@ def engine_clues(capture: Capture, failure: Failure, limit: int) -> Iterator[Clu
 
 def _why_it_failed(budget: EngineBudget, failure: Failure, limit: int) -> Text:
     assert failure.tensor is not None
-    if budget.missing > 0 and not failure.moment.breakdown:
+    if budget.missing > 0 and failure.tensor.module == CACHE:
         return text(
             "rollouts.starved",
             share=budget.share,

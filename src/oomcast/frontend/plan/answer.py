@@ -191,7 +191,8 @@ def _job(question: Question, gpu_spec: GpuSpec, gpus: int | None, listener: List
         command = question.recipe.command(gpu_spec, gpus or 1, "python" if listed else None)
         words = question.recipe.words()
     elif not is_notebook:
-        command = command_for(command, question.cwd, listed.variables["PATH"] if listed else None)
+        programs = listed.variables["PATH"] if listed else None
+        command = rollouts.with_vllm_program(command_for(command, question.cwd, programs), programs)
     return Job(command, request, question.changes, question.env, question.cwd, words, stack=listed)
 
 

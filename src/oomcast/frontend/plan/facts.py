@@ -8,6 +8,7 @@ from oomcast.common.capture.advice import Trait
 from oomcast.common.catalog.frameworks import OLDEST_TORCH_FOR_SDPA
 from oomcast.common.catalog.settings import SETTINGS
 from oomcast.common.terms import TraitId
+from oomcast.frontend.diagnosis.engine import is_the_engines
 from oomcast.frontend.fixes.facts import JobFacts
 from oomcast.frontend.fixes.futile import FailureFacts
 from oomcast.frontend.plan.estimate import STATE, breakdowns
@@ -57,12 +58,15 @@ def traits_of(result: Result) -> frozenset[TraitId]:
 
 
 def failure_facts(result: Result) -> FailureFacts | None:
-    """Describe a forecast's failure. None if it recorded none, as when the guard gave up."""
+    """Describe a forecast's failure. None if it recorded none, as when the guard gave up.
+
+    It is None for a failure of the rollout engine too, whose size is none of the trainer's doing.
+    """
     usage = result.fullest
-    if usage is None or result.failure is None:
+    if usage is None or result.failure is None or is_the_engines(result.failure):
         return None
     transient = max(
-        sum(size for kind, size in breakdown.items() if kind not in STATE)
+        sum(size for kind, size in breakdown.items() if kind not in (*STATE, "engine"))
         for breakdown in breakdowns(result)
     )
     return FailureFacts(

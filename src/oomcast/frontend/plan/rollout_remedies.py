@@ -29,7 +29,7 @@ def estimates(failed: FailedJob) -> Remedies:
 
 
 def needed_groups(result: Result) -> frozenset[str]:
-    """Return the groups of remedies of which a fix must have one, if the engine refuses to start."""
+    """If the engine refuses to start, return the groups of which a fix must have a remedy."""
     budget, tensor = result.capture.last(EngineBudget), result.failure and result.failure.tensor
     if budget and budget.missing > 0:
         return frozenset({"engine_share", "engine_length"})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shutil
 from typing import NamedTuple
 
 from oomcast.common.capture.engine import STEPS, EngineBudget, ShareRange
@@ -44,6 +45,13 @@ def asks_for_vllm(job: Job) -> bool:
     return in_config or bool(_ASKS_FOR_VLLM.search(" ".join(job.command)))
 
 
+def with_vllm_program(command: list[str], path: str | None) -> list[str]:
+    """Return `vllm serve ...` as a command that runs even where that program is not installed."""
+    if command[:1] != ["vllm"] or shutil.which("vllm", path=path):
+        return command
+    return ["python", "-m", "vllm.entrypoints.cli.main", *command[1:]]
+
+
 def missed_vllm(result: Result) -> bool:
     """Say whether a job ended because vLLM is not installed."""
     crash = result.crash
@@ -79,11 +87,11 @@ class Engine(NamedTuple):
     def recommended(self) -> float | None:
         """The least share whose cache holds a whole rollout, as far as the range allows.
 
-        A larger cache would generate no faster. With no rollout to go by, it is the largest.
+        A larger cache would generate no faster. With no rollout to go by, it is the middle one.
         """
         if self.shares is None or self.shares.highest is None:
             return None
-        wanted = 1.0
+        wanted = (self.shares.lowest + self.shares.highest) / 2
         if self.rollout:
             rows = self.rollout.prompts * self.rollout.generations * self.budget.tensor_parallel
             wanted = self.budget.share_for(rows * self.sequence * self.budget.kv_per_token)

@@ -43,6 +43,8 @@ def next_command(result: Result) -> tuple[Text, str]:
         return text("plan.next_most"), _plan(result, ["--max", "batch"])
     if asked.changes:
         return text("plan.next_keep"), _plan(result, changes=False)
+    if result.has_engine and not result.coverage.steps:
+        return text("rollouts.next_serve"), shlex.join(asked.command)
     if result.is_in_notebook and result.has_trainer and result.can_be_guarded:
         return text("notebook.next_guard"), notebook.ADD_GUARD
     if names_a_notebook(asked.command) or not result.can_be_guarded:

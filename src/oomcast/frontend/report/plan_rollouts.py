@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from oomcast.common.messages.text import Text, text
+from oomcast.common.terms import ROLLOUT_PHASES
 from oomcast.frontend.plan.rollouts import Engine, Rollout, longest_rollout
 from oomcast.frontend.plan.verdict import Result
 
-_ROLLOUT = ("generation", "reward", "reference")
 _UPDATE = ("forward", "backward", "optimizer")
 
 
@@ -18,7 +18,7 @@ def phase_peaks(result: Result) -> dict[str, int]:
     """Return the most that each phase of a step allocates, with the update's three as one."""
     peaks = result.fullest.phase_peaks if result.fullest else {}
     update = max((peaks.get(phase, 0) for phase in _UPDATE), default=0)
-    found = {phase: peaks.get(phase, 0) for phase in _ROLLOUT} | {"update": update}
+    found = {phase: peaks.get(phase, 0) for phase in ROLLOUT_PHASES} | {"update": update}
     return {phase: size for phase, size in found.items() if size}
 
 

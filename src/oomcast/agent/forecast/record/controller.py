@@ -28,9 +28,10 @@ from oomcast.agent.forecast.verify.rest_of_run import RestOfRun
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.vllm import engine
 from oomcast.common.capture.changes import Revisit
+from oomcast.common.capture.engine import EngineBudget
 from oomcast.common.capture.file import Writer
 from oomcast.common.capture.job import Note
-from oomcast.common.capture.memory import Coverage, Leak, Usage
+from oomcast.common.capture.memory import Coverage, Failure, Leak, Usage
 from oomcast.common.messages.text import text
 
 PHASES = ("training", "evaluation", "generation", "saving")
@@ -213,7 +214,9 @@ class ReplayController:
             replay.advance(self._hurry_at())
         records = [record for replay in replays for record in self._records(replay)]
         self._add_margins(replays[0], [record for record in records if isinstance(record, Usage)])
-        records += self._engine_records(replays)
+        if engine.started:
+            failures = [record for record in records if isinstance(record, Failure)]
+            records += self._engine_records(engine.started[-1], replays, failures)
         if self._cut_short and self._length.steps_left() is None and not replays[0].first_oom:
             records += [_note_on_leak(record) for record in records if isinstance(record, Leak)]
         if skipping and hasattr(sys, "last_value"):
@@ -252,12 +255,16 @@ class ReplayController:
             )
             margins.try_with_less_room(replay, again, usages, time.monotonic() + seconds)
 
-    def _engine_records(self, replays: list[Replay]) -> Iterator[object]:
-        if engine.started:
+    def _engine_records(
+        self, budget: EngineBudget, replays: list[Replay], failures: list[Failure]
+    ) -> Iterator[object]:
+        if refusal := shares.refusal(budget, failures):
+            yield refusal
+        if budget.share_is_set:
             fullest = max(replays, key=lambda each: max(s.needs for s in each.device_stats))
             again = functools.partial(self._new_replay, fullest.rank)
             hurry_at = time.monotonic() + MARGIN_SHARE * self._budget.seconds
-            yield from shares.records(engine.started[-1], fullest, again, hurry_at)
+            yield shares.share_range(budget, fullest, again, hurry_at)
 
     def _notes(self, replays: list[Replay]) -> Iterator[Note]:
         recorder = self._recorder

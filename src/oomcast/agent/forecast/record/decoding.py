@@ -39,8 +39,7 @@ class DecodingShortcut:
 
     def __init__(self, may_leap: bool = False) -> None:
         self.left = 0  # tokens until the length limit
-        self.generated = 0
-        self._may_leap, self._leap = may_leap, 0
+        self._may_leap, self._leap, self._turns = may_leap, 0, 0
         self.was_used = False
         self._sizes: list[Sizes] = []  # of the cache, after each executed token
         self._skipped = 0
@@ -78,7 +77,7 @@ class DecodingShortcut:
         **kwargs: object,
     ) -> dict[str, Any]:
         """Make the inputs of the next turn, or of the last but two if it is time to leap."""
-        is_due = self._may_leap and self.generated == EXECUTED - 1 and self.left > MIN_SKIPPED
+        is_due = self._may_leap and self._turns == EXECUTED - 1 and self.left > MIN_SKIPPED
         is_paged = is_due and bool(unsloth.paged_layers(model))
         is_known = is_paged or len(self._sizes) > 1 or not _inputs(args).get("use_cache", True)
         if not (is_due and is_known) or "num_new_tokens" in kwargs:
@@ -98,7 +97,7 @@ class DecodingShortcut:
         """Note a turn's end, and extend the loop's own tensor of ids by those it leaps over."""
         if self._leap:
             ids.data = _repeat_last(ids, self._leap)
-        self.generated += 1 + self._leap
+        self._turns += 1
         self.left, self._leap = limit - ids.shape[-1], 0
 
 

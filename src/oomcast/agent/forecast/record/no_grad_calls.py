@@ -123,7 +123,7 @@ class NoGradCalls:
             name = ("generate", serial_of(model), _limits(model, kwargs))
             result = self.call(name, functools.partial(original, model), args, kwargs)
             if rollouts:
-                rollouts.generated(result, decoding.generated)
+                rollouts.generated(result, args[0] if args else kwargs.get("input_ids"))
             return result
         finally:
             self._recorder.shortened_decoding |= decoding.was_used

@@ -23,7 +23,7 @@ from oomcast.agent.forecast.rollouts.rollouts import Rollouts
 from oomcast.agent.forecast.verify.outline import Outline
 from oomcast.agent.hooks.adapter import TrainerAdapter
 from oomcast.agent.hooks.interceptors import Interceptor, Layer, Routine, StepCall
-from oomcast.agent.hooks.rollout_trainers import RolloutTrainer
+from oomcast.agent.hooks.rollout_trainers import PPO_MODULES, RolloutTrainer
 from oomcast.agent.observe.batches import BatchInfo
 from oomcast.agent.observe.loaders import as_it_is
 from oomcast.common import debug
@@ -59,6 +59,12 @@ class TrainerForecast(Interceptor):
         self._own_loss.install()
         self._recorder.on_relearn.append(self._routines.clear)
 
+        for name in PPO_MODULES:
+
+            @patching.when_imported(name)
+            def _(module: ModuleType) -> None:
+                patching.wrap(module.PPOTrainer, "train")(self._with_rollouts)
+
         # An invented loss never improves, and a real one may. So nothing stops early on it.
         @patching.when_imported("transformers.trainer_callback")
         def _(module: ModuleType) -> None:
@@ -67,7 +73,7 @@ class TrainerForecast(Interceptor):
     def training_began(self, trainer: TrainerAdapter) -> None:
         steps = max(trainer.total_steps - trainer.steps_done, 1) if trainer.total_steps else None
         self._scheduler.start_training(trainer.accumulation, steps, trainer.uses_deepspeed)
-        if found := RolloutTrainer.of(trainer):
+        if found := RolloutTrainer.of(trainer.native):
             self._follow(Rollouts(found))
 
     def _follow(self, rollouts: Rollouts | None) -> None:
@@ -167,12 +173,16 @@ class TrainerForecast(Interceptor):
 
     def evaluate(self, proceed: Callable[[], T], trainer: TrainerAdapter) -> T:
         """Follow the rollouts of an evaluation that comes before or after the training."""
-        found = None if self._recorder.tracker.in_trainer else RolloutTrainer.of(trainer)
+        return self._with_rollouts(lambda _: proceed(), trainer.native)
+
+    def _with_rollouts(self, method: Callable[..., T], trainer: object, *args: object) -> T:
+        """Call a trainer's method, and follow its rollouts if they are not yet followed."""
+        found = None if self._recorder.rollouts else RolloutTrainer.of(trainer)
         if found is None:
-            return proceed()
+            return method(trainer, *args)
         self._follow(Rollouts(found))
         try:
-            return proceed()
+            return method(trainer, *args)
         finally:
             self._follow(None)
 

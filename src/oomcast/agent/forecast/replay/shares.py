@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterator
 
 from oomcast.agent.forecast.replay.margins import NewReplay
 from oomcast.agent.forecast.replay.rank import Replay
@@ -12,19 +11,16 @@ from oomcast.common.capture.memory import Failure, Moment, TensorInfo
 from oomcast.common.terms import TIGHT
 
 
-def records(
-    engine: EngineBudget, replay: Replay, new_replay: NewReplay, hurry_at: float
-) -> Iterator[ShareRange | Failure]:
-    """Yield the shares that fit, and the engine's refusal to start if its own is too small."""
-    if engine.share_is_set:
-        yield _share_range(engine, replay, new_replay, hurry_at)
-    failed = replay.first_oom.replayed_step if replay.first_oom else None
-    if engine.missing > 0 and not (failed and failed.stage.activity == "setup"):
-        cache = TensorInfo(engine.least_kv_cache, "engine", module=CACHE)
-        yield Failure(0, 0, cache.size, Moment(0, "setup", 0, 0), cache)
+def refusal(engine: EngineBudget, replayed: list[Failure]) -> Failure | None:
+    """Return the engine's refusal to start with too small a cache, unless a failure came first."""
+    in_setup = (failure.moment for failure in replayed if failure.moment.phase == "setup")
+    if engine.missing <= 0 or any(not moment.breakdown.get("engine") for moment in in_setup):
+        return None
+    cache = TensorInfo(engine.least_kv_cache, "engine", module=CACHE)
+    return Failure(0, 0, cache.size, Moment(0, "setup", 0, 0), cache)
 
 
-def _share_range(
+def share_range(
     engine: EngineBudget, replay: Replay, new_replay: NewReplay, hurry_at: float
 ) -> ShareRange:
     """Return the range. Its highest share still leaves the margin below which a job is tight."""

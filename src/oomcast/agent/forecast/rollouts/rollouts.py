@@ -54,12 +54,16 @@ class Rollouts:
         if isinstance(mask, torch.Tensor) and self._has_several_prompts:
             _hide_one_token(mask, 0)
 
-    def generated(self, result: object, tokens: int) -> None:
-        """Put invented text in the last `tokens` columns of what `generate` has returned."""
+    def generated(self, result: object, prompts: object) -> None:
+        """Fill what `generate` has returned with its prompts, if it had any, and invented text."""
         ids = getattr(result, "sequences", result)
-        if not isinstance(ids, torch.Tensor) or tokens < 1:
+        if not isinstance(ids, torch.Tensor):
             return
         with modes_disabled():
+            tokens = ids.shape[1]
+            if isinstance(prompts, torch.Tensor) and prompts.shape[1] < tokens:
+                tokens -= prompts.shape[1]
+                ids.data[:, :-tokens] = prompts.repeat_interleave(len(ids) // len(prompts), 0)
             ids.data[:, -tokens:] = torch.tensor(
                 invented_text.completion(self.trainer.tokenizer, tokens)
             )
