@@ -18,6 +18,7 @@ from oomcast.agent.virtual_gpu.vllm import api, engine, package
 
 # vllm/distributed/weight_transfer/packed_tensor.py sends weights through these buffers in turn.
 BUFFERS, BUFFER_BYTES = 2, 2**30
+RETURNS_LOGPROBS = (0, 23)  # the first release of TRL whose client returns more than the ids
 _WITHOUT_MEMORY = ("update_", "reset_", "close_", "check_server", "process_weights", "get_engine_")
 
 
@@ -57,20 +58,23 @@ class TrlClient(_Client):
 
     def generate(
         self, prompts: Sequence[Any], n: int = 1, max_tokens: int = 16, **options: object
-    ) -> dict[str, object]:
+    ) -> object:
         tokenizer = invented_text.trainers_tokenizer()
         ids = [tokenizer.encode(each) if isinstance(each, str) else each for each in prompts]
         completion, count = invented_text.completion(tokenizer, max_tokens), n * len(prompts)
-        # From TRL 1.0, a token may have several log-probabilities.
+        completions = [list(completion) for _ in range(count)]
+        if package.numbers_of(sys.modules["trl"].__version__) < RETURNS_LOGPROBS:
+            return completions
+        # From TRL 0.29, a token may have several log-probabilities.
         logprobs = [[-1.0] if "logprobs" in options else -1.0] * max_tokens
         return {
             "prompt_ids": ids,
-            "completion_ids": [list(completion) for _ in range(count)],
+            "completion_ids": completions,
             "logprobs": [logprobs] * count,
             "logprob_token_ids": [[[token] for token in completion]] * count,
         }
 
-    def chat(self, messages: Sequence[object], **options: Any) -> dict[str, object]:
+    def chat(self, messages: Sequence[object], **options: Any) -> object:
         tokenizer = invented_text.trainers_tokenizer()
         return self.generate([api.as_text(tokenizer, chat) for chat in messages], **options)
 
