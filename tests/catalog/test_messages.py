@@ -95,6 +95,7 @@ def test_every_message_is_used(nodes):
 
     def used(id):
         matches = filter(None, (pattern.fullmatch(id) for pattern in built))
-        return id in strings or any(set("_".join(m.groups()).split("_")) <= pieces for m in matches)
+        needed = (set(re.split("[._]", "_".join(match.groups()))) for match in matches)
+        return id in strings or any(each <= pieces for each in needed)
 
     assert [id for id in MESSAGES if not used(id)] == ONLY_IN_OLD_CAPTURES

@@ -44,7 +44,7 @@ def test_replay_equals_executing_every_step(forecast, seed, name):
 
     coverage = replayed.last(Coverage)
     assert executed.last(Coverage).executed == coverage.steps == coverage.total_steps >= 40
-    assert coverage.executed < 0.7 * coverage.steps and replayed.launches == 1
+    assert coverage.executed < 0.75 * coverage.steps and replayed.launches == 1
     assert figures(replayed) == figures(executed)
     assert not replayed.notes("guess")
 

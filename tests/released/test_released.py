@@ -17,7 +17,10 @@ from oomcast.common.messages import MESSAGES
 
 HERE = Path(__file__).parent
 # The kinds of record that no release has written yet.
-UNRELEASED = {"DebugLine", "Process", "Trait", "Work", "Change", "Recovery", "Revisit", "OldStack"}
+UNRELEASED = {
+    "DebugLine", "Process", "Trait", "Work", "Change", "Recovery", "Revisit", "OldStack",
+    "EngineBudget", "ShareRange", "Unsupported",
+}  # fmt: skip
 CAPTURES = sorted(HERE.glob("*/*.jsonl"))
 SENTENCES = {
     "summary", "reasons", "evidence", "title", "caveats", "will_not_help", "findings",
