@@ -5,6 +5,7 @@ import random
 import pytest
 
 from oomcast.common.allocator import Allocator, OutOfMemory, Settings, settings_text
+from oomcast.common.allocator.core import UNCACHED
 from oomcast.common.errors import InputError
 
 MIB = 2**20
@@ -36,6 +37,18 @@ def test_a_block_is_reused_only_on_its_own_stream():
     allocator.free(allocator.malloc(64 * MIB, stream=1))
     allocator.malloc(64 * MIB)
     assert allocator.reserved == 128 * MIB
+
+
+def test_memory_taken_from_the_driver_gets_nothing_from_the_cache_and_leaves_nothing_in_it():
+    allocator = make(capacity=100 * MIB)
+    allocator.free(allocator.malloc(64 * MIB))
+    with pytest.raises(OutOfMemory):
+        allocator.malloc(40 * MIB, stream=UNCACHED)
+
+    handle = allocator.malloc(30 * MIB, stream=UNCACHED)
+    assert (allocator.allocated, allocator.reserved) == (30 * MIB, 94 * MIB)
+    allocator.free(handle)
+    assert (allocator.allocated, allocator.reserved) == (0, 64 * MIB)
 
 
 @pytest.mark.parametrize(("keep_up", "reserved"), [(False, 128 * MIB), (True, 64 * MIB)])

@@ -35,7 +35,7 @@ def literals(node):
 
 def pattern_of(node):
     parts = (
-        re.escape(p.value) if isinstance(p, ast.Constant) else r"([\w-]*)" for p in node.values
+        re.escape(p.value) if isinstance(p, ast.Constant) else r"([\w.-]*)" for p in node.values
     )
     return re.compile("".join(parts))
 

@@ -73,9 +73,10 @@ def test_magics_work_as_in_jupyter_and_no_file_changes(plan, tmp_path):
         "%%capture --no-stderr shown\n%env ROWS=16\nname = 'data'\nlisted = !cat {name}.txt",
         "%%writefile helper.py\nSTEPS = 4",
         "import asyncio, helper, os\nawait asyncio.sleep(0)\nshown.show()\ndisplay(listed)",
-        "%%bash\necho from-$((40 + 2))",
+        "#@title A form\n\n%%bash\necho from-$((40 + 2))",
         MODEL,
-        "%%time\nfor _ in range(helper.STEPS):\n    %time last = step(int(os.environ['ROWS']))",
+        "#@title Train\n%%time\nfor _ in range(helper.STEPS):\n"
+        "    %time last = step(int(os.environ['ROWS']))",
         "%tensorboard --logdir runs\n%cd ..\nprint('now in', os.getcwd(), last.shape)",
     )
 

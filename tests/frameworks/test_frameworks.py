@@ -28,6 +28,15 @@ JOBS = {
     "oldest": ("oldest", f"{TRAINER} --per_device_train_batch_size 2"),
     "newest": ("newest", f"{TRAINER} --per_device_train_batch_size 2"),
 }
+TRL_GRPO = "trl grpo --config trl-grpo.yaml"
+# Jobs that generate their batches. Those whose names end in `vllm` share the GPU with an engine.
+ONLINE_JOBS = {
+    "trl-grpo": ("trl", TRL_GRPO),
+    "trl-grpo-vllm": ("trl", f"{TRL_GRPO} --use_vllm --vllm_mode colocate"),
+    "ms-swift-grpo-vllm": ("ms-swift", "swift rlhf ms-swift-grpo.yaml"),
+    "unsloth-grpo": ("unsloth", "python unsloth_grpo.py"),
+    "unsloth-grpo-vllm": ("unsloth", "python unsloth_grpo.py vllm"),
+}
 # What makes a job too large for a 24 GiB GPU.
 GREEDY = {
     "llama-factory-sft": {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1},
@@ -61,6 +70,12 @@ def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
+def table_row(job, answer):
+    versions = "torch {torch}, transformers {transformers}".format(**answer["setup"]["versions"])
+    peak = answer["gpus"][0]["peak_allocated"] / GIB
+    return f"| {job} | {versions} | {answer['coverage']['steps']} | {peak:.1f} | {answer['time']} |"
+
+
 @pytest.mark.parametrize("job", JOBS)
 def test_its_own_command_is_forecast_and_changes_no_file(plan, folder, job, record_property):
     environment, command = JOBS[job]
@@ -75,9 +90,40 @@ def test_its_own_command_is_forecast_and_changes_no_file(plan, folder, job, reco
     assert gpu["peak_allocated"] > gpu["breakdown"]["weights"] + GIB / 2
     assert coverage["steps"] == coverage["total_steps"] > 10
     assert contents(folder) == before
-    versions = "torch {torch}, transformers {transformers}".format(**answer["setup"]["versions"])
-    figures = f"{coverage['steps']} | {gpu['peak_allocated'] / GIB:.1f} | {answer['time']}"
-    record_property("result", f"| {job} | {versions} | {figures} |")
+    record_property("result", table_row(job, answer))
+
+
+@pytest.mark.parametrize("job", ONLINE_JOBS)
+def test_grpo_is_forecast_to_its_last_step(plan, folder, job, record_property):
+    environment, command = ONLINE_JOBS[job]
+    before = contents(folder)
+
+    answer = plan(environment, "--gpu", "A100-80GB", "--no-fixes", "--", *command.split())
+
+    coverage, rollout = answer["coverage"], answer["rollout"]
+    assert answer["verdict"] == "fits"
+    assert coverage["steps"] == coverage["total_steps"] >= 2 * coverage["executed"]
+    assert rollout["generations"] >= 4 and rollout["completion"] >= 512 and rollout["prompt"] > 300
+    assert (answer["engine"] is not None) == job.endswith("vllm")
+    assert contents(folder) == before
+    record_property("result", table_row(job, answer))
+
+
+@pytest.mark.parametrize("share", [0.2, 0.9])
+@pytest.mark.parametrize("framework", ["trl", "ms-swift"])
+def test_a_wrong_share_gets_one_that_fits_once_pasted(plan, folder, framework, share):
+    path = folder / f"{framework}-grpo.yaml"
+    settings = yaml.safe_load(path.read_text()) | {"use_vllm": True, "vllm_mode": "colocate"}
+    settings |= {"vllm_gpu_memory_utilization": share, "max_steps": 30}
+    path.write_text(yaml.safe_dump(settings))
+
+    answer = plan(framework, "--gpu", "A100-80GB", path.name)
+    assert (answer["verdict"], answer["cause"]) == ("oom", "rollout-engine")
+    keys = yaml.safe_load("\n".join(answer["fixes"][0]["paste"]))
+    assert keys == {"vllm_gpu_memory_utilization": answer["engine"]["recommended_share"]}
+    path.write_text(yaml.safe_dump(settings | keys))
+
+    assert plan(framework, "--gpu", "A100-80GB", "--no-fixes", path.name)["verdict"] == "fits"
 
 
 @pytest.mark.parametrize("job", GREEDY)

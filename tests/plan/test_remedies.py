@@ -113,6 +113,15 @@ def test_a_fix_for_a_file_is_in_its_own_keys(tmp_path, program, content, lines):
     assert found == lines
 
 
+def test_a_key_that_the_command_line_gives_is_fixed_there_and_not_in_the_file(tmp_path):
+    (path := tmp_path / "train.yaml").write_text("model_name_or_path: m")
+    command = ["llamafactory-cli", "train", str(path), "cutoff_len=4096"]
+
+    found = paste(*failed(command), {"batch_size": 1, "max_length": 512})
+
+    assert found == ["per_device_train_batch_size: 1", "cutoff_len=512"]
+
+
 def test_axolotl_is_offered_only_what_its_file_can_say_and_its_packing_counts(tmp_path):
     (path := tmp_path / "train.yaml").write_text("base_model: m\nsample_packing: true")
 

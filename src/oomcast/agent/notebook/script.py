@@ -21,7 +21,8 @@ from oomcast.common.notebook import Cell
 # file's name and swallow its exceptions, so they are taken off and the code runs as it stands.
 _WRAPPER = re.compile(r"\s*%%(?:time|capture(?: +--\S+)*(?: +(?P<output>\w+))?)[ \t]*(?:\n|$)")
 _TIMED_LINE = re.compile(r"^([ \t]*(?:[\w, ]+= *)?)%time +", re.MULTILINE)
-_EMPTY_LINES = re.compile(r"(?:[ \t]*\n)*")
+# IPython drops empty lines at a cell's start. Colab also allows `#@title` above a cell's magic.
+_PREAMBLE = re.compile(r"(?:[ \t]*(?:#.*)?\n)*")
 
 
 class Part(NamedTuple):
@@ -48,17 +49,20 @@ def assemble(file: str, cells: list[Cell], to_python: Callable[[str], str]) -> l
 
 def _as_python(code: str, to_python: Callable[[str], str]) -> tuple[str, str | None]:
     """Rewrite a cell's magics as calls, and keep each line's number."""
-    start, captured_as = 0, None
+    start, captured_as = _after_preamble(code, 0), None
     while wrapper := _WRAPPER.match(code, start):
-        start, captured_as = wrapper.end(), wrapper["output"] or captured_as
-    if empty := _EMPTY_LINES.match(code, start):  # IPython drops these.
-        start = empty.end()
+        start, captured_as = _after_preamble(code, wrapper.end()), wrapper["output"] or captured_as
     body = code[start:]
     if not body.lstrip().startswith("%%"):
         body = _TIMED_LINE.sub(r"\1", body)
     with contextlib.suppress(SyntaxError):  # It is raised again when the cell runs.
         body = to_python(body)
     return "\n" * code.count("\n", 0, start) + body, captured_as
+
+
+def _after_preamble(code: str, start: int) -> int:
+    preamble = _PREAMBLE.match(code, start)
+    return preamble.end() if preamble else start
 
 
 def _parses(python: str) -> bool:

@@ -17,6 +17,12 @@ def is_the_engines(failure: Failure) -> bool:
     return failure.tensor is not None and failure.tensor.kind == "engine"
 
 
+def is_at_start(failure: Failure) -> bool:
+    """Whether the engine failed to start. A trial of a kernel may have ended the setup before."""
+    is_check = failure.tensor is not None and failure.tensor.module == FREE_CHECK
+    return is_check or (is_the_engines(failure) and failure.moment.phase == "setup")
+
+
 def engine_clues(capture: Capture, failure: Failure, limit: int) -> Iterator[Clue]:
     budget, shares = capture.last(EngineBudget), capture.last(ShareRange)
     held = failure.moment.breakdown.get("engine", 0)

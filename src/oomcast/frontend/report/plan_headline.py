@@ -8,7 +8,7 @@ from oomcast.common.capture.changes import Recovery
 from oomcast.common.capture.memory import Failure
 from oomcast.common.messages.text import Text, text
 from oomcast.common.terms import TIGHT
-from oomcast.frontend.diagnosis.engine import is_the_engines
+from oomcast.frontend.diagnosis.engine import is_at_start
 from oomcast.frontend.plan import endings, recovery
 from oomcast.frontend.plan.verdict import Result
 
@@ -78,7 +78,7 @@ def _how_far(result: Result) -> Text:
 
 
 def _when(result: Result, failure: Failure) -> Text:
-    if failure.moment.phase == "setup" and is_the_engines(failure):
+    if is_at_start(failure):
         return text("rollouts.starts")
     if failure.moment.phase in ("setup", "evaluation", "checkpoint"):
         return text(f"plan.in_{failure.moment.phase}", step=failure.steps_done)
