@@ -135,7 +135,7 @@ def test_a_missing_bf16_comes_first():
 @pytest.mark.parametrize(
     "log",
     [
-        "swift rlhf --rlhf_type grpo --use_vllm true --vllm_mode server\n" + EARLY,
+        "python -m sglang.launch_server --mem-fraction-static 0.7\n" + EARLY,
         "python -m verl.trainer.main_ppo\n" + EARLY,
         "python -m openrlhf.cli.train_sft\n" + EARLY,
         "torchrun pretrain_gpt.py\n" + EARLY,
@@ -151,7 +151,13 @@ def test_plan_and_run_are_offered_only_where_they_work(log):
 
 
 @pytest.mark.parametrize(
-    "line", ["from unsloth import FastLanguageModel", "torch==2.1.2", "transformers==4.38.0"]
+    "line",
+    [
+        "from unsloth import FastLanguageModel",
+        "torch==2.1.2",
+        "transformers==4.38.0",
+        "swift rlhf --rlhf_type grpo --use_vllm true --vllm_mode server",
+    ],
 )
 def test_some_jobs_can_be_forecast_and_not_guarded(line):
     assert offered(answer(f"{line}\n{EARLY}")) == ["oomcast plan"]

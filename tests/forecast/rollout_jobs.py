@@ -85,6 +85,11 @@ class Rewards:
         return [1.0] * len(answers)
 
 
+def one_turn(prompts, trainer):
+    ids = trainer.processing_class(prompts)["input_ids"]
+    return {"prompt_ids": ids, "completion_ids": ids, "logprobs": None}
+
+
 def online_rl(folder, lengths, algorithm="GRPO", reward="plain", sizes=(), real=False, **options):
     import trl
     from peft import LoraConfig
@@ -110,6 +115,8 @@ def online_rl(folder, lengths, algorithm="GRPO", reward="plain", sizes=(), real=
         kind = transformers.AutoModelForSequenceClassification
         scorer = kind.from_config(config, dtype=dtype)
         scoring = {"reward_processing_classes": [tokenizer]}
+    if options.pop("own_rollout", False):
+        scoring["rollout_func"] = one_turn
     lora = {"peft_config": LoraConfig()} if options.pop("lora", True) else {}
     evaluated = options.pop("evaluated", None)
     defaults = {"per_device_train_batch_size": 4, "num_train_epochs": 1, "save_strategy": "no"}

@@ -134,3 +134,9 @@ def test_a_reward_function_that_cannot_be_called_still_ends_the_job(forecast):
 
     assert "missing 1 required positional argument: 'answers'" in capture.output
     assert not capture.last(Coverage).steps
+
+
+def test_a_rollout_of_the_scripts_own_is_no_worst_case(forecast):
+    capture = forecast("online_rl", lengths=[20] * 4, own_rollout=True)
+
+    assert "virtual.several_turns" in [note.text.id for note in capture.notes("guess")]

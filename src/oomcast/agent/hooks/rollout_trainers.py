@@ -83,6 +83,16 @@ class RolloutTrainer:
         """Whether rows are padded to the longest of their rollout, and not of their micro-batch."""
         return self._template is None
 
+    @property
+    def source_of_turns(self) -> str | None:
+        """The option by which a completion may get further turns, whose memory is not bounded."""
+        own = ["rollout_func"]
+        if not self._option("use_vllm"):  # With it, tools only lengthen a completion to its limit.
+            own += ["tools", "environment_factories"]
+        found = {name: getattr(self._native, name, None) for name in own}
+        found |= {name: self._option(name) for name in ("multi_turn_scheduler", "use_gym_env")}
+        return next(filter(found.get, found), None)
+
     def generates_in(self, ahead: int) -> bool:
         """Whether the micro-batch that comes this many after the next one makes a rollout."""
         if self._option("steps_per_generation") is None:

@@ -28,6 +28,7 @@ OLDEST_TORCH_FOR_SDPA = (2, 1, 1)
 OLDEST_FLASH_ATTN = "2.1"
 # It says that the machine that will train has vLLM. Its value may be the version.
 VLLM_VARIABLE = "OOMCAST_VLLM"
+FORECAST_WITH_VLLM = ("trl", "ms-swift", "unsloth")  # whose use of it the stand-in covers
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,10 @@ MESSAGES = {
         "Every completion runs to its limit of {length:,} tokens, and every prompt is as long as the longest of its rollout. That is the worst case, and a long run comes close to it. The text and the rewards are invented.",
         "假定每个回答都生成到 {length:,} 个 token 的上限，每条提示都与同一次 rollout 中最长的一样长。这是最坏情况，而较长的训练总会接近它。生成的文本和奖励均为虚构。",
     ),
+    "virtual.several_turns": (
+        "With {option}, a completion may have several turns. How many, and how long, depends on text that a dry run invents.",
+        "使用 {option} 时，一条回答可能包含多轮对话；轮数和长度取决于文本，而试运行中的文本是虚构的。",
+    ),
     "virtual.unmeasured_prompts": (
         "The prompts could not be tokenized ahead of the trainer ({error}), so every step is executed, and the report cannot give the batch's shape.",
         "无法先于 trainer 对提示分词（{error}），因此每一步都实际执行，报告也无法给出 batch 的形状。",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from oomcast.common.catalog.frameworks import OLDEST, OLDEST_GUARDED
+from oomcast.common.catalog.frameworks import FORECAST_WITH_VLLM, OLDEST, OLDEST_GUARDED
 from oomcast.frontend.explain.parse import frame_patterns
 from oomcast.frontend.explain.parse.failures import LoggedFailure
 from oomcast.frontend.explain.parse.job import Job
@@ -31,8 +31,9 @@ def circumstances_of(job: Job, logged: LoggedFailure | None) -> frozenset[Circum
     too_old = any(job.versions.get(name, first) < first for name, first in OLDEST.items())
     if any(job.versions.get(name, first) < first for name, first in OLDEST_GUARDED.items()):
         found.add("unguarded")
-    elsewhere = found & {"windows", "not_cuda", "engine_failed", "exporting"}
-    if elsewhere or job.has_engine or not job.supported:
+    elsewhere = found & {"windows", "not_cuda", "exporting"}
+    has_engine = job.has_engine or "engine_failed" in found
+    if elsewhere or not job.supported or (has_engine and job.framework not in FORECAST_WITH_VLLM):
         found.add("unsupported")
     elif too_old:
         found |= {"unsupported", "too_old"}

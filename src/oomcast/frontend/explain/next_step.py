@@ -89,6 +89,7 @@ def _recipe(job: Job) -> list[str]:
     if (
         not (model and job.batch and job.max_length)
         or sharded
+        or job.rollouts
         or job.framework == "unsloth"  # which needs much less than the recipe would
         or job.word("objective") not in ("", "sft", "pt")
     ):

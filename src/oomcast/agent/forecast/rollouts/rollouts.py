@@ -30,6 +30,8 @@ class Rollouts:
         rewards.stand_in_for(trainer.reward_functions)
         trainer.stop_printing_completions()
         machine.note("assumption", "rollouts", length=trainer.completion_length)
+        if option := trainer.source_of_turns:
+            machine.note("guess", "several_turns", option=option)
 
     def begins(self, batch: BatchInfo) -> None:
         """Note that a rollout of this batch is about to be executed."""
