@@ -7,11 +7,12 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import TypeVar
 
 import torch
 
-from oomcast.agent import hooks
+from oomcast.agent import hooks, patching
 from oomcast.agent.guard import evaluation, nested, session, torch_private
 from oomcast.agent.guard.context import GuardContext
 from oomcast.agent.guard.micro_batch import MicroBatch
@@ -22,7 +23,7 @@ from oomcast.agent.guard.step import StepRunner
 from oomcast.agent.guard.techniques import label_smoothing, predictions
 from oomcast.agent.hooks.adapter import TrainerAdapter
 from oomcast.agent.hooks.interceptors import Interceptor, Layer, StepCall
-from oomcast.agent.hooks.rollout_trainers import RolloutTrainer
+from oomcast.agent.hooks.rollout_trainers import PPO_MODULES, RolloutTrainer
 from oomcast.common import debug
 from oomcast.common.catalog.frameworks import UNGUARDED_PACKAGES
 from oomcast.common.messages.text import Text, text
@@ -37,6 +38,22 @@ def install() -> None:
     hooks.intercept(Layer.GUARD, _Guarding())
     label_smoothing.install()
     predictions.install()
+    for name in PPO_MODULES:
+        patching.when_imported(name)(_stand_aside_for_ppo)
+
+
+def _stand_aside_for_ppo(module: ModuleType) -> None:
+    """Its trainer has a loop of its own, which never calls an interceptor."""
+
+    @patching.wrap(module.PPOTrainer, "train")
+    def train(original: Callable[..., T], *args: object, **kwargs: object) -> T:
+        if session.installed:
+            _say_only_watched(GuardLog(session.installed))
+        return original(*args, **kwargs)
+
+
+def _say_only_watched(log: GuardLog) -> None:
+    log.once("aside", text("guard.aside", why=text("guard.aside_rollouts")))
 
 
 class _Guarding(Interceptor):
@@ -104,7 +121,7 @@ class _Training:
             self._rollouts.update_can_repeat and UNGUARDED_PACKAGES.isdisjoint(sys.modules)
         )
         if self._only_watches:
-            log.once("aside", text("guard.aside", why=text("guard.aside_rollouts")))
+            _say_only_watched(log)
 
     def step(self, proceed: TrainingStep, step: StepCall) -> torch.Tensor:
         trainer = self._trainer

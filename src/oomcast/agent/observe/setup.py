@@ -15,7 +15,7 @@ import torch
 
 from oomcast.agent import faults, patching
 from oomcast.agent.hooks.adapter import TrainerAdapter
-from oomcast.agent.hooks.rollout_trainers import RolloutTrainer
+from oomcast.agent.hooks.rollout_trainers import PPO_MODULES, RolloutTrainer
 from oomcast.agent.observe import parallelism
 from oomcast.agent.observe.batches import BatchInfo
 from oomcast.agent.observe.compiled import NextCall, is_compiling
@@ -150,6 +150,8 @@ class SetupRecorder(Listener):
             trainer.describe(setup)
         if rollouts := trainer and RolloutTrainer.of(trainer.native):
             rollouts.describe(setup)
+        elif trainer is None and not sys.modules.keys().isdisjoint(PPO_MODULES):
+            setup.update_can_repeat = False
         if self._virtual:
             self._virtual.describe(setup, trained=self._steps > 0)
         return setup

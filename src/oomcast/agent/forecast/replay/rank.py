@@ -65,7 +65,7 @@ class DeviceStats:
     retries: int = 0  # times that the allocator had to empty its cache
     peak_step: ReplayedStep | None = None  # the stage in which `needs.allocated` was reached
     rollout_step: ReplayedStep | None = None  # the heaviest of the steps that generate
-    rollout_weight: tuple[int, ...] = ()  # of its batch, and then its peak
+    rollout_weight: tuple[int, ...] = ()  # by which that step was chosen
     step_peaks: Peaks = field(default_factory=Peaks)  # so far in the current step
     values: array[int] = field(default_factory=lambda: array("q"))  # each `StepStats`, flattened
 
@@ -299,7 +299,9 @@ class Replay:
 
     def _note_rollout(self, stage: Stage, spans: list[ReplayedSpan], batch: int, gpu: int) -> None:
         stats = self.device_stats[gpu]
-        weight = (*self.schedule.batches.weight(batch), self._allocators[gpu].peak_allocated)
+        peak = self._allocators[gpu].peak_allocated
+        # The first step generates before the optimizer has its state, so any later one outranks it.
+        weight = (stage.steps_done > 0, *self.schedule.batches.weight(batch), peak)
         if weight > stats.rollout_weight:
             stats.rollout_weight = weight
             stats.rollout_step = self._replayed_step(stage, spans, batch, gpu)

@@ -58,7 +58,6 @@ class Summary:
     def _usage(self) -> Usage:
         stats, batches = self._stats, self._replay.schedule.batches
         lengths = [batches.signature(r.batch).length for r in self._rows if r.batch != NO_INDEX]
-        rollout = stats.rollout_step
         return Usage(
             self.gpu,
             stats.limit,
@@ -69,8 +68,16 @@ class Summary:
             typical_allocated=_median([row.peak_allocated for row in self._rows]),
             typical_length=_median(lengths),
             retries=stats.retries,
-            phase_peaks=self._step_breakdown(rollout).phase_peaks() if rollout else {},
+            phase_peaks=self._phase_peaks(),
         )
+
+    def _phase_peaks(self) -> dict[str, int]:
+        """The heaviest step may reuse an earlier rollout, so the heaviest with one counts too."""
+        stats, peaks = self._stats, dict[str, int]()
+        for step in filter(None, [stats.rollout_step, stats.rollout_step and stats.peak_step]):
+            for phase, size in self._step_breakdown(step).phase_peaks().items():
+                peaks[phase] = max(peaks.get(phase, 0), size)
+        return peaks
 
     def _fails(self, row: StepStats) -> bool:
         """Whether a step would fail, if the job somehow got that far.
