@@ -109,7 +109,7 @@ def test_grpo_is_forecast_to_its_last_step(plan, folder, job, record_property):
     record_property("result", table_row(job, answer))
 
 
-@pytest.mark.parametrize("share", [0.2, 0.9])
+@pytest.mark.parametrize("share", [0.1, 0.9])
 @pytest.mark.parametrize("framework", ["trl", "ms-swift"])
 def test_a_wrong_share_gets_one_that_fits_once_pasted(plan, folder, framework, share):
     path = folder / f"{framework}-grpo.yaml"
