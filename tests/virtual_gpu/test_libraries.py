@@ -137,7 +137,7 @@ def test_the_stand_in_checkpoint_of_a_composite_model_is_not_sharded_by_zero_3(t
     import transformers
     from transformers.integrations import HfDeepSpeedConfig, is_deepspeed_zero3_enabled
 
-    from oomcast.agent.virtual_gpu.stubs.transformers import _skeleton
+    from oomcast.agent.virtual_gpu.stubs.transformers import skeleton
 
     class Composite(transformers.LlamaModel):
         __module__ = transformers.LlamaModel.__module__
@@ -147,7 +147,7 @@ def test_the_stand_in_checkpoint_of_a_composite_model_is_not_sharded_by_zero_3(t
 
     config = HfDeepSpeedConfig({"zero_optimization": {"stage": 3}})
 
-    assert not _skeleton(
+    assert not skeleton(
         Composite, transformers.LlamaConfig(num_hidden_layers=1), (), {}
     ).would_shard
     assert config.is_zero3() and is_deepspeed_zero3_enabled()

@@ -175,14 +175,16 @@ class TrainerForecast(Interceptor):
         """Follow the rollouts of an evaluation that comes before or after the training."""
         return self._with_rollouts(lambda _: proceed(), trainer.native)
 
-    def _with_rollouts(self, method: Callable[..., T], trainer: object, *args: object) -> T:
+    def _with_rollouts(
+        self, method: Callable[..., T], trainer: object, /, *args: object, **kwargs: object
+    ) -> T:
         """Call a trainer's method, and follow its rollouts if they are not yet followed."""
         found = None if self._recorder.rollouts else RolloutTrainer.of(trainer)
         if found is None:
-            return method(trainer, *args)
+            return method(trainer, *args, **kwargs)
         self._follow(Rollouts(found))
         try:
-            return method(trainer, *args)
+            return method(trainer, *args, **kwargs)
         finally:
             self._follow(None)
 
