@@ -137,3 +137,17 @@ def test_options_that_change_nothing_on_the_gpu_are_accepted_and_skipped():
     assert not Settings.parse(
         "backend:cudaMallocAsync,expandable_segments:True"
     ).expandable_segments
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_request_gets_the_smallest_free_segment_that_holds_it_and_then_the_lowest(seed):
+    draw, allocator = random.Random(seed), make(capacity=2**50)
+    sizes = [2 * MIB * draw.choice([6, 6, 6, 7, 40, 41, 42, 700, 701, 2**20]) for _ in range(60)]
+    free = sorted((size, allocator.malloc(size)) for size in sizes)
+    for _, address in draw.sample(free, len(free)):
+        allocator.free(address)
+
+    for size in draw.sample(sizes, len(sizes)):
+        expected = next(segment for segment in free if segment[0] >= size)
+        free.remove(expected)
+        assert allocator.malloc(size) == expected[1]

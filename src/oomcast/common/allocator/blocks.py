@@ -7,6 +7,9 @@ from __future__ import annotations
 
 from typing import Any
 
+BINS_PER_DOUBLING = 16
+BINS = 56 * BINS_PER_DOUBLING  # enough for any size that fits in 63 bits
+
 
 class Block:
     """A part of a segment, either free or holding one tensor, linked to its neighbours there."""
@@ -23,42 +26,67 @@ class Block:
         self.expandable = False
         self.shared = False  # another stream has used it
         self.cached_at = 0  # when it was freed, for garbage collection
-        self.place = 0  # its index in the pool when it was added, which often saves a search
+        # While it is in its pool: its neighbours there, and its bin.
+        self.smaller: Any = None
+        self.larger: Any = None
+        self.bin = 0
 
 
 class Pool:
-    """The free blocks of one stream and size class, sorted by size and then by address."""
+    """The free blocks of one stream and size class, linked in the order of size and then address.
+
+    A replay spends most of its time here. So blocks of nearly the same size share a bin, and a
+    search starts from the first block of its bin.
+    """
 
     def __init__(self, stream: int, small: bool) -> None:
         self.stream = stream
         self.small = small
-        self.blocks: list[Block] = []
         self.unmapped: list[Block] = []  # ranges of expandable segments that have no memory
+        self.end = Block(self, 0, 2**62)  # It closes the ring: after the largest, before the first.
+        self.end.smaller = self.end.larger = self.end
+        self.end.bin = BINS
+        self._firsts: list[Block | None] = [None] * BINS
         # A chain of merged-away blocks to reuse. New objects would trigger Python's collector.
         self._spare: Block | None = None
 
-    def search(self, size: int, address: int) -> int:
-        """Return the index of the first block that does not sort before (size, address)."""
-        blocks = self.blocks
-        low, high = 0, len(blocks)
-        while low < high:
-            middle = (low + high) >> 1
-            block = blocks[middle]
-            if block.size < size or (block.size == size and block.address < address):
-                low = middle + 1
-            else:
-                high = middle
-        return low
+    def blocks(self) -> list[Block]:
+        """Return the free blocks, in order."""
+        found, block = [], self.end.larger
+        while block is not self.end:
+            found.append(block)
+            block = block.larger
+        return found
+
+    def search(self, size: int, address: int) -> Block:
+        """Return the first block that does not sort before (size, address), or else `end`."""
+        return self._search_from(_bin_of(size), size, address)
+
+    def _search_from(self, index: int, size: int, address: int) -> Block:
+        if index > self.end.smaller.bin or self.end.smaller is self.end:
+            return self.end
+        firsts = self._firsts
+        while firsts[index] is None:
+            index += 1
+        block: Any = firsts[index]
+        while block.size < size or (block.size == size and block.address < address):
+            block = block.larger
+        return block  # type: ignore[no-any-return]
 
     def add(self, block: Block) -> None:
-        block.place = self.search(block.size, block.address)
-        self.blocks.insert(block.place, block)
+        block.bin = _bin_of(block.size)
+        larger = self._search_from(block.bin, block.size, block.address)
+        smaller = larger.smaller
+        block.smaller, block.larger = smaller, larger
+        smaller.larger = larger.smaller = block
+        if smaller.bin != block.bin:
+            self._firsts[block.bin] = block
 
     def remove(self, block: Block) -> None:
-        place = block.place
-        if place >= len(self.blocks) or self.blocks[place] is not block:
-            place = self.search(block.size, block.address)
-        self.blocks.pop(place)
+        smaller, larger = block.smaller, block.larger
+        smaller.larger, larger.smaller = larger, smaller
+        if smaller.bin != block.bin:
+            self._firsts[block.bin] = larger if larger.bin == block.bin else None
 
     def split(self, block: Block, size: int) -> Block:
         """Keep the first `size` bytes in `block`, and return the rest. Neither is in the pool."""
@@ -100,3 +128,13 @@ class Pool:
             self.remove(block)
         else:
             self.unmapped.remove(block)
+
+
+def _bin_of(size: int) -> int:
+    """Return a number that rises with the size, by `BINS_PER_DOUBLING` each time that doubles."""
+    size, doublings = size >> 9, 0
+    while size >= 32 * BINS_PER_DOUBLING:
+        size, doublings = size >> 5, doublings + 5
+    while size >= 2 * BINS_PER_DOUBLING:
+        size, doublings = size >> 1, doublings + 1
+    return doublings * BINS_PER_DOUBLING + size

@@ -27,12 +27,15 @@ cdef class Allocator:
     @cython.locals(step=cython.longlong, power=cython.longlong, divisions=cython.longlong)
     cdef long long _round(self, long long size)
     cdef Pool _side_pool(self, long long stream, bint small)
-    cdef _cache(self, Block block)
-    cdef _recycle(self, Block block)
-    @cython.locals(blocks=list, index=Py_ssize_t, block=Block)
+    cdef void _cache(self, Block block) noexcept
+    cdef void _recycle(self, Block block) noexcept
+    @cython.locals(block=Block, end=Block)
     cdef Block _reuse(self, Pool pool, long long size)
     cdef _release(self, Block block)
+    @cython.locals(block=Block)
     cdef _release_oversized(self, Pool pool, long long size)
+    @cython.locals(pool=Pool, block=Block)
+    cdef _collect_garbage(self, long long threshold)
     @cython.locals(block=Block, hole=Block)
     cdef Block _expand(self, Pool pool, long long size, bint forced)
     @cython.locals(block=Block, start=Block)

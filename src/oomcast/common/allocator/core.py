@@ -107,7 +107,7 @@ class Allocator:
         """Give every wholly unused segment and every unused expandable page back to the driver."""
         self.synchronize()
         for pool in self._pools.values():
-            for block in pool.blocks[:]:
+            for block in pool.blocks():
                 if block.expandable:
                     self._unmap(block)
                 elif block.before is None and block.after is None:
@@ -204,22 +204,20 @@ class Allocator:
         """Take the smallest cached block that holds `size`, unless `max_split_size` forbids it."""
         if not pool.small:
             self._searches += 1
-        blocks = pool.blocks
-        index = pool.search(size, 0)
-        if self._expandable:  # Prefer a hole inside a segment to its end, which can still grow.
-            while index + 1 < len(blocks) and _expandable_size(
-                blocks[index + 1]
-            ) < _expandable_size(blocks[index]):
-                index += 1
-        elif self._ranges:  # the setting was turned off as the job ran
-            while index < len(blocks) and blocks[index].expandable:
-                index += 1
-        if index == len(blocks):
+        block, end = pool.search(size, 0), pool.end
+        if block is end:
             return None
-        block = blocks[index]
+        if self._expandable:  # Prefer a hole inside a segment to its end, which can still grow.
+            while _expandable_size(block.larger) < _expandable_size(block):
+                block = block.larger
+        elif self._ranges:  # the setting was turned off as the job ran
+            while block.expandable:
+                block = block.larger
+            if block is end:
+                return None
         if block.size >= (self._max_split if size < self._max_split else size + self._max_waste):
             return None
-        blocks.pop(index)
+        pool.remove(block)
         return block
 
     def _grow(self, pool: Pool, size: int) -> Block:
@@ -268,8 +266,8 @@ class Allocator:
         """Release unused segments above `max_split_size`. Return whether that freed enough."""
         wanted = max(size, self._max_split)
         whole = []
-        for block in pool.blocks[pool.search(self._max_split, 0) :]:
-            if _is_segment(block):
+        for block in pool.blocks():
+            if block.size >= self._max_split and _is_segment(block):
                 if block.size >= wanted:
                     self._release(block)
                     return True
@@ -284,7 +282,7 @@ class Allocator:
         """Release the older half of the unused segments, again and again, down to `threshold`."""
         idle = []
         for pool in self._pools.values():
-            for block in pool.blocks:
+            for block in pool.blocks():
                 if not pool.small and _is_segment(block):
                     idle.append(block)
         while idle and self.reserved > threshold:
