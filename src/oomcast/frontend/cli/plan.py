@@ -100,7 +100,8 @@ def command(
         show_output=show_output,
         language=options.language(),
     )
-    with Live(lang, quiet=options.STANDARD_OUTPUT in (json, html), bar=not show_output) as live:
+    quiet = options.STANDARD_OUTPUT in (json, html)
+    with Live(lang, time_budget, quiet=quiet, bar=not show_output) as live:
         result = plan(question, live)
         live.finish(result)
     options.write_json(json, to_json(result, lang))

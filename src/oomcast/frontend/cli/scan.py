@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from oomcast.common.capture.request import Request
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import Text, text
 from oomcast.frontend.cli import options
@@ -92,7 +93,7 @@ def command(
         python=python,
         language=options.language(),
     )
-    live = _Progress(lang, quiet=True)
+    live = _Progress(lang, Request.time_budget, quiet=True)
     with live, live.counting() as on_rows:
         result = scan(data, model, scan_options, on_rows, live)
     if options.STANDARD_OUTPUT not in (json, html):

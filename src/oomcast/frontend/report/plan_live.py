@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 
 from rich import progress
 from rich.prompt import Confirm
@@ -16,6 +17,7 @@ from oomcast.frontend.plan.answer import Listener
 from oomcast.frontend.plan.job import Progress
 from oomcast.frontend.plan.verdict import Result
 from oomcast.frontend.report.plan import Printer
+from oomcast.frontend.report.progress import Status
 from oomcast.frontend.report.terminal import clean, console
 
 
@@ -25,7 +27,10 @@ class Live(Listener):
     `quiet` leaves out the answer, and `bar=False` the progress bar.
     """
 
-    def __init__(self, language: str, quiet: bool = False, bar: bool = True) -> None:
+    def __init__(
+        self, language: str, time_budget: float, quiet: bool = False, bar: bool = True
+    ) -> None:
+        self._time_budget = time_budget
         self._language, self._printer = language, None if quiet else Printer(language)
         self._bar: progress.Progress | None = None
         self._warned, self._wants_bar = False, bar
@@ -62,18 +67,21 @@ class Live(Listener):
             return None
         bar = self._bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
-            progress.BarColumn(),
+            progress.BarColumn(bar_width=12),
             progress.TaskProgressColumn(),
-            progress.TimeElapsedColumn(),
+            progress.TextColumn("{task.fields[status]}", style="dim", markup=False),
             console=screen,
             transient=True,
             refresh_per_second=4,
             redirect_stdout=False,
         )
-        task = bar.add_task(clean(what.render(self._language)), total=None)
+        task = bar.add_task(clean(what.render(self._language)), total=None, status="")
+        status = Status(self._time_budget)
         bar.start()
 
         def follow(capture: Capture) -> None:
+            words = status.describe(capture, time.monotonic())
+            bar.update(task, status=words.render(self._language))
             if coverage := capture.last(Coverage):
                 bar.update(task, completed=coverage.steps, total=coverage.total_steps)
 
