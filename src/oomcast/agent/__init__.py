@@ -14,7 +14,7 @@ from oomcast.common.capture.request import Request
 
 def start() -> None:
     """Do what must come before the job's first line. `startup` does the rest when torch arrives."""
-    from oomcast.agent import crashes, language, sandbox, startup, unsupported
+    from oomcast.agent import collector, crashes, language, sandbox, startup, unsupported
 
     request = Request.from_environment()
     if request is None:
@@ -25,6 +25,7 @@ def start() -> None:
     if request.mode == "plan":
         unsupported.install(writer)
         sandbox.install(request, writer)
+        collector.install()
     if request.notebook:
         from oomcast.agent.notebook import programs
 

@@ -9,7 +9,7 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from oomcast.agent import faults, patching
+from oomcast.agent import faults, patching, standby
 from oomcast.agent.virtual_gpu import vllm
 from oomcast.common.capture.file import Writer
 from oomcast.common.capture.job import OldStack, Setup
@@ -18,6 +18,7 @@ from oomcast.common.catalog.frameworks import OLDEST, OLDEST_AS_IT_IS
 
 if TYPE_CHECKING:
     from oomcast.agent.observe.setup import VirtualFacts
+    from oomcast.agent.overrides.requested import RequestedChanges
 
 
 def install(request: Request, writer: Writer) -> None:
@@ -53,7 +54,7 @@ def _start_parts(request: Request, writer: Writer) -> None:
     with faults.tolerated(faults.no_setup):
         from oomcast.agent import overrides
 
-        overrides.install(request.overrides, writer)
+        requested = overrides.install(request.overrides, writer)
     with faults.tolerated(faults.no_setup):
         from oomcast.agent.observe.setup import SetupRecorder
 
@@ -66,10 +67,29 @@ def _start_parts(request: Request, writer: Writer) -> None:
         record.install(request, machine.journal, writer)
         WorkRecorder(writer).install()
     if request.mode == "run" or request.guard:
-        with faults.tolerated(faults.no_guard):
-            from oomcast.agent import guard
+        _start_guard(request, writer)
+    if request.mode == "plan":
+        standby.arm(request, lambda trial: _change(request, trial, requested, writer))
 
-            guard.install(request, writer)
+
+def _start_guard(request: Request, writer: Writer) -> None:
+    with faults.tolerated(faults.no_guard):
+        from oomcast.agent import guard
+
+        guard.install(request, writer)
+
+
+def _change(request: Request, trial: Request, requested: RequestedChanges, writer: Writer) -> None:
+    """Turn a copy of the job into a trial of a fix. All the parts share `request`."""
+    from oomcast.agent import overrides
+    from oomcast.agent.virtual_gpu.machine import machine
+
+    was_guarded = request.guard
+    vars(request).update(vars(trial))
+    overrides.add(requested, request.overrides)
+    if request.guard and not was_guarded:
+        machine.enforce_limit(True)
+        _start_guard(request, writer)
 
 
 def _start_virtual_gpu(request: Request, writer: Writer) -> None:

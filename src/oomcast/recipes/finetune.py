@@ -13,7 +13,9 @@ from pathlib import Path
 import peft
 import torch
 import transformers
+from transformers import Trainer
 
+from oomcast.agent import standby
 from oomcast.agent.overrides.models import quantization_config
 from oomcast.common.capture.codec import dumps
 from oomcast.common.catalog.deepspeed import deepspeed_config
@@ -145,13 +147,14 @@ def collate_padded(rows: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tenso
 
 
 def main() -> None:
+    standby.copy_now(before_arguments=True)
     options = parse()
     with tempfile.TemporaryDirectory() as scratch:
         arguments = training_arguments(options, scratch)  # first, so that ZeRO-3 shards the load
         model = load_model(options, model_source(options.model, scratch))
         data = rows(options, arguments.world_size)
         collate = collate_padded if options.padded else None
-        transformers.Trainer(model, arguments, collate, train_dataset=data).train()
+        Trainer(model, arguments, collate, train_dataset=data).train()
 
 
 if __name__ == "__main__":

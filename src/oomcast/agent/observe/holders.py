@@ -10,6 +10,8 @@ import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from oomcast.agent import collector
+
 MAX_DEPTH = 4  # containers within containers
 MAX_WIDTH = 16  # containers followed at each depth; each depth is one scan of the heap
 CONTAINERS = (list, tuple, dict, set, collections.deque)
@@ -24,6 +26,7 @@ class Holder(NamedTuple):
 
 def holder_of(tensors: list[object]) -> Holder | None:
     """The nearest attribute, global or local variable from which one of the tensors is reached."""
+    collector.thaw()
     level: Sequence[object] = tensors
     capacity = None
     ours = {id(tensors)}

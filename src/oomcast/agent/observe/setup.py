@@ -20,6 +20,7 @@ from oomcast.agent.observe import parallelism
 from oomcast.agent.observe.batches import BatchInfo
 from oomcast.agent.observe.compiled import NextCall, is_compiling
 from oomcast.agent.observe.steps import Listener, tracker
+from oomcast.common import process
 from oomcast.common.allocator import settings_text
 from oomcast.common.capture.file import Writer
 from oomcast.common.capture.job import Note, Setup
@@ -58,7 +59,7 @@ class SetupRecorder(Listener):
     """Writes a `Setup` record whenever more is known, since the job may end at any moment."""
 
     def __init__(self, writer: Writer, virtual: VirtualFacts | None) -> None:
-        self._writer, self._virtual, self._process = writer, virtual, os.getpid()
+        self._writer, self._virtual, self._process = writer, virtual, process.identity()
         self._first_called: Callable[[], torch.nn.Module | None] = lambda: None
         self._first_call = NextCall(self._called)
         self._written = Setup()
@@ -100,7 +101,7 @@ class SetupRecorder(Listener):
 
     def step_ended(self, step: int, batches: list[BatchInfo]) -> None:
         self._steps += 1
-        self._process = os.getpid()  # A fork that trains is a job of its own.
+        self._process = process.identity()  # A fork that trains is a job of its own.
         if self._steps <= 2:
             if batches and not self._rows:
                 self._rows = batches[0].signature.size or None
@@ -108,7 +109,7 @@ class SetupRecorder(Listener):
 
     def write(self) -> None:
         """Record the set-up if it has changed. Only rank 0's main process does so."""
-        if os.getpid() != self._process or os.environ.get("RANK", "0") != "0":
+        if process.identity() != self._process or os.environ.get("RANK", "0") != "0":
             return
         native, trainer = tracker().native_trainer(), tracker().trainer  # It must stay alive here.
         if self._written.framework != "plain" and native is None:

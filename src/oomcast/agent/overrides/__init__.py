@@ -20,7 +20,7 @@ from oomcast.common.capture.file import Writer
 from oomcast.common.catalog.settings import Changes
 
 
-def install(changes: Changes, writer: Writer) -> None:
+def install(changes: Changes, writer: Writer) -> RequestedChanges:
     """Patch the libraries that these changes need.
 
     Call it once torch is imported, and after the virtual GPU is installed: our patches must wrap
@@ -28,4 +28,12 @@ def install(changes: Changes, writer: Writer) -> None:
     """
     requested = RequestedChanges(changes, writer)
     for library in (trainer, models, loops, deepspeed, holders, unsloth, lightning, vllm):
+        library.install(requested)
+    return requested
+
+
+def add(requested: RequestedChanges, changes: Changes) -> None:
+    """Make changes in a job that began with none, and has not yet looked for any."""
+    requested.replace(changes)
+    for library in (loops, holders):  # These patch only what a change needs.
         library.install(requested)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from oomcast.agent import standby
 from oomcast.common.capture.advice import Applied
 from oomcast.common.capture.file import Writer
 from oomcast.common.catalog.settings import Changes
@@ -16,7 +17,7 @@ class RequestedChanges:
     """The changes to make to this job, shared by all the patches that make them."""
 
     def __init__(self, changes: Changes, writer: Writer) -> None:
-        self.changes = changes
+        self._changes = changes
         # With a Trainer, its arguments are changed, and its loaders and optimizers are left alone.
         self.has_trainer = False
         # With Unsloth, its own loaders take the changes that would go to transformers' and PEFT's.
@@ -25,6 +26,14 @@ class RequestedChanges:
         self.model: torch.nn.Module | None = None
         self._writer = writer
         self._applied: set[str] = set()
+
+    @property
+    def changes(self) -> Changes:
+        standby.copy_now()  # What the job does from here on depends on them.
+        return self._changes
+
+    def replace(self, changes: Changes) -> None:
+        self._changes = changes
 
     def __contains__(self, key: str) -> bool:
         return key in self.changes

@@ -19,23 +19,15 @@ the kernel offers no barrier at all, this half is the only protection, and the u
 
 from __future__ import annotations
 
-import atexit
-import gc
-
 from oomcast.agent.sandbox import launchers, redirect, sparse_files, uploads
 from oomcast.common.capture.file import Writer
 from oomcast.common.capture.request import Request
-
-FULL_COLLECTION_EVERY = 300  # collections of the middle generation
 
 
 def install(request: Request, writer: Writer) -> None:
     """Set up the dry run. Every Python process of the job calls this before its first line."""
     redirect.install(request.scratch)
     uploads.turn_off()
-    # The journal's many objects would trigger full collections that a real run does not have.
-    gc.set_threshold(*gc.get_threshold()[:2], FULL_COLLECTION_EVERY)
-    atexit.register(gc.freeze)  # This spares the collection at exit, which takes a second.
     if request.gpu_spec and not request.compute:  # Real arithmetic needs real files and every rank.
         sparse_files.install()
         launchers.install(request.gpus, writer)

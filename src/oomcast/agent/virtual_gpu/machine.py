@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 
-from oomcast.agent import language
+from oomcast.agent import language, standby
 from oomcast.agent.virtual_gpu import journal as events
 from oomcast.agent.virtual_gpu.journal import Allocation, Journal, Site, format_site
 from oomcast.common.allocator import Allocator, OutOfMemory, Settings, settings_text
@@ -54,6 +54,7 @@ class Machine:
         self.fractions: dict[int, float] = {}  # the memory fraction of each GPU that has one
         self.shared_frees = 0  # counts the frees of blocks that a second stream had used
         self.failed_assert = ""  # the device-side assert that has ended the CUDA context, if any
+        self.weights_version = 0  # see `weights_changed`
         self._misled_in: set[Phase] = set()  # see `note_misled`
         self._memory_limit: int | None = None
         self._writer: Writer | None = None
@@ -189,6 +190,7 @@ class Machine:
 
     def configure(self, settings: str) -> None:
         """Apply allocator settings, written as in PYTORCH_CUDA_ALLOC_CONF."""
+        standby.copy_now()
         try:
             parsed = Settings.parse(settings)
         except InputError as error:  # PyTorch would refuse it too, so the fault is the job's
@@ -223,6 +225,10 @@ class Machine:
         if self._writer:
             self._writer.write(record)
 
+    def weights_changed(self, *_: object) -> None:
+        """Note that a weight may have been added, replaced, freed, frozen or unfrozen."""
+        self.weights_version += 1
+
     def note_misled(self) -> None:
         """Note that the job has got a made-up value in a form that no longer shows it.
 
@@ -256,6 +262,7 @@ class Machine:
         """Make a GPU's allocator, on its first use."""
         if not 0 <= gpu < self.count:
             raise self.invalid_ordinal(gpu)
+        standby.copy_now()
         if not self._configured:  # Read as late as CUDA reads it, since frameworks set it too.
             self.configure(settings_text(os.environ, torch.__version__))
             if ignored := ignored_text(os.environ, torch.__version__):

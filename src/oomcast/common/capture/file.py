@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from oomcast import __version__
-from oomcast.common import debug
+from oomcast.common import debug, process
 from oomcast.common.capture import advice, changes, engine, guard, job, memory
 from oomcast.common.capture.codec import decode, dumps, stored_fields
 from oomcast.common.errors import InputError
@@ -74,8 +74,8 @@ class Writer:
             self._append([{"format": FORMAT, "version": VERSION, "oomcast": __version__}])
 
     def write(self, *records: object) -> None:
-        if self._signed and self._process != os.getpid():  # A fork is a new process too.
-            self._process = os.getpid()
+        if self._signed and self._process != process.identity():
+            self._process = process.identity()
             records = (job.Process(_command_line()), *records)
         signature = {"pid": self._process} if self._signed else {}
         self._append(

@@ -40,6 +40,7 @@ class Request:
     follows_recovery: bool = True  # forecast what a job does about an OOM error that it catches
     revisit: Revisit = field(default_factory=Revisit)  # what earlier launches found to look at
     reported_torch: str = ""  # the job's own version, where a newer torch stands in for it
+    standby: bool = False  # keep a copy of the process, from which the trials of fixes can start
     notebook: bool = False  # the job is a notebook, whose installs are skipped
     language: Language = "en"  # of every sentence that the job prints
 

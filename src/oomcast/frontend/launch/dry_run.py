@@ -11,19 +11,18 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import NoReturn
 
 from oomcast.common.capture.file import Capture
 from oomcast.common.capture.job import Crash, Ended, Work
 from oomcast.common.capture.memory import Coverage, Failure
-from oomcast.common.capture.request import Request
 from oomcast.common.errors import InputError, OomcastError
 from oomcast.common.messages.text import text
 from oomcast.frontend.launch import environment
 from oomcast.frontend.launch.real_run import handling
 from oomcast.frontend.launch.sandbox import barrier
 from oomcast.frontend.launch.scratch import Scratch
+from oomcast.frontend.launch.standby import Launch
 
 TAIL_BYTES = 16_384
 POLL_SECONDS = 0.1
@@ -32,33 +31,33 @@ NEXT_JOB_SECONDS = 60.0  # for a command's next job to get going, however small 
 MAX_JOBS = 16  # that are forecast in one command, which may start them without end
 
 
-def dry_run(
-    command: list[str],
-    env: dict[str, str],
-    cwd: Path,
-    scratch: Scratch,
-    follow: Callable[[], Capture],
-    request: Request,
-    show_output: bool,
-) -> Ended:
-    """Run the command behind the write barrier until its forecast is complete.
+def start(launch: Launch, scratch: Scratch, show_output: bool) -> Supervisor:
+    """Start a command behind the write barrier."""
+    language = launch.request.language
+    env, caches = environment.for_dry_run(dict(launch.variables), scratch, launch.folder, language)
+    order = {"command": launch.command, "env": env, "cwd": str(launch.folder), "caches": caches}
+    return Supervisor({**order, "scratch": str(scratch.root)}, show_output)
+
+
+def finish(supervisor: Supervisor, launch: Launch, follow: Callable[[], Capture]) -> Ended:
+    """Wait until the forecast is complete, and end the job. Only a copy on standby is left.
 
     `follow` returns the capture, with the records that have been added since it was last called.
     """
-    env, caches = environment.for_dry_run(env, scratch, cwd, request.language)
-    order = {"command": command, "env": env, "cwd": str(cwd), "caches": caches}
     with handling(("SIGTERM", "SIGHUP"), _exit):
-        supervisor = _Supervisor({**order, "scratch": str(scratch.root)}, show_output)
         try:
-            _wait(supervisor, follow, patience=request.time_budget)
+            _wait(supervisor, follow, patience=launch.request.time_budget)
             exit_code = supervisor.reports.get("exit")
+            if launch.request.standby:
+                supervisor.pause()
         finally:
-            supervisor.stop()
+            if not supervisor.is_paused:
+                supervisor.stop()
     tail = supervisor.tail.decode(errors="replace")
     if "unstartable" in supervisor.reports:
         reason = supervisor.reports["unstartable"]
-        raise InputError(text("launch.cannot_start", program=command[0], reason=reason))
-    if "stopped" not in supervisor.reports:
+        raise InputError(text("launch.cannot_start", program=launch.command[0], reason=reason))
+    if "stopped" not in supervisor.reports and not supervisor.is_paused:
         raise OomcastError(text("launch.warden_failed", output=tail[-1000:]))
     return Ended(int(exit_code or 0), output_tail=tail, stopped=exit_code is None)
 
@@ -67,13 +66,13 @@ def _exit(number: int) -> NoReturn:
     raise SystemExit(128 + number)
 
 
-def _wait(supervisor: _Supervisor, follow: Callable[[], Capture], patience: float) -> None:
+def _wait(supervisor: Supervisor, follow: Callable[[], Capture], patience: float) -> None:
     """Wait until the forecast is complete or the job is gone.
 
     The job may outlive its command, as with `python train.py &`.
     """
     state, since = None, time.monotonic()
-    while supervisor.listen(POLL_SECONDS):
+    while supervisor.listen(POLL_SECONDS) and "idle" not in supervisor.reports:
         capture, exit_code = follow(), supervisor.reports.get("exit")
         latest = (len(capture.all(Coverage)), len(capture.all(Work)), exit_code)
         if latest != state:
@@ -104,7 +103,7 @@ def _worth_waiting(capture: Capture, exit_code: str | None, patience: float) -> 
     return patience if exit_code else math.inf
 
 
-class _Supervisor:
+class Supervisor:
     """Starts and talks to `sandbox/supervisor.py`, whose docstring has the protocol."""
 
     def __init__(self, order: dict[str, object], show_output: bool) -> None:
@@ -135,7 +134,24 @@ class _Supervisor:
                 self._read(source)
         return self._report_pipe in self._open
 
+    @property
+    def is_paused(self) -> bool:
+        return "paused" in self.reports
+
+    def pause(self) -> None:
+        """End the job, but not its copy on standby. If it has left none, the supervisor goes."""
+        self._send("pause")
+        while self.listen(0.01) and not self.is_paused:
+            pass
+
+    def resume(self) -> None:
+        """Let the copy go on, as a new job."""
+        self.reports, self.tail, self._show_output = {}, b"", False
+        self._send("resume")
+
     def stop(self) -> None:
+        if self._process.returncode is not None:
+            return
         self._send("stop")
         while self.listen(POLL_SECONDS):
             pass

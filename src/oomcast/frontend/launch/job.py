@@ -7,6 +7,7 @@ import dataclasses
 import os
 import re
 import shutil
+import sys
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,14 +17,15 @@ from oomcast.common.capture.codec import dumps
 from oomcast.common.capture.file import Capture, Writer
 from oomcast.common.capture.job import Ended, Note, OldStack, Started
 from oomcast.common.capture.request import Request
+from oomcast.common.capture.standby import FOLDER as STANDBY_FOLDER
 from oomcast.common.errors import InputError
 from oomcast.common.messages.text import text
-from oomcast.frontend.launch import environment
+from oomcast.frontend.launch import dry_run, environment
 from oomcast.frontend.launch.command import check_command
-from oomcast.frontend.launch.dry_run import dry_run
 from oomcast.frontend.launch.real_run import real_run
 from oomcast.frontend.launch.sandbox.barrier import barrier_warning
 from oomcast.frontend.launch.scratch import Scratch, new_scratch
+from oomcast.frontend.launch.standby import Launch, Standby
 from oomcast.frontend.report.terminal import tell
 
 # How bash and dash report a `>` that the kernel refused.
@@ -43,32 +45,39 @@ def launch(
     on_progress: Callable[[Capture], None] | None = None,
     show_output: bool = False,
     scratch: Scratch | None = None,
+    standby: Standby | None = None,
 ) -> Capture:
     """Run `command` with the agent, and return all that was recorded.
 
     `env` is laid over our own environment. `keep` is where the capture is saved. `show_output`
     copies a dry run's output to standard error. A job killed by a signal has a negative exit code.
-    `scratch` is for a caller that has files of its own to put there.
+    `scratch` is for a caller that has files of its own to put there. `standby`, whose scratch
+    folder that must be, is given a copy of the job's process if the job leaves one.
     """
-    command, variables = [str(word) for word in command], {**os.environ, **(env or {})}
-    folder = Path(cwd or ".").resolve()
+    request = dataclasses.replace(request, standby=standby is not None and sys.platform == "linux")
+    given = _described(command, request, env, cwd)
     dry, began = request.mode == "plan", time.monotonic()
-    check_command(command, variables, folder, dry)
+    check_command(given.command, dict(given.variables), given.folder, dry)
     if keep:
         _start_afresh(keep)
     with contextlib.nullcontext(scratch) if scratch else new_scratch() as scratch:
-        path = keep.resolve() if keep and not dry else scratch.root / "capture.jsonl"
-        request = dataclasses.replace(request, capture=str(path), scratch=str(scratch.root))
-        scratch.request.write_text(dumps(request))
-        variables = environment.with_agent(variables, scratch)
+        path = keep.resolve() if keep and not dry else scratch.capture
+        request = _write_request(request, path, scratch)
+        variables = environment.with_agent(dict(given.variables), scratch)
         capture = Capture(path)
         follow = _Follower(capture, request, on_progress)
         with contextlib.closing(Writer(path)) as writer:
-            writer.write(_started(command, request, folder))
+            writer.write(_started(given))
             if dry:
-                end = dry_run(command, variables, folder, scratch, follow, request, show_output)
+                supervisor = dry_run.start(
+                    given._replace(variables=variables), scratch, show_output
+                )
+                end = dry_run.finish(supervisor, given, follow)
+                if standby and supervisor.is_paused:
+                    standby.hold(given, supervisor, scratch)
             else:
-                end = Ended(real_run(command, variables, folder, follow, scratch.lock_descriptor))
+                lock = scratch.lock_descriptor
+                end = Ended(real_run(given.command, variables, given.folder, follow, lock))
             end.seconds = time.monotonic() - began
             writer.write(*_notes(scratch, end, dry), end)
         follow()
@@ -76,6 +85,54 @@ def launch(
             keep.write_bytes(path.read_bytes())
         capture.path = keep
         return capture
+
+
+def launch_from(
+    standby: Standby,
+    command: list[str],
+    request: Request,
+    *,
+    env: Mapping[str, str] | None = None,
+    cwd: str | Path | None = None,
+    on_progress: Callable[[Capture], None] | None = None,
+) -> Capture | None:
+    """Do as `launch` does, from a copy of an earlier dry run. None if that cannot serve."""
+    given = _described(command, dataclasses.replace(request, standby=True), env, cwd)
+    if not standby.prepare(given) or (held := standby.held) is None:
+        return None
+    debug.log("schedule", "starting from the copy of the job's process")
+    path, began = held.scratch.capture, time.monotonic()
+    request = _write_request(given.request, path, held.scratch)
+    os.truncate(path, 0)  # The copy has this very file open.
+    capture = Capture(path)
+    follow = _Follower(capture, request, on_progress)
+    with contextlib.closing(Writer(path)) as writer, path.open("ab", buffering=0) as file:
+        writer.write(_started(given))
+        file.write(b"".join(held.records))
+        held.supervisor.resume()
+        end = dry_run.finish(held.supervisor, given, follow)
+        end.seconds = time.monotonic() - began
+        writer.write(*_notes(held.scratch, end, dry=True), end)
+    follow()
+    capture.path = None
+    if not held.supervisor.is_paused:
+        standby.close()
+    return capture
+
+
+def _described(
+    command: list[str], request: Request, env: Mapping[str, str] | None, cwd: str | Path | None
+) -> Launch:
+    variables = {**os.environ, **(env or {})}
+    return Launch([str(word) for word in command], request, variables, Path(cwd or ".").resolve())
+
+
+def _write_request(request: Request, capture: Path, scratch: Scratch) -> Request:
+    request = dataclasses.replace(request, capture=str(capture), scratch=str(scratch.root))
+    scratch.request.write_text(dumps(request))
+    if request.standby:
+        scratch.folder(STANDBY_FOLDER)
+    return request
 
 
 class _Follower:
@@ -123,7 +180,8 @@ def _start_afresh(path: Path) -> None:
         raise InputError(message) from error
 
 
-def _started(command: list[str], request: Request, folder: Path) -> Started:
+def _started(launch: Launch) -> Started:
+    command, request, _, folder = launch
     return Started(
         request.mode,
         command,

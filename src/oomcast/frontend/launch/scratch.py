@@ -20,6 +20,7 @@ class Scratch:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.request = root / "request.json"
+        self.capture = root / "capture.jsonl"
         self.site = root / "site"  # on the job's PYTHONPATH
         self.loaded = root / "loaded"  # mapped by every process that has the agent
         self.too_old = root / "too-old"  # the version and path of a Python that could not take it
@@ -37,6 +38,13 @@ class Scratch:
     def overlaid(self) -> bool:
         """Whether the job's writes went to an overlay mount."""
         return self.barrier.exists() and bool(json.loads(self.barrier.read_text())["overlaid"])
+
+    def overlaid_by(self, path: str) -> Path | None:
+        """For a relative path in an overlay's upper layer, return the path that it stands for."""
+        parts = Path(path).parts
+        if parts[0] != "overlays" or parts[2:3] != ("upper",):
+            return None
+        return Path(os.readlink(self.root.joinpath(*parts[:2], "covered")), *parts[3:])
 
     def remove(self) -> None:
         shutil.rmtree(self.root, ignore_errors=True)

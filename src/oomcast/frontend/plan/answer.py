@@ -5,6 +5,7 @@ The searches, for fixes and for the largest sizes that fit, each take more forec
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,6 +23,7 @@ from oomcast.common.messages.text import Text, text
 from oomcast.common.notebook import names_a_notebook
 from oomcast.common.terms import Language
 from oomcast.frontend.fixes.futile import futile_remedies
+from oomcast.frontend.launch.standby import Standby
 from oomcast.frontend.plan import max_fit, notebook, rollouts, stack
 from oomcast.frontend.plan.configs import command_for
 from oomcast.frontend.plan.facts import failure_facts, job_facts
@@ -86,9 +88,17 @@ class Listener:
 
 def plan(question: Question, listener: Listener | None = None) -> Result:
     """Answer a question. Everything that is found is added to the first forecast's capture."""
-    listener = listener or Listener()
+    with contextlib.closing(Standby()) as standby:
+        return _answer(question, listener or Listener(), standby)
+
+
+def _answer(question: Question, listener: Listener, standby: Standby) -> Result:
     gpu_spec, gpus, notes = _gpus(question)
-    job, result = _first_forecast(_job(question, gpu_spec, gpus, listener), question, listener)
+    job = _job(question, gpu_spec, gpus, listener)
+    job = replace(job, standby=standby, leaves_copy=question.fixes or bool(question.most))
+    job, result = _first_forecast(job, question, listener)
+    if result.jobs:  # A trial changes each job of the command, and the copy is of one.
+        standby.close()
     notes += job.stack.notes if job.stack else []
     whole = result.whole or result.capture
 
@@ -110,7 +120,7 @@ def plan(question: Question, listener: Listener | None = None) -> Result:
     if failure := failure_facts(result):
         keep(*(Note("futile", remedy) for remedy in futile_remedies(job_facts(result), failure)))
     listener.verdict(result)
-    job = replace(job, versions=result.setup.versions, known_bug=result.crash)
+    job = replace(job, versions=result.setup.versions, known_bug=result.crash, leaves_copy=False)
     for find in _searches(question, result):
         for record in find(job, result, attempt):
             keep(record)
@@ -120,6 +130,8 @@ def plan(question: Question, listener: Listener | None = None) -> Result:
 
 def _first_forecast(job: Job, question: Question, listener: Listener) -> tuple[Job, Result]:
     """Forecast the job, and again if it needs a newer Python or torch, or the stand-in for vLLM."""
+    if job.standby:
+        job.standby.close()
     job = job.with_vllm() if rollouts.asks_for_vllm(job) else job
     progress = listener.forecasting(text("plan.forecasting"))
     result = job.forecast(progress, question.capture, question.show_output)

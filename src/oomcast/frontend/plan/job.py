@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from oomcast.common.capture.changes import Revisit
 from oomcast.common.capture.file import Capture
 from oomcast.common.capture.job import Crash
 from oomcast.common.capture.request import Request
@@ -19,8 +20,9 @@ from oomcast.common.catalog.frameworks import FRAMEWORKS, VLLM_VARIABLE, Style
 from oomcast.common.catalog.settings import Changes, Keys
 from oomcast.common.notebook import names_a_notebook
 from oomcast.frontend.fixes.writing import as_flags, translate
-from oomcast.frontend.launch import launch
+from oomcast.frontend.launch import launch, launch_from
 from oomcast.frontend.launch.scratch import new_scratch
+from oomcast.frontend.launch.standby import ALLOCATOR_VARIABLE, Standby
 from oomcast.frontend.plan import notebook
 from oomcast.frontend.plan.configs import Config, find_config, framework_of_program
 from oomcast.frontend.plan.relaunch import settled_capture
@@ -29,7 +31,6 @@ from oomcast.frontend.plan.verdict import Result, judge
 from oomcast.frontend.plan.versions import release
 
 Progress = Callable[[Capture], None]
-ALLOCATOR_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
 _RANKS = re.compile(r"(--(?:nproc[-_]per[-_]node|num[-_]processes|num[-_]gpus))(?:=(.*))?")
 _PYTHON = re.compile(r"python[\d.]*")
 
@@ -47,6 +48,8 @@ class Job:
     versions: dict[str, str] = field(default_factory=dict)  # of its libraries, once it has run
     stack: Stack | None = None  # our environment in which it is forecast, if not in its own
     known_bug: Crash | None = None  # what it raised when it ran, after it had run out of memory
+    standby: Standby | None = None  # for the copy of its process, from which later forecasts start
+    leaves_copy: bool = False  # This is the forecast that leaves that copy.
 
     def changed(self, changes: Changes) -> Job:
         return dataclasses.replace(self, changes={**self.changes, **changes})
@@ -132,11 +135,13 @@ class Job:
             command, env = self.stack.command(command), env | self.stack.variables
             request.reported_torch = self.stack.reported_torch
 
-        def once(request: Request) -> Capture:
-            with new_scratch() as scratch:
-                configs = scratch.folder("config")
+        def afresh(request: Request) -> Capture:
+            # The first forecast leaves the copy. One with overrides has made patches for them.
+            is_first = self.leaves_copy and request.revisit == Revisit() and not request.overrides
+            standby = self.standby if is_first else None
+            with standby.new_scratch() if standby else new_scratch() as scratch:
                 return launch(
-                    self._with_keys(command, own, configs),
+                    self._with_keys(command, own, scratch.folder("config")),
                     request,
                     env=env,
                     cwd=self.cwd,
@@ -144,9 +149,22 @@ class Job:
                     on_progress=on_progress,
                     show_output=show_output,
                     scratch=scratch,
+                    standby=standby,
                 )
 
-        return judge(settled_capture(request, once), self.known_bug)
+        def from_copy(request: Request) -> Capture:
+            if self.standby is None or self.leaves_copy or (own and self.config):
+                return afresh(request)
+            words = [*command, *as_flags(own, self.flag_style)]
+            options: dict[str, Any] = {"env": env, "cwd": self.cwd, "on_progress": on_progress}
+            capture = launch_from(self.standby, words, request, **options)
+            # A copy may be the cause of a crash, as a fork may be in any program.
+            return afresh(request) if capture is None or self._is_in_doubt(capture) else capture
+
+        return judge(settled_capture(request, from_copy), self.known_bug)
+
+    def _is_in_doubt(self, capture: Capture) -> bool:
+        return judge(capture, self.known_bug).verdict == "unknown"
 
     def _with_keys(self, command: list[str], keys: Keys, folder: Path) -> list[str]:
         """Return the command with these keys: as flags, or in a copy of its config in `folder`."""

@@ -11,9 +11,10 @@ from oomcast.common.catalog.frameworks import FRAMEWORKS, FrameworkSpec, Style
 from oomcast.common.catalog.gpus import option_name
 from oomcast.common.catalog.settings import OPTIMIZER_CLASSES, SETTINGS, Changes, Keys
 from oomcast.frontend.fixes.writing import as_flags, as_lines, translate
+from oomcast.frontend.launch.standby import ALLOCATOR_VARIABLE
 from oomcast.frontend.plan import notebook
 from oomcast.frontend.plan.configs import on_command_line
-from oomcast.frontend.plan.job import ALLOCATOR_VARIABLE, Job
+from oomcast.frontend.plan.job import Job
 from oomcast.frontend.plan.verdict import Result
 from oomcast.frontend.report.sizes import exact_size
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import gc
 import math
 import multiprocessing.util
 import os
@@ -27,6 +28,7 @@ from oomcast.agent.forecast.verify.recovery import OwnRecovery
 from oomcast.agent.forecast.verify.rest_of_run import RestOfRun
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.vllm import engine
+from oomcast.common import process
 from oomcast.common.capture.changes import Revisit
 from oomcast.common.capture.engine import EngineBudget
 from oomcast.common.capture.file import Writer
@@ -60,6 +62,7 @@ class ReplayController:
         self._first_step, self._read_step = 1, 0
         self._reported_at = 0.0
         self._cut_short = self._finished = self._last_check = False
+        self._process = process.identity()
         self._inherited = -1  # in a forked process, its parent's progress at the fork
 
     def install(self) -> None:
@@ -197,9 +200,11 @@ class ReplayController:
     def finish(self) -> None:
         """Write the forecast. It runs once, however the process ends."""
         recorder = self._recorder
-        if self._finished or self._inherited == self._scheduler.micro_batches + recorder.steps:
+        has_trained = self._inherited != self._scheduler.micro_batches + recorder.steps
+        if self._finished or not (has_trained or process.identity() == self._process):
             return
         self._finished = True
+        gc.disable()  # The job is over, and what follows makes many objects and no cycles.
         recorder.after_step.clear()
         skipping = recorder.span is not None and recorder.span.ran is None
         recorder.abandon()

@@ -13,6 +13,7 @@ from typing import Literal
 
 import torch
 
+from oomcast.agent import collector
 from oomcast.agent.forecast.model.signature import Signature
 from oomcast.agent.forecast.model.template_store import Role, TemplateStore
 from oomcast.agent.forecast.model.trace import AllocationTrace, TraceBuilder
@@ -170,6 +171,7 @@ class SpanRecorder(Listener):
             self.settle()
 
     def begin(self, span: Span) -> None:
+        collector.training_began()
         self.flush()
         self.span, span.regime = span, self.regime
         for callback in self.before_span:

@@ -20,11 +20,13 @@ class TimeBudget:
 
     def __init__(self, scheduler: MicroBatchScheduler) -> None:
         self._scheduler, self._recorder = scheduler, scheduler.recorder
-        request = self._recorder.request
-        self.seconds = request.time_budget
-        self._is_fix = bool(request.cover_step or request.read_step)
+        self.seconds = self._recorder.request.time_budget
         self._overrun = 0.0  # seconds that the steps were allowed beyond the budget
         self._checked_at = time.monotonic()
+
+    @property
+    def _is_fix(self) -> bool:
+        return bool(self._recorder.request.cover_step or self._recorder.request.read_step)
 
     def is_spent(self) -> bool:
         """Whether there is no time for another step."""

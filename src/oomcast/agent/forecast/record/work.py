@@ -21,7 +21,7 @@ from oomcast.agent.observe.steps import Listener, tracker
 from oomcast.agent.source import source_of
 from oomcast.agent.virtual_gpu.dispatch import results
 from oomcast.agent.virtual_gpu.machine import machine
-from oomcast.common import debug
+from oomcast.common import debug, process
 from oomcast.common.capture.file import Writer
 from oomcast.common.capture.job import Work
 
@@ -30,7 +30,7 @@ class WorkRecorder(Listener):
     """Writes a `Work` record whenever more is known, since the job may end at any moment."""
 
     def __init__(self, writer: Writer) -> None:
-        self._writer, self._process = writer, os.getpid()
+        self._writer, self._process = writer, process.identity()
         self._work, self._written = Work(), Work()
         self._stepped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._lines: dict[CodeType, int] = {}  # the stack at the last step, or the model's call
@@ -51,7 +51,7 @@ class WorkRecorder(Listener):
             self._writer.write(self._work)
 
     def _gpu_opened(self) -> None:
-        self._process = os.getpid()  # A fork that uses the GPU is a job of its own.
+        self._process = process.identity()  # A fork that uses the GPU is a job of its own.
         self._work.gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
         self._write()
 
@@ -98,7 +98,7 @@ class WorkRecorder(Listener):
 
     def _printing(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
         error = sys.exc_info()[1]
-        if isinstance(error, Exception) and os.getpid() == self._process:
+        if isinstance(error, Exception) and process.identity() == self._process:
             with debug.catching("recording an exception that the script caught"):
                 if self._may_end_the_work(error):
                     self._work.caught = crashes.describe(error)

@@ -6,6 +6,7 @@ That is slow, so it is done only for the stages that a report shows: the peak an
 from __future__ import annotations
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -76,8 +77,8 @@ class StepBreakdown:
     def __init__(
         self, replayed_step: ReplayedStep, gpu: int, store: TemplateStore, kind_of: KindOf
     ) -> None:
-        self._replayed_step, self._store, self._kind_of = replayed_step, store, kind_of
-        self._gpu = gpu
+        self._replayed_step, self._store = replayed_step, store
+        self._gpu, self._kind_of = gpu, functools.cache(kind_of)
         # Undoing each change gives what was alive when the stage began.
         self._alive_before = collections.Counter(
             t for t in replayed_step.alive_after if t[1].gpu == gpu

@@ -32,6 +32,7 @@ class Summary:
     def __init__(self, replay: Replay, device: int, kind_of: KindOf) -> None:
         self._replay, self._device, self._kind_of = replay, device, kind_of
         self._stats = replay.device_stats[device]
+        self._breakdowns: dict[int, StepBreakdown] = {}  # by the id of each one's step
         self._rows = list(self._stats.steps())
         self._first_oom = (
             replay.first_oom if replay.first_oom and replay.first_oom.gpu == device else None
@@ -53,7 +54,10 @@ class Summary:
         yield usage
 
     def _step_breakdown(self, replayed_step: ReplayedStep) -> StepBreakdown:
-        return StepBreakdown(replayed_step, self._device, self._replay.store, self._kind_of)
+        if id(replayed_step) not in self._breakdowns:
+            made = StepBreakdown(replayed_step, self._device, self._replay.store, self._kind_of)
+            self._breakdowns[id(replayed_step)] = made
+        return self._breakdowns[id(replayed_step)]
 
     def _usage(self) -> Usage:
         stats, batches = self._stats, self._replay.schedule.batches

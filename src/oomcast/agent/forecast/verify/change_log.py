@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import sys
 from dataclasses import dataclass
@@ -39,13 +40,20 @@ class ChangeLog:
     def __init__(self, recorder: SpanRecorder) -> None:
         self.irregular = False  # The job changes so often that no template holds.
         self.last_predicted = 0  # the last position with a micro-batch that a template stands for
-        self._recorder, self._asked = recorder, recorder.request.revisit
+        self._recorder = recorder
         self._findings: list[Finding] = []
         self._streak: list[Finding] = []
-        self._executed = set(self._asked.executed)
-        self._windows = sorted(self._asked.windows, key=lambda window: window.last)
         self._allocations: dict[int, int] = {}  # of each step's first micro-batch in a window
         recorder.before_sample.append(self._span_ended)
+
+    # These two are read late, since a copy on standby gets another request.
+    @functools.cached_property
+    def _executed(self) -> set[int]:
+        return set(self._recorder.request.revisit.executed)
+
+    @functools.cached_property
+    def _windows(self) -> list[Window]:
+        return sorted(self._recorder.request.revisit.windows, key=lambda window: window.last)
 
     @property
     def must_execute(self) -> bool:

@@ -51,7 +51,6 @@ class Checks:
         self.insisted_round = 0  # the last that also executes a trainer's evaluation again
         self.last_repeat = 0  # the last position at which a whole evaluation was skipped
         self._recorder, self._log = recorder, log
-        self._asked = set(recorder.request.revisit.checked)
         self._roles: dict[Role, _RoleState] = {}
         self._agreed = collections.Counter[int]()  # the last such position, by regime
         self._predicted = collections.Counter[int]()
@@ -87,7 +86,7 @@ class Checks:
     @property
     def asked_for(self) -> bool:
         """Whether an earlier launch asked for this very step to be checked."""
-        return self._recorder.position in self._asked
+        return self._recorder.position in self._recorder.request.revisit.checked
 
     def batch_for(self, role: Role, own: BatchInfo) -> BatchInfo:
         """Return the batch that a check of this role executes, where the job has `own`."""

@@ -48,7 +48,7 @@ class OwnRecovery:
             recorder.before_span.append(lambda span: machine.enforce_limit(span.replays_as_run))
             recorder.after_span.append(lambda: machine.enforce_limit(True))
             recorder.before_sample.append(self._span_ended)
-        elif request.follows_recovery and not recorder.screening:
+        else:
             machine.on_crowded = self._look_for_handler
 
     def revisit(self, replay: Replay) -> Revisit:
@@ -83,7 +83,9 @@ class OwnRecovery:
         return recovery
 
     def _look_for_handler(self) -> None:
-        if oom_handlers.enclosing_handler():
+        if not self._recorder.request.follows_recovery or self._recorder.screening:
+            machine.on_crowded = None
+        elif oom_handlers.enclosing_handler():
             self._has_handler, machine.on_crowded = True, None
 
     def _failed(self) -> None:

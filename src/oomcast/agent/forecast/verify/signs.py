@@ -18,6 +18,7 @@ from oomcast.agent.forecast.replay.summary import SLIGHT_LEAK
 from oomcast.agent.forecast.verify.change_log import ChangeLog
 from oomcast.agent.virtual_gpu import torch_private
 from oomcast.agent.virtual_gpu.journal import format_site
+from oomcast.agent.virtual_gpu.machine import machine
 
 FIRST_SIGHTINGS = 3  # of a survivor, which show how many like it are usually alive
 _parameters, _requires_grad = map(operator.attrgetter, ("_parameters", "requires_grad"))
@@ -29,11 +30,17 @@ class _Model:
 
     def __init__(self, modules: Iterable[torch.nn.Module]) -> None:
         self.modules = weakref.WeakSet(modules)
-        self._references = list(map(weakref.ref, self.modules))
+        self._references = [weakref.ref(each, machine.weights_changed) for each in self.modules]
+        self._version, self._trainable = -1, 0
         self.seen = {self.trainable()}
 
     def trainable(self) -> int:
-        """Return a hash of which weights are trained. It runs in each step, so it loops in C."""
+        """Return a hash of which weights are trained. It looks only if that may have changed."""
+        if self._version != machine.weights_version:
+            self._version, self._trainable = machine.weights_version, self._look()
+        return self._trainable
+
+    def _look(self) -> int:
         modules = filter(_is_not_none, map(weakref.ref.__call__, self._references))
         weights = itertools.chain.from_iterable(map(dict.values, map(_parameters, modules)))
         return hash(tuple(map(_requires_grad, filter(_is_not_none, weights))))

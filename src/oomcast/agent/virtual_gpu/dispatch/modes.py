@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from oomcast.agent import frames, patching
+from oomcast.agent import frames, patching, standby
 from oomcast.agent.virtual_gpu import call_sites, torch_private
 from oomcast.agent.virtual_gpu.cuda import generators
 from oomcast.agent.virtual_gpu.dispatch import dispatch_mode, gradient_reuse, placement
@@ -67,7 +67,9 @@ def _leave_in_child() -> None:
 
     A child cannot use CUDA if its parent has, and one that prepares data has no need to.
     """
-    callers = (frames.module_of(frame) for frame, _ in traceback.walk_stack(sys._getframe()))
+    callers = [frames.module_of(frame) for frame, _ in traceback.walk_stack(sys._getframe())]
+    if standby.__name__ in callers:  # This child goes on as the job itself.
+        return
     unused = machine.initialized or any(name.startswith(_DATA_PACKAGES) for name in callers)
     if unused and torch_private.has_function_mode(placement.mode):
         _leave()

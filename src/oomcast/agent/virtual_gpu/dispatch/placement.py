@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from oomcast.agent.virtual_gpu import torch_private
 from oomcast.agent.virtual_gpu.dispatch import reads
 from oomcast.agent.virtual_gpu.dispatch.inputs import CPU, OTHER_DEVICE, index_of
+from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.tensor import moves, storage_info
 from oomcast.agent.virtual_gpu.tensor.moves import as_device
 from oomcast.agent.virtual_gpu.thread_state import HOST, tls
@@ -167,6 +168,11 @@ def _data(function: Callable[..., T], args: Arguments, kwargs: dict[str, object]
     return function(*args)
 
 
+def _set_requires_grad(function: Callable[..., T], args: Arguments, kwargs: dict[str, object]) -> T:
+    machine.weights_changed()
+    return function(*args, **kwargs)
+
+
 def _plain(function: Callable[..., T], args: Arguments, kwargs: dict[str, object]) -> T:
     return function(*args, **kwargs)
 
@@ -180,6 +186,9 @@ _SPECIAL: dict[object, Callable[[Any, Arguments, dict[str, object]], object]] = 
     torch.device: _device,
     torch_private.parse_to: lambda function, args, kwargs: moves.parse(args, kwargs),
     vars(TensorBase)["data"].__get__: _data,
+    vars(TensorBase)["requires_grad"].__set__: _set_requires_grad,
+    TensorBase.requires_grad_: _set_requires_grad,
+    TensorBase.detach_: _set_requires_grad,
     TensorBase.tolist: _to_list,
     TensorBase.numpy: _to_numpy,
     torch.Tensor.__array__: _to_numpy,

@@ -27,8 +27,6 @@ from oomcast.agent.virtual_gpu.tensor.storage_info import (
 from oomcast.agent.virtual_gpu.thread_state import HOST, tls
 from oomcast.agent.virtual_gpu.torch_private import Arguments, storage_of
 
-MIN_MAPPED_BYTES = 2**20  # From this size, empty and zero floats on the host come from the arena.
-
 # By GPU, thread (backward has its own on CUDA), stream, and whether it is cuBLASLt's.
 _workspaces: dict[tuple[int, bool, int, bool], StorageInfo] = {}
 
@@ -150,7 +148,7 @@ def _compute(
 
 
 def _zeroed(layout: Layout, gpu: int) -> torch.Tensor:
-    if gpu == HOST and (layout.size < MIN_MAPPED_BYTES or not layout.dtype.is_floating_point):
+    if gpu == HOST and not layout.dtype.is_floating_point:
         storage = storage_of(torch.zeros(layout.size, dtype=torch.uint8))
     else:
         storage = arena.zeroed(layout.size)

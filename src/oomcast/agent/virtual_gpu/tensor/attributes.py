@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.types import Device
 
-from oomcast.agent import patching
+from oomcast.agent import collector, patching, standby
 from oomcast.agent.virtual_gpu import torch_private
 from oomcast.agent.virtual_gpu.cuda.streams import Stream
 from oomcast.agent.virtual_gpu.dispatch import contents
@@ -55,6 +55,8 @@ def install() -> None:
     patching.wrap(torch.Tensor, "type")(_type)
     patching.wrap(torch.Tensor, "_make_wrapper_subclass")(_make_wrapper)
     patching.wrap(torch.nn.Parameter, "__new__")(_new_parameter)
+    patching.wrap(torch.nn.Module, "register_parameter")(_register_parameter)
+    machine.when_initialized(collector.imports_are_over)
     patching.wrap(torch.UntypedStorage, "resize_")(_resize_storage)
     patching.wrap(torch.UntypedStorage, "clone")(_clone_storage)
     for name in ("size", "nbytes"):
@@ -157,12 +159,20 @@ def _new_parameter(
     original: Callable[..., torch.Tensor], *args: object, **kwargs: object
 ) -> torch.Tensor:
     """Make each new weight fake from the start, so that initialising it costs nothing."""
+    collector.imports_are_over()
+    standby.copy_now()
+    machine.weights_changed()
     parameter = original(*args, **kwargs)
     with torch_private.without_function_mode(), torch_private.without_dispatch_mode():
         plain = not hasattr(parameter, "__tensor_flatten__") and not parameter.is_meta
         if plain and not machine.compute:
             contents.fake_weight(parameter)
     return parameter
+
+
+def _register_parameter(original: Callable[..., None], *args: object, **kwargs: object) -> None:
+    machine.weights_changed()
+    original(*args, **kwargs)
 
 
 def _resize_storage(

@@ -109,6 +109,7 @@ def _mount_points() -> dict[str, str]:
 
 def _overlay(folder: str, store: str, places: list[str], privileged: bool) -> None:
     os.makedirs(f"{store}/work")
+    os.symlink(folder, f"{store}/covered")
     _mirror(folder, f"{store}/upper")
     # In a user namespace the kernel cannot copy up a folder that belongs to someone else.
     for place in () if privileged else places:

@@ -3,20 +3,27 @@
 Standard input brings the order, as a line of JSON, and later `stop`. If it ends without that, our
 process has died, and the supervisor removes the scratch folder too. Standard output reports
 `unstartable REASON`, `exit CODE` and `stopped`. Standard error is the job's output.
+
+A job may leave a copy of itself on standby. `idle` reports that only the copy is left. The order
+`pause` ends all but the copy, and is answered with `paused`. `resume` lets the copy go on.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import json
 import os
 import select
 import signal
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
+from typing import BinaryIO
 
+from oomcast.common.capture.standby import WAITING
 from oomcast.frontend.launch.sandbox import barrier
 from oomcast.frontend.launch.scratch import Scratch
 
@@ -27,7 +34,7 @@ INSPECT_SECONDS = 2.0
 def main() -> None:
     with open(0, "rb", buffering=0) as orders:
         order = json.loads(orders.readline())
-        scratch, leader = Scratch(Path(order.pop("scratch"))), None
+        scratch, leader, last_order = Scratch(Path(order.pop("scratch"))), None, b""
         if sys.platform == "linux":  # orphans, daemons among them, become our children
             ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
@@ -35,15 +42,40 @@ def main() -> None:
         try:
             job = barrier.start_behind(scratch=scratch, **order)
             leader = job.pid
-            _watch(leader, scratch)
+            last_order = _supervise(leader, orders, scratch)
         except OSError as error:
             _report(f"unstartable {error.strerror}")
         finally:
             _kill_everything(leader)
             _report("stopped")
             os.close(1)
-            if orders.readline() != b"stop\n":
+            if b"stop\n" not in itertools.chain([last_order], orders):
                 scratch.remove()
+
+
+def _supervise(leader: int, orders: BinaryIO, scratch: Scratch) -> bytes:
+    """Watch the job, and each trial that starts from its copy. Returns the last order, if any."""
+    while _watch(leader, scratch):
+        order, waiting = orders.readline(), _waiting(scratch)
+        if order != b"pause\n" or waiting is None:
+            return order
+        while others := set(_descendants()) - {waiting}:
+            _kill(others)
+            os.wait()
+        _report("paused")
+        if (order := orders.readline()) != b"resume\n":
+            return order
+        (scratch.root / WAITING).unlink()
+        os.kill(leader := waiting, signal.SIGCONT)
+    return b""
+
+
+def _waiting(scratch: Scratch) -> int | None:
+    """Return the id of the process that is on standby, if one is."""
+    with contextlib.suppress(OSError, ValueError):
+        if (pid := int((scratch.root / WAITING).read_text())) in _descendants():
+            return pid
+    return None
 
 
 def _report(line: str) -> None:
@@ -51,21 +83,24 @@ def _report(line: str) -> None:
         os.write(1, line.encode() + b"\n")
 
 
-def _watch(leader: int, scratch: Scratch) -> None:
-    """Report the command's exit, and return when told to stop or when no process is left."""
+def _watch(leader: int, scratch: Scratch) -> bool:
+    """Report the command's exit. Returns True at an order, and False if the job is over."""
     inspected, inspector = time.monotonic(), Inspector(scratch)
     while not select.select([0], [], [], 0.02)[0]:
         try:
             pid, status = os.waitpid(-1, os.WNOHANG)
         except ChildProcessError:
-            return
+            return False
         if pid == leader:
             _report(f"exit {os.waitstatus_to_exitcode(status)}")
+        if pid and _descendants() == [_waiting(scratch)]:
+            _report("idle")
         if time.monotonic() - inspected > INSPECT_SECONDS:
             inspected = time.monotonic()
             if inspector.finds_bypass():
                 scratch.bypassed.touch()
-                return
+                return False
+    return True
 
 
 class Inspector:
@@ -112,14 +147,18 @@ def _descendants() -> list[int]:
     return found[1:]
 
 
+def _kill(processes: Iterable[int]) -> None:
+    for pid in processes:
+        with contextlib.suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
+
+
 def _kill_everything(leader: int | None) -> None:
     if leader and sys.platform != "linux":
         with contextlib.suppress(OSError):
             os.killpg(leader, signal.SIGKILL)
     while True:
-        for pid in _descendants():
-            with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
+        _kill(_descendants())
         try:
             os.wait()
         except ChildProcessError:
