@@ -131,6 +131,15 @@ def test_a_job_that_a_copy_would_misrepresent_is_started_afresh(forecast_once, b
     assert trial.fits and not is_from_copy(trial)
 
 
+def test_a_script_that_trains_in_a_child_is_started_afresh(forecast_once, tmp_path):
+    (tmp_path / "child.py").write_text(START.replace("it has imported", "") + LOOP)
+    job = forecast_once(f"os.system('{sys.executable} child.py'); torch.nn.Linear(2, 2)")
+
+    trial = job.changed(EXPANDABLE).forecast(None)
+
+    assert trial.setup.allocator == EXPANDABLE["allocator"] and not is_from_copy(trial)
+
+
 def test_another_gpu_is_started_afresh_and_leaves_the_copy(forecast_once):
     job = forecast_once(LOOP)
 

@@ -88,6 +88,8 @@ class Standby:
         trial = self.held and _as_trial(launch, self.held.launch, self.held.copy)
         if self.held is None or trial is None:
             return False
+        if any(json.loads(line).get("record") == "Work" for line in self.held.records):
+            return False  # Another process of the command had used the GPU, without the change.
         try:
             _put_files_back(self.held.scratch, self.held.copy.files)
         except OSError as error:
