@@ -12,6 +12,7 @@ import sys
 import traceback
 
 import changing_jobs
+import layer_jobs
 import rollout_jobs
 import torch
 import transformers
@@ -310,7 +311,8 @@ def run(order):
         startup.install(request, Writer(request.capture))
     with contextlib.ExitStack() as stack:
         stack.push(end_like_python)  # An `except` here would be taken for the job's own.
-        (vars(changing_jobs) | vars(rollout_jobs) | globals())[order["job"]](**order["options"])
+        jobs = vars(changing_jobs) | vars(layer_jobs) | vars(rollout_jobs) | globals()
+        jobs[order["job"]](**order["options"])
 
 
 def end_like_python(kind, error, trace):

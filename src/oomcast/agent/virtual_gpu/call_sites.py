@@ -67,7 +67,9 @@ def origin(module: str) -> tuple[Site | None, str]:
 
     What autograd itself allocates in backward is blamed on the matching operator in forward.
     """
-    if tls.backward and tls.call is None and (found := _forward.get(torch_private.running_node())):
+    recomputes = module and torch.is_grad_enabled()  # A checkpoint runs forward's own lines again.
+    by_autograd = tls.backward and tls.call is None and not recomputes
+    if by_autograd and (found := _forward.get(torch_private.running_node())):
         return found
     found = current(), module
     if len(_forward) >= MAX_NODES:

@@ -14,14 +14,15 @@ import contextlib
 import ctypes
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import _ops, _utils
+from torch.nn.modules import module as _module
 from torch.nn.parallel import _functions
-from torch.utils import _device, _foreach_utils
+from torch.utils import _device, _foreach_utils, checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from oomcast.agent import patching
@@ -147,6 +148,34 @@ def in_fake_tensor_mode() -> bool:
     return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
 
 
+def has_further_modes() -> bool:
+    """Whether a mode is on besides our two and the one that sets the default device."""
+    functions = count_function_modes() - (default_device() is not None)
+    return functions > 1 or _C._len_torch_dispatch_stack() > 1
+
+
+# Modules.
+
+
+def own_modules(module: torch.nn.Module) -> Iterable[torch.nn.Module]:
+    return [child for child in module._modules.values() if child is not None]
+
+
+def own_weights(module: torch.nn.Module) -> Iterable[torch.Tensor]:
+    return [weight for weight in module._parameters.values() if weight is not None]
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_global_hooks() -> bool:
+    """Whether some hook runs for every module."""
+    forward = _module._global_forward_hooks or _module._global_forward_pre_hooks
+    return bool(forward or _module._global_backward_hooks or _module._global_backward_pre_hooks)
+
+
 # Operators and the dispatcher.
 
 OpOverload = _ops.OpOverload  # One signature of an operator, such as `aten.add.Tensor`.
@@ -238,6 +267,20 @@ def wrap_autograd_engine(wrapper: Callable[[Any], object]) -> None:
     """Replace the engine that runs every backward pass by `wrapper(engine)`."""
     variable = torch.autograd.Variable
     patching.replace(variable, "_execution_engine", wrapper(variable._execution_engine))
+
+
+def after_backward(function: Callable[[], None]) -> None:
+    """Call `function` at the end of the innermost backward pass that is running."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
+def has_gradient_hooks(weight: torch.Tensor) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+
+
+def is_checkpoint_hook(hooks: object) -> bool:
+    """Whether these `saved_tensors_hooks` drop what a checkpoint will compute again."""
+    return type(hooks) is checkpoint._checkpoint_hook
 
 
 def last_node() -> int:

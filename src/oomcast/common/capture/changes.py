@@ -55,6 +55,7 @@ class Revisit:
     data_changes: bool = False  # The job changes its loader, so no batch may be read ahead.
     last_change: int = 0  # the latest step at which the job is known to change
     raises_oom: bool = False  # Executed steps fail at the GPU's limit, for the job to handle.
+    every_layer: bool = False  # No layer of a model may be played from another one's tape.
 
     def merged(self, other: Revisit) -> Revisit:
         """Return all that either of the two asks for."""
@@ -66,4 +67,5 @@ class Revisit:
             self.data_changes or other.data_changes,
             max(self.last_change, other.last_change),
             self.raises_oom or other.raises_oom,
+            self.every_layer or other.every_layer,
         )

@@ -42,6 +42,7 @@ def _settle(request: Request, capture: Capture, launch: Launch) -> tuple[Request
         revisit, before = _asked(request, capture), request.revisit
         complete = before.every_step and revisit.data_changes == before.data_changes
         settled = not capture.all(Revisit) or complete or request.screen
+        settled = settled and revisit.every_layer == before.every_layer
         if settled or revisit.raises_oom != before.raises_oom:
             break
         if revisit == before or launches == MAX_LAUNCHES:

@@ -14,6 +14,7 @@ already tells what an expensive call would allocate, the call is skipped and its
 from __future__ import annotations
 
 from oomcast.agent.forecast.data import other_ranks, prefetch, workers
+from oomcast.agent.forecast.layers.reuse import LayerReuse
 from oomcast.agent.forecast.record import owners, traits, updates
 from oomcast.agent.forecast.record.controller import ReplayController
 from oomcast.agent.forecast.record.no_grad_calls import NoGradCalls
@@ -31,9 +32,11 @@ def install(request: Request, journal: Journal, writer: Writer) -> None:
     recorder = SpanRecorder(request, journal, tracker())
     scheduler = MicroBatchScheduler(recorder)
     no_grad_calls = NoGradCalls(recorder, scheduler.verifier)
-    controller = ReplayController(scheduler, writer)
+    layers = LayerReuse(recorder)
+    controller = ReplayController(scheduler, layers, writer)
     tracker().listeners += [recorder, scheduler]
     recorder.before_sample.append(lambda _, trace: owners.models.look_at(trace.allocations))
+    layers.install()
     prefetch.install(recorder)
     other_ranks.install()
     workers.install()

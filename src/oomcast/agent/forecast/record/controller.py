@@ -16,6 +16,7 @@ from oomcast.agent import patching
 from oomcast.agent.forecast.data.batch_order import BatchOrder
 from oomcast.agent.forecast.data.other_ranks import MAX_RANKS
 from oomcast.agent.forecast.data.prefetch import PrefetchedBatch
+from oomcast.agent.forecast.layers.reuse import LayerReuse
 from oomcast.agent.forecast.record import owners
 from oomcast.agent.forecast.record.run_length import RunLength
 from oomcast.agent.forecast.record.scheduler import MicroBatchScheduler
@@ -53,7 +54,8 @@ class ReplayController:
     replays the other ranks too, and writes the capture's records.
     """
 
-    def __init__(self, scheduler: MicroBatchScheduler, writer: Writer) -> None:
+    def __init__(self, scheduler: MicroBatchScheduler, layers: LayerReuse, writer: Writer) -> None:
+        self._layers = layers
         self._scheduler, self._recorder, self._writer = scheduler, scheduler.recorder, writer
         self._budget = TimeBudget(scheduler)
         self._order, self._recovery = BatchOrder(scheduler), OwnRecovery(scheduler.recorder)
@@ -241,6 +243,8 @@ class ReplayController:
         yield from verifier.notes()
         completed = not (self._cut_short or hasattr(sys, "last_value"))
         revisit = verifier.revisit(self._scheduler.accumulation, completed)
+        if self._layers.failed:  # All else that this launch has found may be a result of that.
+            revisit = Revisit(every_layer=True)
         if revisit == Revisit() and not hasattr(sys, "last_value"):
             revisit = self._recovery.revisit(replay)
         yield from filter(None, [self._recovery.record(), revisit != Revisit() and revisit])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
@@ -47,13 +47,16 @@ class ModelRegistry(Listener):
         self.vocabularies: set[int] = set()
         self.widths: set[int] = set()
         self.feature_maps: set[tuple[int, ...]] = set()  # each convolution's height and width
+        self.on_new_root: list[Callable[[torch.nn.Module], None]] = []
+        # By a module's id, a function that is given its calls: `around(original, module, ...)`.
+        self.around: dict[int, Callable[..., object]] = {}
         self._names: dict[int, str] = {}
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
     def install(self, journal: Journal) -> None:
         """Keep `journal.module` at the name of the module that is running."""
         tracker().listeners.insert(0, self)  # so that labels come before anything reads them
-        call, names = torch.nn.Module._call_impl, self._names
+        call, names, around = torch.nn.Module._call_impl, self._names, self.around
 
         def call_named(module: torch.nn.Module, *args: object, **kwargs: object) -> object:
             outer = journal.module
@@ -67,6 +70,8 @@ class ModelRegistry(Listener):
                 self.autocast = dtype()
             journal.module = names.get(id(module)) or outer or type(module).__name__
             try:
+                if id(module) in around:
+                    return around[id(module)](call, module, *args, **kwargs)
                 return call(module, *args, **kwargs)
             finally:
                 journal.module = outer
@@ -86,6 +91,8 @@ class ModelRegistry(Listener):
                 self.vocabularies.add(module.out_features)
         self.vocabularies -= self.widths
         self.label()
+        for callback in self.on_new_root:
+            callback(root)
 
     def look_at(self, allocations: Iterable[Allocation]) -> None:
         """Note whether a span has built attention scores, and the sizes of its feature maps."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -34,6 +35,7 @@ WIDEST = (
 
 # Each weight and its cast, by the weight's id. They last until the outermost autocast block ends.
 _cached_casts: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+blocks_ended = 0  # how often that has happened
 # A policy changes an operator's arguments in place.
 Policy = Callable[[OpOverload, list[object], dict[str, object]], None]
 
@@ -56,6 +58,8 @@ def install() -> None:
 
     @patching.wrap(torch, "clear_autocast_cache")
     def _(original: Callable[..., None]) -> None:
+        global blocks_ended
+        blocks_ended += 1
         _cached_casts.clear()
         original()
 
@@ -67,9 +71,13 @@ def dtype() -> torch.dtype:
     return torch.get_autocast_gpu_dtype()
 
 
-def cached_casts() -> list[torch.Tensor]:
-    """The casts of weights that will be freed when the outermost autocast block ends."""
-    return [cast for _, cast in _cached_casts.values()]
+def cached_casts(start: int = 0) -> list[torch.Tensor]:
+    """The casts of weights that will be freed when the outermost autocast block ends, in order."""
+    return [cast for _, cast in itertools.islice(_cached_casts.values(), start, None)]
+
+
+def count_casts() -> int:
+    return len(_cached_casts)
 
 
 def cache(tensor: torch.Tensor) -> None:

@@ -68,6 +68,7 @@ class StorageInfo:
     """
 
     __slots__ = (
+        "__weakref__",
         "allocation",
         "blank",
         "block",
@@ -91,6 +92,13 @@ class StorageInfo:
         self.ram = 0  # the bytes that it counts for in host memory
         self.range: tuple[int, int] | None = None  # its address and size class in the arena
         self.size: int | None = None  # the size to report, after a resize that kept the memory
+
+    @classmethod
+    def holding(cls, allocation: Allocation) -> StorageInfo:
+        """Allocate memory whose origin is already known."""
+        info = cls(allocation.gpu)
+        info.block, info.allocation = machine.allocate(allocation), allocation
+        return info
 
     def charge(
         self,

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from oomcast.common.terms import TIME_PARTS, TimePart
 
 Queue = tuple[int, int]  # a GPU and one of its streams
+Tick = int | tuple[Queue, TimePart, int]  # the host's time for a launch, or a kernel that runs
 
 # What the host takes for one operator, with the Python, the views and the dispatch around it.
 # Optimum's GPTQ benchmark decodes Llama 2 13B at 37 ms a token for batches of 1, 2 and 4 alike, so
@@ -35,6 +36,8 @@ class Clock:
         self.host = 0
         self.burden = 1.0  # what an operator costs the host now, as a multiple of the usual
         self.overriding: TimePart | None = None  # All time counts as this part, while it is set.
+        # While this is a list, it gets each launch and each kernel, and None for anything else.
+        self.log: list[Tick | None] | None = None
         self._ends: dict[Queue, int] = {}  # when each stream will have done all that it was given
         self._counted = 0  # the moment up to which time has been given to a part
         self._transfers: list[tuple[int, int, TimePart]] = []  # each one's start, end and kind
@@ -49,18 +52,36 @@ class Clock:
 
     def launch(self, operators: float = 1) -> None:
         """Let the host take its time for so many operators."""
-        duration = round(operators * self.burden * LAUNCH)
+        self._launch(round(operators * self.burden * LAUNCH))
+
+    def _launch(self, duration: int) -> None:
+        if self.log is not None:
+            self.log.append(duration)
         self.host += duration
         if self.overriding is None:
             self._launching += duration
 
     def compute(self, queue: Queue, part: TimePart, duration: int) -> None:
         """Run a kernel that has just been launched."""
+        if self.log is not None:
+            self.log.append((queue, part, duration))
         start = max(self._ends.get(queue, 0), self.host)
         end = self._ends[queue] = start + duration
         if start > self._counted:
             self._wait_until(start)
         self._count(end, part)
+
+    def play(self, ticks: list[Tick]) -> None:
+        """Launch and run again what `log` has noted."""
+        for tick in ticks:
+            if isinstance(tick, int):
+                self._launch(tick)
+            else:
+                self.compute(*tick)
+
+    def _log_other(self) -> None:
+        if self.log is not None:
+            self.log.append(None)
 
     def transfer(self, queues: list[Queue], part: TimePart, duration: int, after: int = 0) -> int:
         """Run a copy or a collective that occupies these streams, and return when it ends."""
@@ -74,6 +95,7 @@ class Clock:
         self._note_transfer(self.host - duration, self.host, "offload")
 
     def _note_transfer(self, start: int, end: int, part: TimePart) -> None:
+        self._log_other()
         self._transferred = max(self._transferred, end)
         if end > self._counted:
             self._transfers.append((start, end, part))
@@ -83,14 +105,17 @@ class Clock:
 
     def hold(self, queue: Queue, until: int) -> None:
         """Make a stream wait."""
+        self._log_other()
         self._ends[queue] = max(self.end_of(queue), until)
 
     def synchronize(self, until: int | None = None) -> None:
         """Make the host wait, by default for everything."""
+        self._log_other()
         self.host = self.now if until is None else max(self.host, until)
 
     def add(self, part: TimePart, duration: int) -> None:
         """Let time pass for work whose kernels were not run one by one."""
+        self._log_other()
         self._wait_until(self.now)
         self.host = self._counted + duration
         self._count(self.host, part)
