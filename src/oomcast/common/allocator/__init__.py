@@ -11,7 +11,7 @@ job's requests, the model says how much is reserved, and which request fails.
 """
 
 from oomcast.common.allocator.addresses import Addresses, DriverAddresses
-from oomcast.common.allocator.core import Allocator, OutOfMemory
+from oomcast.common.allocator.core import Allocator, MustGrow, OutOfMemory, is_small
 from oomcast.common.allocator.settings import Settings, settings_text
 
-__all__ = ["Addresses", "Allocator", "DriverAddresses", "OutOfMemory", "Settings", "settings_text"]
+__all__ = ["Addresses", "Allocator", "DriverAddresses", "MustGrow", "OutOfMemory", "Settings", "is_small", "settings_text"]

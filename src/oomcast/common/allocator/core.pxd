@@ -8,8 +8,8 @@ cdef long long MIN_BLOCK, SMALL_REQUEST, SMALL_SEGMENT, MEDIUM_REQUEST
 @cython.final
 cdef class Allocator:
     cdef public long long capacity, allocated, reserved, peak_allocated, peak_reserved
-    cdef public long long retries, overdrafts
-    cdef public bint streams_keep_up, overdraw
+    cdef public long long retries, overdrafts, resizes
+    cdef public bint streams_keep_up, overdraw, may_grow
     cdef public object settings, limit
     cdef object _addresses
     cdef Pool _small, _large, _uncached

@@ -32,6 +32,15 @@ class OutOfMemory(Exception):
         self.requested = requested
 
 
+class MustGrow(Exception):
+    """No cached block serves a request, and `may_grow` is off. Nothing has changed."""
+
+
+def is_small(size: int) -> bool:
+    """Whether a request of this size is served from the pools of small blocks."""
+    return size <= SMALL_REQUEST
+
+
 class Allocator:
     """PyTorch's caching allocator for one GPU, with addresses and sizes but no real memory.
 
@@ -54,7 +63,9 @@ class Allocator:
         self.capacity = capacity
         self.allocated = self.reserved = self.peak_allocated = self.peak_reserved = 0
         self.retries = 0  # times that the cache was emptied to serve a request
+        self.resizes = 0  # It goes up whenever a pool of large blocks may have grown or shrunk.
         self.streams_keep_up = self.overdraw = False
+        self.may_grow = True
         self.overdrafts = 0  # requests that were served only because of `overdraw`
         self._addresses = addresses or DriverAddresses()
         self._small, self._large = Pool(0, True), Pool(0, False)
@@ -106,6 +117,7 @@ class Allocator:
     def empty_cache(self) -> None:
         """Give every wholly unused segment and every unused expandable page back to the driver."""
         self.synchronize()
+        self.resizes += 1
         for pool in self._pools.values():
             for block in pool.blocks():
                 if block.expandable:
@@ -222,6 +234,9 @@ class Allocator:
 
     def _grow(self, pool: Pool, size: int) -> Block:
         """Reserve new memory, releasing more and more of the cache until that succeeds."""
+        if not self.may_grow:
+            raise MustGrow
+        self.resizes += not pool.small
         if self.limit is not None and self.settings.garbage_collection_threshold:
             self._collect_garbage(int(self.settings.garbage_collection_threshold * self.limit))
         block = self._reserve(pool, size, False)
@@ -259,6 +274,7 @@ class Allocator:
 
     def _release(self, block: Block) -> None:
         block.pool.remove(block)
+        self.resizes += 1
         self.reserved -= block.size
         self._addresses.give_back(block.address, block.size)
 

@@ -16,6 +16,7 @@ from oomcast.agent.forecast.model.trace import (
     CrossSpanEvent,
 )
 from oomcast.agent.virtual_gpu import journal
+from oomcast.common.allocator.core import UNCACHED
 
 WIDTH = 5  # integers in a row
 GPU_AT = 2  # the place of the GPU in a slot's row
@@ -71,6 +72,16 @@ class CompiledTrace:
     def generates(self) -> bool:
         """Whether this span makes a rollout."""
         return any(made.phase == "generation" for made in self.allocations)
+
+    @functools.cached_property
+    def is_self_contained(self) -> bool:
+        """Whether this span only takes cached blocks of its own, and frees them."""
+        plain = {ALLOCATE_SLOT, FREE_SLOT}.issuperset(self.code[::WIDTH])
+        return plain and all(made.stream != UNCACHED for made in self.allocations)
+
+    @functools.cached_property
+    def surviving_columns(self) -> set[int]:
+        return {self._columns[slot] for slot, _ in self.survivors}
 
     def _row(self, columns: Sequence[int], code: int, slot: int, detail: Any) -> tuple[int, ...]:
         if code == ALLOCATOR_CALL:

@@ -38,6 +38,8 @@ class TraceExecutor:
         self.allocators = allocators
         self.survivors: list[list[tuple[blocks.Block, Allocation]]] = []  # a queue for each key
         self.caps: list[int] = []  # how long each queue may get
+        # It goes up whenever a span may have left the pools of large blocks in another state.
+        self.large_changes = 0
         self._call = call
         self.row = 0  # the next row to run; after an `OutOfMemory`, the row that raised it
 
@@ -75,10 +77,20 @@ class TraceExecutor:
                 elif action == RECORD_SURVIVOR_STREAM:
                     self._record_survivor_stream(slot, code[at + 3], code[at + 4])
                 else:
+                    self.large_changes += 1
                     self._call(*self._compiled.calls[slot])
                 at += WIDTH
         finally:
             self.row = at // WIDTH
+
+    def undo(self) -> None:
+        """Free all that the span has taken so far, and go back to its first row."""
+        for slot in range(len(self._slots)):
+            block = self._slots[slot]
+            if block is not None:
+                allocator = self.allocators[self._compiled.allocations[slot].gpu]
+                allocator.give(block)
+        self.load(self._compiled)
 
     def unload(self) -> None:
         """Move the span's surviving blocks to their queues, and free any beyond a queue's cap."""
@@ -86,6 +98,7 @@ class TraceExecutor:
         for slot, key in self._compiled.survivors:
             block = self._slots[slot]
             if block is not None:
+                self.large_changes += not block.pool.small
                 self.survivors[key].append((block, allocations[slot]))
                 self._free_survivors(self.row, key, 0, self.caps[key])
 
@@ -94,6 +107,7 @@ class TraceExecutor:
         queue = self.survivors[key]
         while len(queue) > older + newer:
             block, allocation = queue.pop(older)
+            self.large_changes += not block.pool.small
             self.freed_survivors.append((row, block.size, allocation))
             allocator = self.allocators[allocation.gpu]
             allocator.give(block)

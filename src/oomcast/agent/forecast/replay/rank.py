@@ -15,6 +15,7 @@ from oomcast.agent.forecast.model.trace import AllocationTrace, TraceBuilder
 from oomcast.agent.forecast.replay.breakdown import ReplayedSpan, ReplayedStep, Source
 from oomcast.agent.forecast.replay.compiled_trace import GPU_AT, WIDTH, CompiledTrace, Sizes
 from oomcast.agent.forecast.replay.executor import TraceExecutor
+from oomcast.agent.forecast.replay.repeats import RepeatedSpans
 from oomcast.agent.forecast.replay.schedule import NO_INDEX, Entry, Schedule, Stage
 from oomcast.agent.virtual_gpu import journal
 from oomcast.common.allocator import Allocator, OutOfMemory, Settings
@@ -122,6 +123,7 @@ class Replay:
         self._builder, self.limits = builder, limits
         self._allocators: list[Allocator] = []
         self._executor = TraceExecutor(self._allocators, self._call)
+        self._repeats = RepeatedSpans(self._executor)
         self._settings = Settings()
         self._stages_done = 0
         self._caps_version = -1
@@ -209,7 +211,10 @@ class Replay:
                     sizes[column] = self.resized.get(name, sizes[column])
             executor.load(compiled)
             try:
-                executor.run(sizes)
+                if source:
+                    self._repeats.run(compiled, sizes)
+                else:
+                    executor.run(sizes)
             except OutOfMemory as error:
                 self._fail(
                     compiled.code[executor.row * WIDTH + GPU_AT], len(spans), error.requested
