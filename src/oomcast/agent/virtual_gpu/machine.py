@@ -132,10 +132,13 @@ class Machine:
     def allocator(self, gpu: int) -> Allocator:
         """A GPU's allocator, brought up to date with every free so far."""
         with self._lock:
-            while self._freed:
-                allocator, block = self._freed.popleft()
-                allocator.give(block)
-            return self._allocators.get(gpu) or self._open(gpu)
+            return self._caught_up(gpu)
+
+    def _caught_up(self, gpu: int) -> Allocator:
+        while self._freed:
+            allocator, block = self._freed.popleft()
+            allocator.give(block)
+        return self._allocators.get(gpu) or self._open(gpu)
 
     def allocate(self, allocation: Allocation) -> Block | None:
         """Take memory and write that in the journal. Returns the block to pass to `free`."""
@@ -146,7 +149,7 @@ class Machine:
             if self.before_allocate:
                 self.before_allocate(allocation)
             with self._lock:
-                allocator = self.allocator(allocation.gpu)
+                allocator = self._caught_up(allocation.gpu)
                 reserved = allocator.reserved
                 try:
                     block = allocator.take(allocation.size, allocation.stream)

@@ -14,4 +14,13 @@ from oomcast.common.allocator.addresses import Addresses, DriverAddresses
 from oomcast.common.allocator.core import Allocator, MustGrow, OutOfMemory, is_small
 from oomcast.common.allocator.settings import Settings, settings_text
 
-__all__ = ["Addresses", "Allocator", "DriverAddresses", "MustGrow", "OutOfMemory", "Settings", "is_small", "settings_text"]
+__all__ = [
+    "Addresses",
+    "Allocator",
+    "DriverAddresses",
+    "MustGrow",
+    "OutOfMemory",
+    "Settings",
+    "is_small",
+    "settings_text",
+]

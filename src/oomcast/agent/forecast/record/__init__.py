@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from oomcast.agent.forecast.data import other_ranks, prefetch, workers
 from oomcast.agent.forecast.layers.reuse import LayerReuse
-from oomcast.agent.forecast.record import owners, traits, updates
+from oomcast.agent.forecast.record import module_walks, owners, traits, updates
 from oomcast.agent.forecast.record.controller import ReplayController
 from oomcast.agent.forecast.record.no_grad_calls import NoGradCalls
 from oomcast.agent.forecast.record.plain_loop import PlainLoop
@@ -37,6 +37,7 @@ def install(request: Request, journal: Journal, writer: Writer) -> None:
     tracker().listeners += [recorder, scheduler]
     recorder.before_sample.append(lambda _, trace: owners.models.look_at(trace.allocations))
     layers.install()
+    module_walks.install()
     prefetch.install(recorder)
     other_ranks.install()
     workers.install()

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
-_serials, _next = WeakIdKeyDictionary(), itertools.count(1)
+_serials: dict[int, int] = {}  # by the id of each owner that is alive
+_next = itertools.count(1)
 
 
 def serial_of(owner: object) -> int:
@@ -17,4 +18,7 @@ def serial_of(owner: object) -> int:
     """
     if not isinstance(owner, torch.nn.Module | torch.optim.Optimizer):
         return 0
-    return int(_serials.get(owner) or _serials.setdefault(owner, next(_next)))
+    if id(owner) not in _serials:
+        _serials[id(owner)] = next(_next)
+        weakref.finalize(owner, _serials.pop, id(owner)).atexit = False
+    return _serials[id(owner)]

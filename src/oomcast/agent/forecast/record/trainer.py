@@ -26,6 +26,7 @@ from oomcast.agent.hooks.interceptors import Interceptor, Layer, Routine, StepCa
 from oomcast.agent.hooks.rollout_trainers import PPO_MODULES, RolloutTrainer
 from oomcast.agent.observe.batches import BatchInfo
 from oomcast.agent.observe.loaders import as_it_is
+from oomcast.agent.virtual_gpu import torch_private
 from oomcast.agent.virtual_gpu.timing import host
 from oomcast.common import debug
 
@@ -259,15 +260,14 @@ class TrainerForecast(Interceptor):
 
 def _is_as_loaded(batch: object, loaded: object) -> bool:
     """Whether each of a batch's tensors left the loader with the shape and dtype that it has."""
-    now, then = (
-        {
-            path: (leaf.shape, leaf.dtype)
-            for path, leaf in pytree.leaves(of)
-            if torch.is_tensor(leaf)
-        }
-        for of in (batch, loaded)
-    )
+    with torch_private.without_function_mode():
+        now, then = _layouts(batch), _layouts(loaded)
     return bool(now) and now.items() <= then.items()
+
+
+def _layouts(batch: object) -> dict[pytree.Path, tuple[torch.Size, torch.dtype]]:
+    leaves = pytree.leaves(batch)
+    return {path: (leaf.shape, leaf.dtype) for path, leaf in leaves if torch.is_tensor(leaf)}
 
 
 def _with_fresh_metrics(result: Any) -> object:

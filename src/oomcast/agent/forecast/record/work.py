@@ -33,7 +33,8 @@ class WorkRecorder(Listener):
         self._writer, self._process = writer, process.identity()
         self._work, self._written = Work(), Work()
         self._stepped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-        self._lines: dict[CodeType, int] = {}  # the stack at the last step, or the model's call
+        # The stack at the last step, or the model's call: each frame's offset in its bytecode.
+        self._offsets: dict[CodeType, int] = {}
 
     def install(self) -> None:
         tracker().listeners.append(self)
@@ -90,9 +91,9 @@ class WorkRecorder(Listener):
     def _progressed(self) -> None:
         """Note where the work is done. An exception that came before it did not end the job."""
         frame: FrameType | None = sys._getframe()
-        self._lines = {}
+        self._offsets = {}
         while frame is not None:
-            self._lines[frame.f_code], frame = frame.f_lineno, frame.f_back
+            self._offsets[frame.f_code], frame = frame.f_lasti, frame.f_back
         self._work.caught = None
         self._write()
 
@@ -111,10 +112,12 @@ class WorkRecorder(Listener):
         own = any(not frames.is_installed(frame.filename) for frame in frames.job_frames(error))
         if handler is None or not own or isinstance(error, torch.cuda.OutOfMemoryError):
             return False
-        if not self._lines:
+        if not self._offsets:
             return True
         code = handler.tb_frame.f_code
-        return code in self._lines and _in_one_try(code, self._lines[code], handler.tb_lineno)
+        offset = self._offsets.get(code, -1)
+        lines = (line for start, end, line in code.co_lines() if line and start <= offset < end)
+        return any(_in_one_try(code, line, handler.tb_lineno) for line in lines)
 
     def _ended(self) -> None:
         self._work.computed_on_gpu |= results.has_multiplied_on_gpu()

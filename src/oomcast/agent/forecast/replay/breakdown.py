@@ -79,13 +79,18 @@ class StepBreakdown:
     ) -> None:
         self._replayed_step, self._store = replayed_step, store
         self._gpu, self._kind_of = gpu, functools.cache(kind_of)
-        # Undoing each change gives what was alive when the stage began.
+        # Undoing what each span left and freed gives what was alive when the stage began.
         self._alive_before = collections.Counter(
             t for t in replayed_step.alive_after if t[1].gpu == gpu
         )
-        for _, _, size, allocation in self._changes(true_shapes=False):
-            self._alive_before[abs(size), allocation] -= 1 if size > 0 else -1
-        self._all_changes = list(self._changes(true_shapes=True))
+        for span in replayed_step.spans:
+            for slot, _ in span.compiled.survivors:
+                made = span.compiled.allocations[slot]
+                if made.gpu == gpu and span.block_sizes[slot]:
+                    self._alive_before[span.block_sizes[slot], made] -= 1
+            freed = span.freed_survivors
+            self._alive_before.update((size, made) for _, size, made in freed if made.gpu == gpu)
+        self._all_changes = list(self._changes())
 
     def peak(self) -> Moment:
         """Return the moment at which the most memory was allocated."""
@@ -143,11 +148,10 @@ class StepBreakdown:
         own_shape = allocation.size <= size <= allocation.size * 1.25 + 2**20
         return describe(allocation, self._kind_of, None if own_shape else size)
 
-    def _changes(self, true_shapes: bool) -> Iterator[Change]:
-        """Yield this GPU's allocations and frees in order. For `true_shapes`, see `_origins`."""
+    def _changes(self) -> Iterator[Change]:
+        """Yield this GPU's allocations and frees in order."""
         for number, span in enumerate(self._replayed_step.spans):
-            allocations = self._origins(span) if true_shapes else span.compiled.allocations
-            code = span.compiled.code
+            allocations, code = self._origins(span), span.compiled.code
             changes = [
                 Change(number, row, -size, origin) for row, size, origin in span.freed_survivors
             ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TypeAlias
 
 from oomcast.agent.forecast.model.trace import (
     ALLOCATE_SLOT,
@@ -16,11 +16,12 @@ from oomcast.agent.forecast.model.trace import (
     CrossSpanEvent,
 )
 from oomcast.agent.virtual_gpu import journal
-from oomcast.common.allocator.core import UNCACHED
+from oomcast.common.allocator.core import UNCACHED, is_small
 
 WIDTH = 5  # integers in a row
 GPU_AT = 2  # the place of the GPU in a slot's row
 Sizes = Sequence[int]  # in bytes; always an array("q"), which compiled code reads directly
+Code: TypeAlias = "array[int]"  # rows of 32-bit integers, so that a span's stay in the CPU's cache
 
 
 class CompiledTrace:
@@ -49,18 +50,19 @@ class CompiledTrace:
         self.allocations = trace.allocations
         self.survivors = trace.survivors
         self.calls: list[journal.Event] = []
-        self._columns = columns = columns or range(len(trace.allocations))
-        rows = [self._row(columns, *event) for event in trace.events]
+        self._columns = columns or range(len(trace.allocations))
+        self._small_rows: dict[tuple[bool, ...], Code] = {}
+        own = self._rows(trace)
         if cross_events is None:
             cross_events = trace.cross_events
         ordered = sorted(cross_events, key=lambda event: event.position)
-        self.code = array("q")
+        self.code: Code = array("i")
         done = 0
         for position, code, key, older, newer in ordered:
-            self.code.extend([number for row in rows[done:position] for number in row])
+            self.code += own[done * WIDTH : position * WIDTH]
             self.code.extend((code, key, 0, older, newer))
             done = position
-        self.code.extend([number for row in rows[done:] for number in row])
+        self.code += own[done * WIDTH :]
 
     @functools.cached_property
     def engine_columns(self) -> dict[int, str]:
@@ -83,13 +85,29 @@ class CompiledTrace:
     def surviving_columns(self) -> set[int]:
         return {self._columns[slot] for slot, _ in self.survivors}
 
-    def _row(self, columns: Sequence[int], code: int, slot: int, detail: Any) -> tuple[int, ...]:
-        if code == ALLOCATOR_CALL:
-            self.calls.append((slot, detail))
-            return ALLOCATOR_CALL, len(self.calls) - 1, 0, 0, 0
-        allocation = self.allocations[slot]
-        if code == ALLOCATE_SLOT:
-            return ALLOCATE_SLOT, slot, allocation.gpu, columns[slot], allocation.stream
-        if code == RECORD_SLOT_STREAM:
-            return RECORD_SLOT_STREAM, slot, allocation.gpu, 0, detail
-        return FREE_SLOT, slot, allocation.gpu, 0, 0
+    def small_rows(self, sizes: Sizes) -> Code:
+        """Return the rows of a self-contained span's small requests, at these sizes."""
+        small = tuple(map(is_small, sizes))
+        if small not in self._small_rows:
+            kept = [small[column] for column in self._columns]
+            starts = (WIDTH * row for row, slot in enumerate(self.code[1::WIDTH]) if kept[slot])
+            rows = self._small_rows[small] = array("i")
+            for start in starts:
+                rows += self.code[start : start + WIDTH]
+        return self._small_rows[small]
+
+    def _rows(self, trace: AllocationTrace) -> Code:
+        numbers: list[int] = []
+        allocations, columns = self.allocations, self._columns
+        for code, slot, detail in trace.events:
+            if code == FREE_SLOT:
+                numbers += (code, slot, allocations[slot].gpu, 0, 0)
+            elif code == ALLOCATE_SLOT:
+                made = allocations[slot]
+                numbers += (code, slot, made.gpu, columns[slot], made.stream)
+            elif code == RECORD_SLOT_STREAM:
+                numbers += (code, slot, allocations[slot].gpu, 0, detail)
+            else:
+                numbers += (ALLOCATOR_CALL, len(self.calls), 0, 0, 0)
+                self.calls.append((slot, detail))
+        return array("i", numbers)

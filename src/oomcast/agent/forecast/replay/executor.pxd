@@ -16,11 +16,11 @@ cdef class TraceExecutor:
     cdef list _slots
 
     @cython.locals(
-        code=cython.longlong[::1], sizes=cython.longlong[::1], block_sizes=cython.longlong[::1],
+        code=cython.int[::1], sizes=cython.longlong[::1], block_sizes=cython.longlong[::1],
         slots=list, allocators=list, allocator=Allocator, taken=Block, block=Block,
         at=Py_ssize_t, end=Py_ssize_t, action=cython.longlong, slot=Py_ssize_t,
     )
-    cpdef run(self, column_sizes)
+    cpdef run(self, column_sizes, rows=*)
     @cython.locals(slot=Py_ssize_t, block=Block, allocator=Allocator)
     cpdef undo(self)
     @cython.locals(slot=Py_ssize_t, key=Py_ssize_t, allocations=list, block=Block)

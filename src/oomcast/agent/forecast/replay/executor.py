@@ -51,10 +51,13 @@ class TraceExecutor:
         self.freed_survivors: list[tuple[int, int, Allocation]] = []  # row, size, survivor
         self.row = 0
 
-    def run(self, column_sizes: compiled_trace.Sizes) -> None:
-        """Run the rest of the loaded span. `CompiledTrace` describes the rows that this reads."""
+    def run(
+        self, column_sizes: compiled_trace.Sizes, rows: compiled_trace.Code | None = None
+    ) -> None:
+        """Run the rest of the loaded span, or only these of its rows (see `CompiledTrace`)."""
         # Cython types only locals, so everything that the loop reads is copied into one.
-        code, sizes, block_sizes = self._compiled.code, column_sizes, self.block_sizes
+        code = self._compiled.code if rows is None else rows
+        sizes, block_sizes = column_sizes, self.block_sizes
         slots, allocators = self._slots, self.allocators
         at, end = self.row * WIDTH, len(code)
         try:
@@ -100,7 +103,8 @@ class TraceExecutor:
             if block is not None:
                 self.large_changes += not block.pool.small
                 self.survivors[key].append((block, allocations[slot]))
-                self._free_survivors(self.row, key, 0, self.caps[key])
+                if len(self.survivors[key]) > self.caps[key]:
+                    self._free_survivors(self.row, key, 0, self.caps[key])
 
     def _free_survivors(self, row: int, key: int, older: int, newer: int) -> None:
         """Free all of a key's survivors but the `older` oldest and the `newer` newest."""

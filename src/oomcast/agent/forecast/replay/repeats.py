@@ -12,7 +12,7 @@ import zlib
 from array import array
 from typing import NamedTuple
 
-from oomcast.agent.forecast.replay.compiled_trace import CompiledTrace, Sizes
+from oomcast.agent.forecast.replay.compiled_trace import Code, CompiledTrace, Sizes
 from oomcast.agent.forecast.replay.executor import TraceExecutor
 from oomcast.common.allocator import Allocator, MustGrow, is_small
 
@@ -21,7 +21,7 @@ MAX_OUTCOMES = 8192
 
 
 class _Outcome(NamedTuple):
-    small_sizes: Sizes  # by column, with 0 for each large one
+    small_rows: Code
     rise: int  # of the allocated memory, at the span's peak
     block_sizes: bytes  # by slot, compressed
 
@@ -71,14 +71,13 @@ class RepeatedSpans:
         leaves_large = any(not is_small(sizes[column]) for column in compiled.surviving_columns)
         if leaves_large or allocator.resizes != self._state[1]:
             return None
-        small_sizes = array("q", [size if is_small(size) else 0 for size in sizes])
-        return _Outcome(small_sizes, rise, zlib.compress(executor.block_sizes, 1))
+        return _Outcome(compiled.small_rows(sizes), rise, zlib.compress(executor.block_sizes, 1))
 
     def _repeat(self, allocator: Allocator, outcome: _Outcome, sizes: Sizes) -> None:
         executor, start, peak = self._executor, allocator.allocated, allocator.peak_allocated
         allocator.may_grow = False
         try:
-            executor.run(outcome.small_sizes)
+            executor.run(sizes, outcome.small_rows)
         except MustGrow:  # That may fail or empty the cache, so the large blocks must be there.
             allocator.may_grow = True
             executor.undo()
