@@ -3,7 +3,11 @@
 import sys
 import textwrap
 
+import pytest
+from torch import nn
+
 import oomcast
+from oomcast.agent.forecast.record import module_walks
 
 MIB = 2**20
 
@@ -56,3 +60,20 @@ def test_a_cycle_from_before_the_imports_is_freed_when_the_script_collects(tmp_p
     )
 
     assert 1024 * MIB < answer["gpus"][0]["peak_allocated"] < 1100 * MIB
+
+
+class Hiding(nn.Sequential):
+    def named_modules(self, memo=None, prefix="", remove_duplicate=True):
+        yield f"{prefix}.hidden", self
+
+
+@pytest.mark.parametrize("options", [{}, {"remove_duplicate": False}, {"prefix": "top"}])
+def test_the_quick_walk_yields_what_pytorchs_does(monkeypatch, options):
+    shared = nn.Sequential(nn.Linear(2, 2), nn.ModuleDict({"inner": nn.ReLU()}))
+    model = nn.Sequential(shared, Hiding(nn.Tanh()), nn.ModuleList([nn.GELU(), shared]), nn.ELU())
+    model.add_module("absent", None)
+    stock = list(model.named_modules(**options))
+
+    monkeypatch.setattr(nn.Module, "named_modules", module_walks.named_modules)
+
+    assert list(model.named_modules(**options)) == stock and len(stock) >= 9

@@ -7,6 +7,7 @@ script may well lie in a folder called `oomcast` or `torch`. Nothing here import
 from __future__ import annotations
 
 import bisect
+import functools
 import os
 import sys
 import sysconfig
@@ -85,6 +86,7 @@ def is_installed(file: str) -> bool:
     return folders[0] in file or folders[1] in file or file.startswith(_STANDARD_LIBRARY)
 
 
+@functools.cache
 def is_users(file: str) -> bool:
     """Whether a file holds the user's own code: their script, or a module of their project."""
     return not (file.startswith(("<", PACKAGE)) or is_installed(file))

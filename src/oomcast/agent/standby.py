@@ -8,7 +8,6 @@ weight, a loader or the GPU's allocator. Up to there, every trial would have don
 from __future__ import annotations
 
 import contextlib
-import importlib
 import json
 import os
 import posix  # the same functions as in `os`, and never patched
@@ -79,7 +78,6 @@ def copy_now(before_arguments: bool = False) -> bool:
     if not _armed:
         return False
     armed, original = _armed.pop(), os.getpid()
-    _import_for_trials()
     scratch, random_state = Path(armed.request.scratch), random.getstate()
     try:
         offsets = _offsets_of_open_files()
@@ -106,13 +104,6 @@ def copy_now(before_arguments: bool = False) -> bool:
     random.setstate(random_state)  # Python seeds it anew in each fork.
     _become_trial(armed, offsets)
     return True
-
-
-def _import_for_trials() -> None:
-    """Import what accelerate would import in each trial, as soon as it is given a model."""
-    if "accelerate.accelerator" in sys.modules:
-        with debug.catching("importing FSDP before the job's process is copied"):
-            importlib.import_module("torch.distributed.fsdp")
 
 
 def _obstacle() -> str | None:

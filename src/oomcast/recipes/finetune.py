@@ -6,13 +6,16 @@ Its options are declared in common/catalog/recipe.py.
 from __future__ import annotations
 
 import argparse
+import atexit
 import os
+import sys
 import tempfile
 from pathlib import Path
 
 import peft
 import torch
 import transformers
+from accelerate.utils import extract_model_from_parallel
 from transformers import Trainer
 
 from oomcast.agent import standby
@@ -147,6 +150,7 @@ def collate_padded(rows: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tenso
 
 
 def main() -> None:
+    extract_model_from_parallel(torch.nn.Identity())  # Each trial would repeat what this imports.
     standby.copy_now(before_arguments=True)
     options = parse()
     with tempfile.TemporaryDirectory() as scratch:
@@ -159,3 +163,7 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    # Taking torch apart at the exit takes a tenth of a trial's time, and nothing is left to save.
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    os._exit(0)

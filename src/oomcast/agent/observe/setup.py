@@ -139,7 +139,7 @@ class SetupRecorder(Listener):
     def _describe(self, model: torch.nn.Module, trainer: TrainerAdapter | None) -> Setup:
         setup = Setup(
             versions(),
-            allocator=settings_text(os.environ, torch.__version__),
+            allocator=settings_text(dict(os.environ), torch.__version__),
             optimizer=self._optimizer,
         )
         setup.batch_size, setup.accumulation = self._rows, self._accumulation

@@ -53,6 +53,7 @@ class Machine:
         # Is called when a GPU reserves more memory, beyond half of what it may.
         self.on_crowded: Callable[[], None] | None = None
         self.allocator_settings = ""  # as in PYTORCH_CUDA_ALLOC_CONF
+        self.reported_usage = False  # The job has been told of memory that it had reserved.
         self.attention_kernels: set[str] = set()  # those that the job has used
         self.order_known = True  # The host's random generator is where a real run's would be.
         self.fractions: dict[int, float] = {}  # the memory fraction of each GPU that has one
@@ -282,8 +283,9 @@ class Machine:
             raise self.invalid_ordinal(gpu)
         standby.copy_now()
         if not self._configured:  # Read as late as CUDA reads it, since frameworks set it too.
-            self.configure(settings_text(os.environ, torch.__version__))
-            if ignored := ignored_text(os.environ, torch.__version__):
+            variables = dict(os.environ)  # a copy, since the job's own look at these is watched
+            self.configure(settings_text(variables, torch.__version__))
+            if ignored := ignored_text(variables, torch.__version__):
                 self.write(Note("finding", text("findings.allocator_variable", options=ignored)))
         settings = Settings.parse(self.allocator_settings)
         if settings.per_process_memory_fraction < 1:

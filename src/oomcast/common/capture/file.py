@@ -36,6 +36,7 @@ RECORDS: dict[str, type] = {
     "Step": memory.Step,
     "Failure": memory.Failure,
     "Usage": memory.Usage,
+    "WithExpandableSegments": memory.WithExpandableSegments,
     "Leak": memory.Leak,
     "Timeline": memory.Timeline,
     "Coverage": memory.Coverage,

@@ -103,6 +103,13 @@ class Usage:
 
 
 @dataclass
+class WithExpandableSegments:
+    """A run that fails was replayed with expandable segments, and then fitted like this."""
+
+    usages: list[Usage]
+
+
+@dataclass
 class Leak:
     """Memory that survives every step, and the step at which it would fill the GPU."""
 

@@ -41,6 +41,7 @@ class Request:
     revisit: Revisit = field(default_factory=Revisit)  # what earlier launches found to look at
     reported_torch: str = ""  # the job's own version, where a newer torch stands in for it
     standby: bool = False  # keep a copy of the process, from which the trials of fixes can start
+    tries_expandable: bool = False  # replay a run that fails with expandable segments too
     notebook: bool = False  # the job is a notebook, whose installs are skipped
     language: Language = "en"  # of every sentence that the job prints
 

@@ -231,6 +231,7 @@ def _job(question: Question, target: Target, listener: Listener) -> Job:
         guard=question.guard,
         time_budget=question.time_budget,
         every_step=question.every_step,
+        tries_expandable=question.fixes and not question.every_step,
         language=question.language,
     )
     command, words, listed = list(question.command), None, None

@@ -18,6 +18,7 @@ from oomcast.common.catalog.settings import EXPANDABLE_SEGMENTS, Changes
 from oomcast.common.messages.text import Text, text
 from oomcast.common.terms import TIGHT
 from oomcast.frontend.plan.estimate import Breakdown, breakdowns, total
+from oomcast.frontend.plan.expandable import with_expandable_segments
 from oomcast.frontend.plan.job import Job
 from oomcast.frontend.plan.paste import mended_command, paste
 from oomcast.frontend.plan.remedies import FLASH_ATTN, remedies
@@ -213,6 +214,7 @@ def search(job: Job, result: Result, attempt: Attempt, wanted: int) -> Iterator[
     """
     shortlist, tried, out_of_time = Shortlist(job, result), 0, 0
     job, goal, fixes = for_trials(job, result), _Goal.of(result), list[tuple[Candidate, Fix]]()
+    known: list[tuple[Changes, Result]] = [({}, result)]  # each forecast so far, and its changes
     while len(fixes) < wanted and tried < (MAX_TRIED if fixes else MAX_TRIED_FOR_ONE):
         candidate = shortlist.take(hopeful=not fixes)
         if candidate is None:
@@ -220,7 +222,8 @@ def search(job: Job, result: Result, attempt: Attempt, wanted: int) -> Iterator[
         tried += 1
         changed = candidate.applied_to(job)
         screen = result.coverage.steps > LONG_RUN and shortlist.load(candidate) > DOUBTFUL
-        trial = _forecast(changed, candidate.title, attempt, screen)
+        trial = _replayed(candidate, known) or _forecast(changed, candidate.title, attempt, screen)
+        known.append((candidate.changes, trial))
         missed = [] if trial.verdict == "unknown" else without_effect(changed, trial)
         debug.log("fixes", f"{candidate.changes}: {_outcome(trial, missed)}")
         no_better = trial.verdict == "oom" or (result.fits and trial.little_margin)
@@ -245,6 +248,14 @@ def _outcome(trial: Result, missed: list[str]) -> str:
     """Describe a fix's forecast for the debug log."""
     said = [f"{trial.verdict} after {trial.coverage.steps} steps", *map(str, trial.reasons)]
     return "; ".join([*said, *(f"{key} had no effect" for key in missed)])
+
+
+def _replayed(candidate: Candidate, known: list[tuple[Changes, Result]]) -> Result | None:
+    """Return the forecast of a candidate that only adds expandable segments to an earlier one."""
+    for changes, result in known:
+        if candidate.changes == {**changes, "allocator": EXPANDABLE_SEGMENTS}:
+            return with_expandable_segments(result)
+    return None
 
 
 def _forecast(job: Job, title: Text, attempt: Attempt, screen: bool) -> Result:

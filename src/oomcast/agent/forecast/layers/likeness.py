@@ -95,9 +95,6 @@ def _library_code(function: object) -> CodeType | None:
     while isinstance(function, functools.partial):
         function = function.func
     code: CodeType | None = getattr(function, "__code__", None)
-    if code is not None and is_users(code.co_filename):
+    if code is not None and frames.is_users(code.co_filename):
         raise NotComparable("it runs the job's own code")
     return code
-
-
-is_users = functools.cache(frames.is_users)

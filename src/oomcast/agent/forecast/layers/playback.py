@@ -15,6 +15,7 @@ from oomcast.agent.virtual_gpu.kernels import autocast
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.tensor import storage_info
 from oomcast.agent.virtual_gpu.tensor.storage_info import StorageInfo
+from oomcast.common.allocator.blocks import Block
 
 
 class PlayedCall:
@@ -82,15 +83,22 @@ class PlayedCall:
 
     def _play(self, tape: Tape, slots: list[StorageInfo | None]) -> None:
         name, phase = self._layer.name, machine.journal.phase
+        alive: dict[int, tuple[Allocation, Block | None]] = {}  # Most never need a `StorageInfo`.
         for event in tape.events:
-            if isinstance(event, int):
+            if not isinstance(event, int):
+                gpu, size, stream, op, shape, dtype, site, part, formula, kind = event
+                module = "" if part is None else name + part
+                made = Allocation(gpu, size, stream, op, shape, dtype, site, module, phase, formula)
+                made.kind = kind
+                alive[len(slots)] = made, machine.allocate(made)
+                slots.append(None)
+            elif event in alive:
+                machine.free(*alive.pop(event))
+            else:
                 slots[event] = None
-                continue
-            gpu, size, stream, op, shape, dtype, site, part, formula, kind = event
-            module = "" if part is None else name + part
-            made = Allocation(gpu, size, stream, op, shape, dtype, site, module, phase, formula)
-            made.kind = kind
-            slots.append(StorageInfo.holding(made))
+        for slot, (made, block) in alive.items():
+            slots[slot] = info = StorageInfo(made.gpu)
+            info.allocation, info.block = made, block
         machine.clock.play(tape.ticks)
 
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from oomcast.agent.forecast.layers.likeness import NotComparable, is_users
+from oomcast.agent import frames
+from oomcast.agent.forecast.layers.likeness import NotComparable
 from oomcast.agent.virtual_gpu import torch_private
 from oomcast.agent.virtual_gpu.journal import ALLOCATE, FREE, Allocation, Formula, Site
 from oomcast.agent.virtual_gpu.kernels import autocast
@@ -224,7 +225,7 @@ class WatchedCall:
         if made.module:
             if not made.module.startswith(self.layer.name):
                 raise NotComparable("its backward pass is mixed with that of other modules")
-            if made.site and is_users(made.site[0]):
+            if made.site and frames.is_users(made.site[0]):
                 raise NotComparable("it runs the job's own code")
             module = made.module[len(self.layer.name) :]
         where = (made.site, module, made.formula, made.kind)

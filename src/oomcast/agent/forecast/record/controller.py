@@ -18,6 +18,7 @@ from oomcast.agent.forecast.data.other_ranks import MAX_RANKS
 from oomcast.agent.forecast.data.prefetch import PrefetchedBatch
 from oomcast.agent.forecast.layers.reuse import LayerReuse
 from oomcast.agent.forecast.record import owners
+from oomcast.agent.forecast.record.expandable import ExpandableTrial
 from oomcast.agent.forecast.record.run_length import RunLength
 from oomcast.agent.forecast.record.scheduler import MicroBatchScheduler
 from oomcast.agent.forecast.record.time_budget import TimeBudget
@@ -35,7 +36,7 @@ from oomcast.common.capture.changes import Revisit
 from oomcast.common.capture.engine import EngineBudget
 from oomcast.common.capture.file import Writer
 from oomcast.common.capture.job import Note
-from oomcast.common.capture.memory import Coverage, Failure, Leak, Usage
+from oomcast.common.capture.memory import Coverage, Failure, Leak, Usage, WithExpandableSegments
 from oomcast.common.catalog.speeds import speed_of
 from oomcast.common.messages.text import text
 
@@ -55,7 +56,7 @@ class ReplayController:
     """
 
     def __init__(self, scheduler: MicroBatchScheduler, layers: LayerReuse, writer: Writer) -> None:
-        self._layers = layers
+        self._layers, self._expandable = layers, ExpandableTrial()
         self._scheduler, self._recorder, self._writer = scheduler, scheduler.recorder, writer
         self._budget = TimeBudget(scheduler)
         self._order, self._recovery = BatchOrder(scheduler), OwnRecovery(scheduler.recorder)
@@ -73,6 +74,8 @@ class ReplayController:
         self._recorder.after_step.append(self._after_step)
         self._recorder.tracker.listeners.insert(0, self._length)
         self._recovery.install()
+        if self._recorder.request.tries_expandable:
+            self._expandable.install()
         atexit.register(self.finish)
         os.register_at_fork(after_in_child=self._forked)
 
@@ -223,6 +226,7 @@ class ReplayController:
             replay.advance(self._hurry_at())
         records = [record for replay in replays for record in self._records(replay)]
         self._add_margins(replays[0], [record for record in records if isinstance(record, Usage)])
+        records += self._with_expandable_segments(replays)
         if speed_of(machine.gpu_spec):
             records += filter(None, [run_time(recorder.schedule, recorder.times)])
         if engine.started:
@@ -267,6 +271,20 @@ class ReplayController:
                 math.inf if self._scheduler.leaks.earlier else MARGIN_SHARE * self._budget.seconds
             )
             margins.try_with_less_room(replay, again, usages, time.monotonic() + seconds)
+
+    def _with_expandable_segments(self, plain: list[Replay]) -> Iterator[object]:
+        """Yield that fix's forecast, if the whole run is known and would fit with it."""
+        is_whole = not (self._cut_short or self._recorder.screening or hasattr(sys, "last_value"))
+        is_plain = not (engine.started or self._recorder.builder.uses_streams)
+        if not (is_whole and is_plain) or self._scheduler.leaks.earlier:
+            return
+        replays = self._expandable.replays(plain, self._new_replay)
+        for replay in replays:
+            replay.advance(self._hurry_at(), until_failure=True)
+        doubts = (replay.first_oom or replay.skipped or replay.unbounded for replay in replays)
+        if replays and not any(doubts):
+            records = (record for replay in replays for record in self._records(replay))
+            yield WithExpandableSegments([each for each in records if isinstance(each, Usage)])
 
     def _engine_records(
         self, budget: EngineBudget, replays: list[Replay], failures: list[Failure]

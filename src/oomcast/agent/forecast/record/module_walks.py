@@ -35,7 +35,7 @@ def named_modules(
                 continue
             name = f"{above}.{name}" if above else name
             if getattr(child.named_modules, "__func__", None) is not stock:  # It has its own walk.
-                yield from child.named_modules(memo, name, remove_duplicate)  # type: ignore[no-untyped-call]
+                yield from child.named_modules(memo, name, remove_duplicate)
             elif child not in memo:
                 if remove_duplicate:
                     memo.add(child)

@@ -117,6 +117,7 @@ class Replay:
         self.first_oom: FirstOOM | None = None
         self.streams_keep_up = True  # See `Allocator`.
         self.resized: dict[str, int] = {}  # other sizes for a rollout engine's parts, by name
+        self.forced_settings: Settings | None = None  # in place of those that the job has
         self.bounded = 0  # spans for which a heavier batch stood in
         self.unbounded: list[Source] = []  # spans heavier than any that was executed
         self.skipped = 0  # steps that were left out to save time
@@ -325,7 +326,7 @@ class Replay:
         if code == journal.SET_FRACTION and detail[0] < len(self._allocators):
             self._set_fraction(*detail)
         elif code == journal.CONFIGURE:
-            self._settings = Settings.parse(detail)
+            self._settings = self.forced_settings or Settings.parse(detail)
         for gpu, allocator in enumerate(self._allocators):
             if code == journal.EMPTY_CACHE:
                 allocator.empty_cache()

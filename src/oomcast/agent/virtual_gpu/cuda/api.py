@@ -16,6 +16,7 @@ from oomcast.agent.virtual_gpu.cuda import streams
 from oomcast.agent.virtual_gpu.cuda.streams import device_index
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.thread_state import tls
+from oomcast.common.allocator import Allocator
 
 # What a CPU build of PyTorch is made to report.
 CUDA_VERSION = "12.8"
@@ -84,9 +85,16 @@ def _set_device(index: int) -> int:
     return previous if index >= 0 else -1
 
 
+def _reported(gpu: int) -> Allocator:
+    """A GPU's allocator, for figures that the job is about to be told."""
+    allocator = machine.allocator(gpu)
+    machine.reported_usage |= allocator.peak_reserved > 0
+    return allocator
+
+
 def _stats(device: int) -> dict[str, object]:
     """The nested form of `torch.cuda.memory_stats`. Figures that we do not keep are 0."""
-    allocator = machine.allocator(device)
+    allocator = _reported(device)
 
     def pools(current: int, peak: int) -> dict[str, dict[str, int]]:
         figures = {"current": current, "peak": peak, "allocated": 0, "freed": 0}
@@ -107,7 +115,7 @@ def _stats(device: int) -> dict[str, object]:
 
 def _free_and_total(device: Device = None) -> tuple[int, int]:
     machine.refuse_if_failed()
-    used = machine.allocator(device_index(device)).reserved + machine.overhead
+    used = _reported(device_index(device)).reserved + machine.overhead
     return max(machine.gpu_spec.capacity - used, 0), machine.gpu_spec.capacity
 
 

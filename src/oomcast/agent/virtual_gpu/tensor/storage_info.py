@@ -93,13 +93,6 @@ class StorageInfo:
         self.range: tuple[int, int] | None = None  # its address and size class in the arena
         self.size: int | None = None  # the size to report, after a resize that kept the memory
 
-    @classmethod
-    def holding(cls, allocation: Allocation) -> StorageInfo:
-        """Allocate memory whose origin is already known."""
-        info = cls(allocation.gpu)
-        info.block, info.allocation = machine.allocate(allocation), allocation
-        return info
-
     def charge(
         self,
         size: int,

@@ -1,0 +1,74 @@
+"""Leaving out the large requests of a repeated span changes nothing that a replay measures."""
+
+import random
+from array import array
+
+import pytest
+
+from oomcast.agent.forecast.model.trace import TraceBuilder
+from oomcast.agent.forecast.replay.compiled_trace import CompiledTrace
+from oomcast.agent.forecast.replay.executor import TraceExecutor
+from oomcast.agent.forecast.replay.repeats import RepeatedSpans
+from oomcast.agent.virtual_gpu.journal import ALLOCATE, FREE, Allocation
+from oomcast.common.allocator import Allocator, OutOfMemory, Settings
+
+COLUMNS = 8
+KEPT = 12  # of the tensors that are left between the spans
+
+
+def random_span(draw):
+    """Returns a span that frees all that it takes, but for one tensor of column 0."""
+    events, alive, columns = [], [], [0]
+    events.append((ALLOCATE, Allocation(0, 1)))
+    for _ in range(300):
+        alive.append(Allocation(0, 1))
+        columns.append(draw.randrange(1, COLUMNS))
+        events.append((ALLOCATE, alive[-1]))
+        while alive and draw.random() < 0.48:
+            events.append((FREE, alive.pop(draw.randrange(len(alive)))))
+    events += [(FREE, made) for made in alive]
+    return CompiledTrace(TraceBuilder().record(events), columns)
+
+
+def replay(seed, settings, capacity, shortcut):
+    """Returns what was measured after each span, and how often the shortcut was taken."""
+    draw, allocator = random.Random(seed), Allocator(Settings.parse(settings), capacity)
+    executor = TraceExecutor([allocator], None)
+    executor.survivors, executor.caps = [[]], [2]
+    repeats, span, kept, measured = RepeatedSpans(executor), random_span(draw), [], []
+    widths = [1, *(int(2 ** draw.uniform(6, 17)) for _ in range(COLUMNS - 1))]
+    for _ in range(400):
+        length = draw.choice([40, 90, 200, 200, 333])
+        sizes = array("q", [width * length for width in widths])
+        if draw.random() < 0.02:
+            sizes[0] = 2**22  # Now and then it leaves a large tensor.
+        allocator.reset_peaks()
+        executor.load(span)
+        try:
+            repeats.run(span, sizes) if shortcut else executor.run(sizes)
+        except OutOfMemory as error:
+            measured.append((executor.row, error.requested, allocator.peak_allocated))
+            allocator.capacity = 2**50
+            executor.run(sizes)
+        executor.unload()
+        peaks = allocator.peak_allocated, allocator.peak_reserved
+        measured.append((*peaks, allocator.reserved, allocator.retries, executor.block_sizes))
+        if allocator.reserved + 2**21 <= allocator.capacity:  # Small tensors pile up meanwhile.
+            kept.append(allocator.malloc(draw.randrange(1, 2**20)))
+        if len(kept) > KEPT and draw.random() < 0.7:
+            allocator.free(kept.pop(draw.randrange(KEPT)))
+    return measured, repeats.hits
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    "settings", ["", "expandable_segments:True", "max_split_size_mb:24,roundup_power2_divisions:4"]
+)
+def test_each_span_comes_out_as_in_a_plain_replay_even_near_the_limit(seed, settings):
+    unlimited, _ = replay(seed, settings, 2**50, False)
+    needed = max(peak for _, peak, *_ in unlimited)
+
+    for capacity in (2**50, needed - 2**23, needed - 2**25, needed // 2):
+        ours, hits = replay(seed, settings, capacity, True)
+        assert ours == replay(seed, settings, capacity, False)[0]
+        assert hits > 100
