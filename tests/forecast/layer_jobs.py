@@ -1,5 +1,6 @@
 """A job with a deep model, which writes down all that reaches the journal and the clock."""
 
+import gc
 import importlib
 import json
 
@@ -89,6 +90,9 @@ def deep(folder, family="llama", lora=False, reentrant=None, mixed=False, change
         if number % 2:
             optimizer.step()
             optimizer.zero_grad()
+    gc.disable()  # What frees the model must not wait for the collector.
+    del model, layers, optimizer, loss
+    seen["left"] = torch.cuda.memory_allocated()
     with open(f"{folder}/seen.json", "w") as file:
         json.dump(seen, file)
 

@@ -14,6 +14,7 @@ def compared(forecast, **options):
     assert plain.seen["played"] == 0 and len(plain.seen["events"]) > 2000
     assert ours.seen["events"] == plain.seen["events"]
     assert ours.seen["times"] == plain.seen["times"]
+    assert ours.seen["left"] == plain.seen["left"]
     return ours
 
 

@@ -52,7 +52,7 @@ def replay(seed, settings, capacity, shortcut):
             executor.run(sizes)
         executor.unload()
         peaks = allocator.peak_allocated, allocator.peak_reserved
-        measured.append((*peaks, allocator.reserved, allocator.retries, executor.block_sizes))
+        measured.append((*peaks, allocator.reserved, allocator.retries, [*executor.block_sizes]))
         if allocator.reserved + 2**21 <= allocator.capacity:  # Small tensors pile up meanwhile.
             kept.append(allocator.malloc(draw.randrange(1, 2**20)))
         if len(kept) > KEPT and draw.random() < 0.7:

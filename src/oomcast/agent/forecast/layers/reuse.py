@@ -71,7 +71,10 @@ class LayerReuse:
         self.failed = False
         self._recorder = recorder
         self._stacks: list[_Stack] = []
-        self._is_on = recorder.may_skip and not recorder.request.revisit.every_layer
+        asked = recorder.request.revisit  # After a launch that executes every step, none follows.
+        is_plain = asked.every_layer or asked.every_step or asked.raises_oom
+        self._is_on = recorder.may_skip and not is_plain
+        self._called: list[Layer] = []  # in the span under way
         self._in_layer = self._has_played = False
         self._saving_hooks: list[object] = []  # the `saved_tensors_hooks` that have been entered
 
@@ -138,6 +141,7 @@ class LayerReuse:
         self._in_layer, casts = True, autocast.count_casts()
         try:
             layer = Layer(position, machine.journal.module, trained)
+            self._called.append(layer)
             result = current.run.call(layer, arguments, hidden, execute)
         finally:
             self._in_layer = False
@@ -173,6 +177,8 @@ class LayerReuse:
         if machine.clock.log is None:
             return
         machine.clock.log = None
+        while self._called:  # The calls lie in reference cycles, which must not hold a model.
+            self._called.pop().trained.clear()
         for stack in self._stacks:
             passes, stack.passes, stack.latest = stack.passes, [], {}
             for each in passes:

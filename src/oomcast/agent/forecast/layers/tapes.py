@@ -81,7 +81,7 @@ class Layer(NamedTuple):
 
     position: int  # in its list
     name: str
-    trained: Sequence[torch.Tensor]  # its weights that need gradients
+    trained: list[torch.Tensor]  # its weights that need gradients
 
 
 def condition_of(layer: Layer, gradient: torch.Tensor) -> Hashable:

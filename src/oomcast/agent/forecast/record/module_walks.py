@@ -27,14 +27,14 @@ def named_modules(
     if remove_duplicate:
         memo.add(self)
     yield prefix, self
-    stock, levels = Module.named_modules, [(prefix, iter(self._modules.items()))]
+    ours, levels = named_modules.__code__, [(prefix, iter(self._modules.items()))]
     while levels:
         above, children = levels[-1]
         for name, child in children:
             if child is None:
                 continue
             name = f"{above}.{name}" if above else name
-            if getattr(child.named_modules, "__func__", None) is not stock:  # It has its own walk.
+            if getattr(child.named_modules, "__code__", None) is not ours:  # It has its own walk.
                 yield from child.named_modules(memo, name, remove_duplicate)
             elif child not in memo:
                 if remove_duplicate:

@@ -8,6 +8,7 @@ replayed, since the last batch's tensors lie among them and differ from step to 
 
 from __future__ import annotations
 
+import functools
 import zlib
 from array import array
 from typing import NamedTuple
@@ -20,10 +21,24 @@ MIN_ALLOCATIONS = 256  # in a span. A shorter one is replayed as quickly as it i
 MAX_OUTCOMES = 8192
 
 
+class _Compressed:
+    """A span's block sizes, which are read only for the few stages that a report shows."""
+
+    def __init__(self, sizes: array[int]) -> None:
+        self._packed = zlib.compress(sizes, 1)
+
+    @functools.cached_property
+    def _sizes(self) -> array[int]:
+        return array("q", zlib.decompress(self._packed))
+
+    def __getitem__(self, slot: int) -> int:
+        return self._sizes[slot]
+
+
 class _Outcome(NamedTuple):
     small_rows: Code
     rise: int  # of the allocated memory, at the span's peak
-    block_sizes: bytes  # by slot, compressed
+    block_sizes: _Compressed
 
 
 class RepeatedSpans:
@@ -71,7 +86,7 @@ class RepeatedSpans:
         leaves_large = any(not is_small(sizes[column]) for column in compiled.surviving_columns)
         if leaves_large or allocator.resizes != self._state[1]:
             return None
-        return _Outcome(compiled.small_rows(sizes), rise, zlib.compress(executor.block_sizes, 1))
+        return _Outcome(compiled.small_rows(sizes), rise, _Compressed(executor.block_sizes))
 
     def _repeat(self, allocator: Allocator, outcome: _Outcome, sizes: Sizes) -> None:
         executor, start, peak = self._executor, allocator.allocated, allocator.peak_allocated
@@ -86,5 +101,5 @@ class RepeatedSpans:
             return
         allocator.may_grow = True
         allocator.peak_allocated = max(peak, start + outcome.rise)
-        executor.block_sizes = array("q", zlib.decompress(outcome.block_sizes))
+        executor.block_sizes = outcome.block_sizes  # type: ignore[assignment]
         self.hits += 1
