@@ -53,7 +53,7 @@ def describe_layer(layer: torch.nn.Module) -> int:
 
 
 def trained_weights(layer: torch.nn.Module) -> list[torch.Tensor]:
-    """The function mode must be off."""
+    """Return the weights that need gradients. The function mode must be off."""
     weights = map(torch_private.own_weights, _modules_of(layer))
     return [weight for own in weights for weight in own if weight.requires_grad]
 

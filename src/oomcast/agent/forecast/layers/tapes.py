@@ -56,6 +56,8 @@ class Tape(NamedTuple):
 
 
 class Forward(NamedTuple):
+    """A layer's forward pass, with what it leaves to its caller."""
+
     tape: Tape
     output: Result
     extras: int | None  # It returned a tuple with so many `None`s after its output, or no tuple.
@@ -69,6 +71,8 @@ class Forward(NamedTuple):
 
 
 class Backward(NamedTuple):
+    """A layer's backward pass, with the gradients that it leaves."""
+
     tape: Tape
     condition: Hashable  # see `condition_of`
     gradient: Result  # of the input

@@ -9,6 +9,8 @@ already tells what an expensive call would allocate, the call is skipped and its
 - `model_calls` skips the model within a span, where the user's code around it still runs.
 - `spans` turns each span into a trace for the templates, and into an entry of the schedule.
 - `controller` replays that schedule as it grows, and writes the forecast at the end.
+- `expandable` replays it once more with expandable segments, for a run that fragments.
+- `module_walks` makes a walk through a model's modules quicker.
 """
 
 from __future__ import annotations

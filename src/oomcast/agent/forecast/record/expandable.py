@@ -16,6 +16,8 @@ from oomcast.common.allocator import Settings
 
 
 class ExpandableTrial:
+    """Watches whether a replay can stand in for that launch, and prepares the replay."""
+
     def __init__(self) -> None:
         self._may_stand_in = False
 
