@@ -29,6 +29,7 @@ def collate(rows):
     return dict(tokenizer(rows, padding=True, return_tensors="pt"))
 
 
+torch.manual_seed(0)  # Otherwise the peak may fall in step 1, before the optimizer has its state.
 tokenizer = transformers.AutoTokenizer.from_pretrained("./Llama-3.1-8B")
 with open("data/alpaca.jsonl") as file:
     texts = [json.loads(line)["output"] for line in file]
