@@ -43,6 +43,9 @@ from oomcast.common.messages.text import text
 PHASES = ("training", "evaluation", "generation", "saving")
 MAX_CHECKS = 8  # of a failure, by executing its batch
 MAX_LAG = 256  # steps by which replay may wait for templates
+# Replay and the job push each other out of the CPU's cache, so in a long run they take long turns.
+TURN_STEPS = 64
+TURN_ELEMENTS = 2**23  # in the batches of one turn, which are kept until they have been replayed
 PROGRESS_SECONDS = 0.5
 MARGIN_SHARE = 0.05  # of the time budget, for replaying each step again with less room
 
@@ -137,7 +140,7 @@ class ReplayController:
         recorder, scheduler = self._recorder, self._scheduler
         if recorder.steps == 1:
             self._first_step = recorder.tracker.steps_done
-        if not scheduler.warming and (not scheduler.selector or recorder.steps % MAX_LAG == 0):
+        if not scheduler.warming and self._is_replay_due():
             self._check_failure(self._catch_up(afresh=False))
             scheduler.recent.clear()
         if time.monotonic() - self._reported_at > PROGRESS_SECONDS:
@@ -146,6 +149,19 @@ class ReplayController:
         if not recorder.tracker.in_trainer and self.out_of_time():
             self.cut_training_short()
             self._stop()
+
+    def _is_replay_due(self) -> bool:
+        """Whether to replay now. It may wait if there will still be time to check a failure."""
+        recorder, scheduler = self._recorder, self._scheduler
+        if scheduler.selector:
+            return recorder.steps % MAX_LAG == 0
+        if recorder.steps % TURN_STEPS == 0 or not scheduler.current or scheduler.age < TURN_STEPS:
+            return True
+        elements = len(scheduler.recent) * scheduler.current.signature.point()[1]
+        pace = recorder.elapsed / recorder.steps
+        ends_soon = (self._length.steps_left() or 0) <= TURN_STEPS
+        is_late = recorder.elapsed + TURN_STEPS * pace > self._budget.seconds
+        return elements > TURN_ELEMENTS or ends_soon or is_late
 
     def _stop(self) -> None:
         self._cut_short = True
