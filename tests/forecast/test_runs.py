@@ -37,6 +37,17 @@ def test_the_long_row_and_its_step_are_named(forecast, request_):
         assert capture.last(Timeline).step == 31
 
 
+@pytest.mark.parametrize("first", [161, 387])  # in the middle of a turn, and after the last turn
+def test_a_late_failure_is_executed_though_replay_runs_in_turns(forecast, first):
+    lengths = with_outliers(420, first, *range(first + 2, first + 20, 2))
+    capture = forecast("trainer", LIMIT, lengths=lengths, train_sampling_strategy="sequential")
+
+    failure = capture.last(Failure)
+    assert (failure.steps_done, failure.later_failures) == (first // 2, 9)
+    # Only a batch that was executed has its tensors' shapes.
+    assert [2, 2000 + first, 3000] in [tensor.shape for tensor in failure.moment.tensors]
+
+
 def test_another_ranks_longest_batch_is_executed_in_a_run_that_ends_with_its_warm_up(forecast):
     ranks = {"WORLD_SIZE": "2", "RANK": "0", "LOCAL_RANK": "0"}
     options = {"gradient_accumulation_steps": 5, "train_sampling_strategy": "sequential"}
