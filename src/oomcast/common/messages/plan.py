@@ -412,16 +412,6 @@ MESSAGES = {
     ),
     # Progress, and what to do next
     "plan.forecasting": ("Running the job on a virtual GPU", "正在虚拟 GPU 上运行任务"),
-    "progress.importing": ("importing and reading data", "导入库、读取数据"),
-    "progress.loading": ("loading the model", "加载模型"),
-    "progress.executing": ("executing steps", "执行训练步"),
-    "progress.replaying": ("replaying steps", "重放训练步"),
-    "progress.finishing": ("finishing", "收尾"),
-    "progress.left": ("{doing}, about {seconds} s left", "{doing}，约剩 {seconds} 秒"),
-    "progress.budget_left": (
-        "{doing}, {seconds} s of budget left",
-        "{doing}，时间预算还剩 {seconds} 秒",
-    ),
     "plan.screening": ("Screening {change}", "正在初筛：{change}"),
     "plan.trying": ("Trying {change}", "正在验证：{change}"),
     "plan.next_report": (
