@@ -41,8 +41,12 @@ _armed: list[_Armed] = []
 gpu_was_read = False  # Something that the job did has depended on which GPU it has.
 
 
+def is_allocator_variable(name: object) -> bool:
+    return isinstance(name, str) and name.endswith("_ALLOC_CONF")
+
+
 def _allocator_variables() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name.endswith("_ALLOC_CONF")}
+    return {name: value for name, value in os.environ.items() if is_allocator_variable(name)}
 
 
 _first_variables = _allocator_variables()
@@ -54,7 +58,7 @@ def arm(request: Request, change_to: Callable[[Request], None]) -> None:
     import torch
 
     gpu_was_read = False  # Our own set-up reads only what `launch/standby.py` compares.
-    if not request.standby or os.getsid(0) != os.getpid():  # Only the command itself is copied.
+    if not request.standby or not process.is_the_command():
         return
     _armed.append(_Armed(request, change_to))
     loader = torch.utils.data.DataLoader
@@ -109,7 +113,7 @@ def copy_now(before_arguments: bool = False) -> bool:
 def _obstacle() -> str | None:
     """Say why a copy of this process would not go on as the process itself does."""
     others = (each for each in threading.enumerate() if each is not threading.main_thread())
-    if os.getsid(0) != os.getpid():
+    if not process.is_the_command():
         return "a fork of it got there first"
     if any(type(thread).__module__ != "tqdm._monitor" for thread in others):
         return "it has started a thread"

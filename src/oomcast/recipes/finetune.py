@@ -6,9 +6,7 @@ Its options are declared in common/catalog/recipe.py.
 from __future__ import annotations
 
 import argparse
-import atexit
 import os
-import sys
 import tempfile
 from pathlib import Path
 
@@ -20,6 +18,7 @@ from transformers import Trainer
 
 from oomcast.agent import standby
 from oomcast.agent.overrides.models import quantization_config
+from oomcast.common import process
 from oomcast.common.capture.codec import dumps
 from oomcast.common.catalog.deepspeed import deepspeed_config
 from oomcast.common.catalog.models import find_model
@@ -164,6 +163,4 @@ def main() -> None:
 if __name__ == "__main__":
     main()
     # Taking torch apart at the exit takes a tenth of a trial's time, and nothing is left to save.
-    atexit._run_exitfuncs()
-    sys.stdout.flush()
-    os._exit(0)
+    process.exit_now()

@@ -157,7 +157,7 @@ class ReplayController:
             return recorder.steps % MAX_LAG == 0
         if recorder.steps % TURN_STEPS == 0 or not scheduler.current or scheduler.age < TURN_STEPS:
             return True
-        elements = len(scheduler.recent) * scheduler.current.signature.point()[1]
+        elements = len(scheduler.recent) * scheduler.current.signature.point().elements
         pace = recorder.elapsed / recorder.steps
         ends_soon = (self._length.steps_left() or 0) <= TURN_STEPS
         is_late = recorder.elapsed + TURN_STEPS * pace > self._budget.seconds
@@ -166,10 +166,7 @@ class ReplayController:
     def _stop(self) -> None:
         self._cut_short = True
         self.finish()
-        atexit._run_exitfuncs()
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(0)
+        process.exit_now()
 
     def _catch_up(self, afresh: bool) -> Replay:
         """Replay what has been recorded. With `afresh`, start again if templates have changed."""
@@ -250,7 +247,7 @@ class ReplayController:
             records += self._engine_records(engine.started[-1], replays, failures)
         if self._cut_short and self._length.steps_left() is None and not replays[0].first_oom:
             records += [_note_on_leak(record) for record in records if isinstance(record, Leak)]
-        if skipping and hasattr(sys, "last_value"):
+        if skipping and _has_crashed():
             records.append(Note("guess", text("forecast.imitation_failed")))
         self._writer.write(
             *records, *self._doubts(replays[0]), *self._notes(replays), self._coverage()
@@ -261,11 +258,11 @@ class ReplayController:
         verifier, asked = self._scheduler.verifier, self._recorder.request.revisit
         yield from verifier.changes()
         yield from verifier.notes()
-        completed = not (self._cut_short or hasattr(sys, "last_value"))
+        completed = not (self._cut_short or _has_crashed())
         revisit = verifier.revisit(self._scheduler.accumulation, completed)
         if self._layers.failed:  # All else that this launch has found may be a result of that.
             revisit = Revisit(every_layer=True)
-        if revisit == Revisit() and not hasattr(sys, "last_value"):
+        if revisit == Revisit() and not _has_crashed():
             revisit = self._recovery.revisit(replay)
         yield from filter(None, [self._recovery.record(), revisit != Revisit() and revisit])
         if self._cut_short and self._recorder.position <= asked.last_change:
@@ -290,7 +287,7 @@ class ReplayController:
 
     def _with_expandable_segments(self, plain: list[Replay]) -> Iterator[object]:
         """Yield that fix's forecast, if the whole run is known and would fit with it."""
-        is_whole = not (self._cut_short or self._recorder.screening or hasattr(sys, "last_value"))
+        is_whole = not (self._cut_short or self._recorder.screening or _has_crashed())
         is_plain = not (engine.started or self._recorder.builder.uses_streams)
         if not (is_whole and is_plain) or self._scheduler.leaks.earlier:
             return
@@ -358,9 +355,14 @@ class ReplayController:
         recorder, left = self._recorder, self._length.steps_left()
         if not recorder.steps:
             return recorder.tracker.total_steps
-        if left is None and (not self._finished or self._cut_short or hasattr(sys, "last_value")):
+        if left is None and (not self._finished or self._cut_short or _has_crashed()):
             return None
         return self._first_step + recorder.steps - 1 + (left or 0)
+
+
+def _has_crashed() -> bool:
+    """Whether an exception that nothing caught is ending the job."""
+    return hasattr(sys, "last_value")
 
 
 def _heaviest_of_ranks(own: PrefetchedBatch) -> tuple[int, ...]:

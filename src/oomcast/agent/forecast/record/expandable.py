@@ -11,7 +11,9 @@ from collections.abc import Callable, Mapping
 
 from oomcast.agent import patching
 from oomcast.agent.forecast.replay.rank import Replay
+from oomcast.agent.standby import is_allocator_variable
 from oomcast.agent.virtual_gpu.machine import machine
+from oomcast.common import process
 from oomcast.common.allocator import Settings
 
 
@@ -23,12 +25,12 @@ class ExpandableTrial:
 
     def install(self) -> None:
         # A shell or a launcher that started this process could have dropped the variable.
-        is_the_command = os.getsid(0) == os.getpid()
-        self._may_stand_in = is_the_command and not any(map(_is_setting, os.environ))
+        is_set = any(map(is_allocator_variable, os.environ))
+        self._may_stand_in = process.is_the_command() and not is_set
 
         @patching.wrap(type(os.environ), "__getitem__")
         def _(original: Callable[..., str], environ: Mapping[str, str], name: str) -> str:
-            if _is_setting(name):
+            if is_allocator_variable(name):
                 self._may_stand_in = False
             return original(environ, name)
 
@@ -44,7 +46,3 @@ class ExpandableTrial:
         for replay in replays:
             replay.forced_settings = Settings(expandable_segments=True)
         return replays
-
-
-def _is_setting(name: object) -> bool:
-    return isinstance(name, str) and name.endswith("_ALLOC_CONF")
