@@ -8,10 +8,11 @@ from pathlib import Path
 
 import oomcast
 
+TESTS = Path(__file__).parents[1]
 TRIAL = """
 import random
 from oomcast.common.allocator import Allocator, Settings
-from oomcast.agent.forecast.replay import executor
+from forecast.test_repeats import replay
 for options in ("", "expandable_segments:True", "max_split_size_mb:64,roundup_power2_divisions:4"):
     allocator, draw, held = Allocator(Settings.parse(options), 2**40), random.Random(0), []
     for turn in range(3000):
@@ -21,6 +22,7 @@ for options in ("", "expandable_segments:True", "max_split_size_mb:64,roundup_po
         if turn % 500 == 0:
             allocator.empty_cache()
     print(held, allocator.peak_allocated, allocator.peak_reserved)
+    print(replay(0, options, 2**50, True)[0])
 """
 
 
@@ -29,7 +31,7 @@ def test_plain_python_decides_as_the_installed_build_does(tmp_path):
     shutil.copytree(package, tmp_path / "oomcast", ignore=compiled)
 
     installed, plain = (
-        subprocess.check_output([sys.executable, "-c", TRIAL], env=os.environ | extra)
+        subprocess.check_output([sys.executable, "-c", TRIAL], env=os.environ | extra, cwd=TESTS)
         for extra in ({}, {"PYTHONPATH": str(tmp_path)})
     )
 

@@ -1,4 +1,4 @@
-"""Leaving out the large requests of a repeated span changes nothing that a replay measures."""
+"""Playing a span on a scratch copy of the cache changes nothing that a replay measures."""
 
 import random
 from array import array
@@ -13,14 +13,17 @@ from oomcast.agent.virtual_gpu.journal import ALLOCATE, FREE, Allocation
 from oomcast.common.allocator import Allocator, OutOfMemory, Settings
 
 COLUMNS = 8
+SURVIVORS = 5
 KEPT = 12  # of the tensors that are left between the spans
 
 
 def random_span(draw):
-    """Returns a span that frees all that it takes, but for one tensor of column 0."""
-    events, alive, columns = [], [], [0]
-    events.append((ALLOCATE, Allocation(0, 1)))
-    for _ in range(300):
+    """Returns a span that frees all that it takes, but for a few tensors of column 0."""
+    events, alive, columns = [], [], []
+    for turn in range(300):
+        if turn % (300 // SURVIVORS) == 7:
+            events.append((ALLOCATE, Allocation(0, 1)))
+            columns.append(0)
         alive.append(Allocation(0, 1))
         columns.append(draw.randrange(1, COLUMNS))
         events.append((ALLOCATE, alive[-1]))
@@ -31,17 +34,19 @@ def random_span(draw):
 
 
 def replay(seed, settings, capacity, shortcut):
-    """Returns what was measured after each span, and how often the shortcut was taken."""
+    """Returns what was measured after each span, and what took the shortcut."""
     draw, allocator = random.Random(seed), Allocator(Settings.parse(settings), capacity)
     executor = TraceExecutor([allocator], None)
-    executor.survivors, executor.caps = [[]], [2]
+    executor.survivors, executor.caps = [[] for _ in range(SURVIVORS)], [2] * SURVIVORS
     repeats, span, kept, measured = RepeatedSpans(executor), random_span(draw), [], []
     widths = [1, *(int(2 ** draw.uniform(6, 17)) for _ in range(COLUMNS - 1))]
     for _ in range(400):
         length = draw.choice([40, 90, 200, 200, 333])
         sizes = array("q", [width * length for width in widths])
         if draw.random() < 0.02:
-            sizes[0] = 2**22  # Now and then it leaves a large tensor.
+            sizes[0] = 2**22  # Now and then it leaves large tensors.
+        if draw.random() < 0.1:
+            sizes[1] = 0  # A kernel may ask for nothing.
         allocator.reset_peaks()
         executor.load(span)
         try:
@@ -52,12 +57,16 @@ def replay(seed, settings, capacity, shortcut):
             executor.run(sizes)
         executor.unload()
         peaks = allocator.peak_allocated, allocator.peak_reserved
-        measured.append((*peaks, allocator.reserved, allocator.retries, [*executor.block_sizes]))
+        block_sizes = [executor.block_sizes[slot] for slot in range(len(span.allocations))]
+        cache = [allocator.cached_blocks(small).layout for small in (True, False)]
+        left = [block.address for queue in executor.survivors for block, _ in queue]
+        levels = allocator.allocated, allocator.reserved, allocator.retries
+        measured.append((*peaks, *levels, block_sizes, cache, left))
         if allocator.reserved + 2**21 <= allocator.capacity:  # Small tensors pile up meanwhile.
             kept.append(allocator.malloc(draw.randrange(1, 2**20)))
         if len(kept) > KEPT and draw.random() < 0.7:
             allocator.free(kept.pop(draw.randrange(KEPT)))
-    return measured, repeats.hits
+    return measured, repeats
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -69,6 +78,14 @@ def test_each_span_comes_out_as_in_a_plain_replay_even_near_the_limit(seed, sett
     needed = max(peak for _, peak, *_ in unlimited)
 
     for capacity in (2**50, needed - 2**23, needed - 2**25, needed // 2):
-        ours, hits = replay(seed, settings, capacity, True)
+        ours, repeats = replay(seed, settings, capacity, True)
         assert ours == replay(seed, settings, capacity, False)[0]
-        assert hits > 100
+        assert repeats.played > repeats.hits > 100
+
+
+def test_the_allocator_itself_serves_a_job_with_garbage_collection():
+    settings = "garbage_collection_threshold:0.6"
+    ours, repeats = replay(0, settings, 2**50, True)
+
+    assert ours == replay(0, settings, 2**50, False)[0]
+    assert repeats.played == 0

@@ -11,16 +11,15 @@ job's requests, the model says how much is reserved, and which request fails.
 """
 
 from oomcast.common.allocator.addresses import Addresses, DriverAddresses
-from oomcast.common.allocator.core import Allocator, MustGrow, OutOfMemory, is_small
+from oomcast.common.allocator.core import Allocator, CachedBlocks, OutOfMemory
 from oomcast.common.allocator.settings import Settings, settings_text
 
 __all__ = [
     "Addresses",
     "Allocator",
+    "CachedBlocks",
     "DriverAddresses",
-    "MustGrow",
     "OutOfMemory",
     "Settings",
-    "is_small",
     "settings_text",
 ]

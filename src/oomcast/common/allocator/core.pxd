@@ -8,8 +8,8 @@ cdef long long MIN_BLOCK, SMALL_REQUEST, SMALL_SEGMENT, MEDIUM_REQUEST
 @cython.final
 cdef class Allocator:
     cdef public long long capacity, allocated, reserved, peak_allocated, peak_reserved
-    cdef public long long retries, overdrafts, resizes
-    cdef public bint streams_keep_up, overdraw, may_grow
+    cdef public long long retries, overdrafts
+    cdef public bint streams_keep_up, overdraw
     cdef public object settings, limit
     cdef object _addresses
     cdef Pool _small, _large, _uncached
@@ -24,6 +24,12 @@ cdef class Allocator:
     cpdef share(self, Block block, long long stream)
     @cython.locals(pool=Pool, block=Block)
     cpdef empty_cache(self)
+    @cython.locals(
+        pool=Pool, blocks=list, block=Block, numbers=cython.longlong[::1], index=Py_ssize_t
+    )
+    cpdef cached_blocks(self, bint small)
+    @cython.locals(pool=Pool, block=Block)
+    cdef Block take_part(self, Block free, long long address, long long size)
     @cython.locals(step=cython.longlong, power=cython.longlong, divisions=cython.longlong)
     cdef long long _round(self, long long size)
     cdef Pool _side_pool(self, long long stream, bint small)

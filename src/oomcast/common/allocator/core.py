@@ -5,6 +5,10 @@ It is plain Python. Where a C compiler exists, `core.pxd` gives it C types and i
 
 from __future__ import annotations
 
+from array import array
+from collections.abc import Iterable
+from typing import NamedTuple
+
 from oomcast.common.allocator.addresses import Addresses, DriverAddresses
 from oomcast.common.allocator.blocks import Block, Pool
 from oomcast.common.allocator.settings import INTERVALS, Settings
@@ -14,6 +18,7 @@ MIN_BLOCK = 512  # kMinBlockSize: every request is rounded up to a multiple of t
 SMALL_REQUEST = 2**20  # kSmallSize: requests up to this size have pools of their own
 SMALL_SEGMENT = 2 * 2**20  # kSmallBuffer: the segment that is reserved for those
 MEDIUM_REQUEST = 10 * 2**20  # kMinLargeAlloc: from here on, a segment is sized to its request
+MAX_SMALL = SMALL_REQUEST  # for other modules, which cannot see the above once they are C variables
 
 # In place of a stream, for memory that a library takes from the driver by itself, as vLLM does. No
 # cached block serves it, the cache is not emptied for it, and it goes straight back when freed.
@@ -32,13 +37,18 @@ class OutOfMemory(Exception):
         self.requested = requested
 
 
-class MustGrow(Exception):
-    """No cached block serves a request, and `may_grow` is off. Nothing has changed."""
+class CachedBlocks(NamedTuple):
+    """The free blocks of one pool, in order, with the rules by which they are chosen and split."""
 
+    blocks: list[Block]  # These change with the pool. The other fields do not.
+    layout: array[int]  # each block's size, its address, and the unmapped space after it
+    min_spare: int  # that is split off
+    expandable: bool
+    max_split: int
+    max_waste: int
 
-def is_small(size: int) -> bool:
-    """Whether a request of this size is served from the pools of small blocks."""
-    return size <= SMALL_REQUEST
+    def is_like(self, other: CachedBlocks | None) -> bool:
+        return other is not None and self[1:] == other[1:]
 
 
 class Allocator:
@@ -63,9 +73,7 @@ class Allocator:
         self.capacity = capacity
         self.allocated = self.reserved = self.peak_allocated = self.peak_reserved = 0
         self.retries = 0  # times that the cache was emptied to serve a request
-        self.resizes = 0  # It goes up whenever a pool of large blocks may have grown or shrunk.
         self.streams_keep_up = self.overdraw = False
-        self.may_grow = True
         self.overdrafts = 0  # requests that were served only because of `overdraw`
         self._addresses = addresses or DriverAddresses()
         self._small, self._large = Pool(0, True), Pool(0, False)
@@ -117,7 +125,6 @@ class Allocator:
     def empty_cache(self) -> None:
         """Give every wholly unused segment and every unused expandable page back to the driver."""
         self.synchronize()
-        self.resizes += 1
         for pool in self._pools.values():
             for block in pool.blocks():
                 if block.expandable:
@@ -172,6 +179,45 @@ class Allocator:
         if size < MEDIUM_REQUEST:
             return self._large_segment
         return (size + SMALL_SEGMENT - 1) // SMALL_SEGMENT * SMALL_SEGMENT
+
+    @property
+    def is_best_fit(self) -> bool:
+        """Whether `cached_blocks` says all that decides a request, or that a request changes.
+
+        The garbage collector also goes by when each block was last used.
+        """
+        has_stale_ranges = self._ranges > 0 and not self._expandable
+        return not (has_stale_ranges or self.settings.garbage_collection_threshold)
+
+    def rounded(self, sizes: Iterable[int]) -> array[int]:
+        """Round each of these requests up, as `take` does. A size of 0 stays so."""
+        return array("q", [size and self._round(size) for size in sizes])
+
+    def cached_blocks(self, small: bool) -> CachedBlocks:
+        """Describe one of the default stream's pools."""
+        pool = self._small if small else self._large
+        blocks = pool.blocks()
+        layout = numbers = array("q", [0]) * (3 * len(blocks))
+        for index in range(len(blocks)):
+            block = blocks[index]
+            numbers[3 * index], numbers[3 * index + 1] = block.size, block.address
+            numbers[3 * index + 2] = _expandable_size(block) - block.size
+        min_spare = MIN_BLOCK if small or self._expandable else SMALL_REQUEST + 1
+        rules = min_spare, self._expandable, self._max_split, self._max_waste
+        return CachedBlocks(blocks, layout, *rules)
+
+    def take_part(self, free: Block, address: int, size: int) -> Block:
+        """Allocate these very bytes of a cached block. What is left on either side stays cached."""
+        pool, block = free.pool, free
+        pool.remove(free)
+        if address > free.address:
+            block = pool.split(free, address - free.address)
+            self._cache(free)
+        if block.size > size:
+            self._cache(pool.split(block, size))
+        block.busy = True
+        self.allocated += size
+        return block
 
     def _take_uncached(self, size: int) -> Block:
         over_limit = self.limit is not None and self.reserved + size > self.limit
@@ -234,9 +280,6 @@ class Allocator:
 
     def _grow(self, pool: Pool, size: int) -> Block:
         """Reserve new memory, releasing more and more of the cache until that succeeds."""
-        if not self.may_grow:
-            raise MustGrow
-        self.resizes += not pool.small
         if self.limit is not None and self.settings.garbage_collection_threshold:
             self._collect_garbage(int(self.settings.garbage_collection_threshold * self.limit))
         block = self._reserve(pool, size, False)
@@ -274,7 +317,6 @@ class Allocator:
 
     def _release(self, block: Block) -> None:
         block.pool.remove(block)
-        self.resizes += 1
         self.reserved -= block.size
         self._addresses.give_back(block.address, block.size)
 

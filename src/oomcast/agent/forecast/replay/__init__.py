@@ -8,7 +8,8 @@ therefore goes through every step of the run in order, including those that were
 - rank.py: one rank's pass over the schedule, against the GPU's limit (`Replay`). Start here.
 - compiled_trace.py: a trace flattened into integers (`CompiledTrace`).
 - executor.py: the inner loop, which feeds one of those to the allocators (`TraceExecutor`).
-- repeats.py: leaves out the large requests of a span whose outcome is known (`RepeatedSpans`).
+- repeats.py: the shortcut for a span that cached blocks can serve (`RepeatedSpans`).
+- scratch.py: that shortcut's inner loop, on a flat copy of the cache (`Scratch`).
 - breakdown.py: which tensors were alive at the peak or at the failure (`StepBreakdown`).
 - margins.py: further replays under worse conditions, which show how sure the result is.
 - shares.py: further replays with other shares for a rollout engine, which show those that fit.

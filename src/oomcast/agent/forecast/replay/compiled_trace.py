@@ -16,7 +16,7 @@ from oomcast.agent.forecast.model.trace import (
     CrossSpanEvent,
 )
 from oomcast.agent.virtual_gpu import journal
-from oomcast.common.allocator.core import UNCACHED, is_small
+from oomcast.common.allocator.core import MAX_SMALL
 
 WIDTH = 5  # integers in a row
 GPU_AT = 2  # the place of the GPU in a slot's row
@@ -77,17 +77,13 @@ class CompiledTrace:
 
     @functools.cached_property
     def is_self_contained(self) -> bool:
-        """Whether this span only takes cached blocks of its own, and frees them."""
+        """Whether this span only takes blocks on the default stream, and frees only those."""
         plain = {ALLOCATE_SLOT, FREE_SLOT}.issuperset(self.code[::WIDTH])
-        return plain and all(made.stream != UNCACHED for made in self.allocations)
-
-    @functools.cached_property
-    def surviving_columns(self) -> set[int]:
-        return {self._columns[slot] for slot, _ in self.survivors}
+        return plain and not any(made.stream for made in self.allocations)
 
     def small_rows(self, sizes: Sizes) -> Code:
         """Return the rows of a self-contained span's small requests, at these sizes."""
-        small = tuple(map(is_small, sizes))
+        small = tuple([size <= MAX_SMALL for size in sizes])
         if small not in self._small_rows:
             kept = [small[column] for column in self._columns]
             starts = (WIDTH * row for row, slot in enumerate(self.code[1::WIDTH]) if kept[slot])

@@ -38,27 +38,24 @@ class TraceExecutor:
         self.allocators = allocators
         self.survivors: list[list[tuple[blocks.Block, Allocation]]] = []  # a queue for each key
         self.caps: list[int] = []  # how long each queue may get
-        # It goes up whenever a span may have left the pools of large blocks in another state.
-        self.large_changes = 0
+        self.slots: list[blocks.Block | None] = []  # of the loaded span; all empty between spans
         self._call = call
         self.row = 0  # the next row to run; after an `OutOfMemory`, the row that raised it
 
     def load(self, compiled: compiled_trace.CompiledTrace) -> None:
         """Get ready to run a span from its first row."""
         self._compiled = compiled
-        self._slots: list[blocks.Block | None] = [None] * len(compiled.allocations)
-        self.block_sizes = array("q", bytes(8 * len(compiled.allocations)))  # by slot
+        self.slots += [None] * (len(compiled.allocations) - len(self.slots))
         self.freed_survivors: list[tuple[int, int, Allocation]] = []  # row, size, survivor
         self.row = 0
 
-    def run(
-        self, column_sizes: compiled_trace.Sizes, rows: compiled_trace.Code | None = None
-    ) -> None:
-        """Run the rest of the loaded span, or only these of its rows (see `CompiledTrace`)."""
+    def run(self, column_sizes: compiled_trace.Sizes) -> None:
+        """Run the rest of the loaded span."""
+        if self.row == 0:
+            self.block_sizes = array("q", [0]) * len(self._compiled.allocations)  # by slot
         # Cython types only locals, so everything that the loop reads is copied into one.
-        code = self._compiled.code if rows is None else rows
-        sizes, block_sizes = column_sizes, self.block_sizes
-        slots, allocators = self._slots, self.allocators
+        code, sizes, block_sizes = self._compiled.code, column_sizes, self.block_sizes
+        slots, allocators = self.slots, self.allocators
         at, end = self.row * WIDTH, len(code)
         try:
             while at < end:
@@ -80,30 +77,24 @@ class TraceExecutor:
                 elif action == RECORD_SURVIVOR_STREAM:
                     self._record_survivor_stream(slot, code[at + 3], code[at + 4])
                 else:
-                    self.large_changes += 1
                     self._call(*self._compiled.calls[slot])
                 at += WIDTH
         finally:
             self.row = at // WIDTH
 
-    def undo(self) -> None:
-        """Free all that the span has taken so far, and go back to its first row."""
-        for slot in range(len(self._slots)):
-            block = self._slots[slot]
-            if block is not None:
-                allocator = self.allocators[self._compiled.allocations[slot].gpu]
-                allocator.give(block)
-        self.load(self._compiled)
+    def skip_to_end(self, block_sizes: array[int]) -> None:
+        """In place of `run`, for a caller that has put the span's survivors into `slots`."""
+        self.block_sizes, self.row = block_sizes, len(self._compiled.code) // WIDTH
 
     def unload(self) -> None:
         """Move the span's surviving blocks to their queues, and free any beyond a queue's cap."""
         allocations = self._compiled.allocations
         for slot, key in self._compiled.survivors:
-            block = self._slots[slot]
+            block, self.slots[slot] = self.slots[slot], None
             if block is not None:
-                self.large_changes += not block.pool.small
-                self.survivors[key].append((block, allocations[slot]))
-                if len(self.survivors[key]) > self.caps[key]:
+                queue = self.survivors[key]
+                queue.append((block, allocations[slot]))
+                if len(queue) > self.caps[key]:
                     self._free_survivors(self.row, key, 0, self.caps[key])
 
     def _free_survivors(self, row: int, key: int, older: int, newer: int) -> None:
@@ -111,7 +102,6 @@ class TraceExecutor:
         queue = self.survivors[key]
         while len(queue) > older + newer:
             block, allocation = queue.pop(older)
-            self.large_changes += not block.pool.small
             self.freed_survivors.append((row, block.size, allocation))
             allocator = self.allocators[allocation.gpu]
             allocator.give(block)

@@ -1,105 +1,87 @@
-"""This module spares the allocator the large requests of a span that it has served before.
+"""This module spares the allocator the spans that cached blocks can serve.
 
-The pools of large blocks are independent of those of small ones, until either has to grow. Most
-spans free all the large blocks that they take, and so leave those pools as they found them. If the
-same sizes come again while that holds, they would get the same blocks. Small requests are always
-replayed, since the last batch's tensors lie among them and differ from step to step.
+Such a span is played on a scratch copy of the cache, and only the blocks that outlive it are then
+taken from the allocator. Most spans free all the large blocks that they take, and so leave that
+pool as they found it. If the same sizes meet the same pool again, they would get the same blocks,
+so they are left out. Small requests are always played, since the last batch's tensors lie among
+them and differ from step to step.
 """
 
 from __future__ import annotations
 
 import functools
-import zlib
 from array import array
-from typing import NamedTuple
 
-from oomcast.agent.forecast.replay.compiled_trace import Code, CompiledTrace, Sizes
+from oomcast.agent.forecast.replay.compiled_trace import CompiledTrace, Sizes
 from oomcast.agent.forecast.replay.executor import TraceExecutor
-from oomcast.common.allocator import Allocator, MustGrow, is_small
+from oomcast.agent.forecast.replay.scratch import Scratch
+from oomcast.common.allocator import Allocator, CachedBlocks
 
-MIN_ALLOCATIONS = 256  # in a span. A shorter one is replayed as quickly as it is looked up.
-MAX_OUTCOMES = 8192
+MIN_ALLOCATIONS = 256  # in a span. A shorter one is replayed as quickly as the cache is copied.
+MAX_KNOWN = 8192  # batches
 
 
-class _Compressed:
-    """A span's block sizes, which are read only for the few stages that a report shows."""
+class _Span:
+    """One span, with the cache as it finds it. Indexing it gives the size of a slot's block.
 
-    def __init__(self, sizes: array[int]) -> None:
-        self._packed = zlib.compress(sizes, 1)
+    Those sizes are read only for the few stages that a report shows, so it is played again then.
+    """
+
+    def __init__(self, compiled: CompiledTrace, sizes: Sizes, allocator: Allocator) -> None:
+        self.compiled, self.rounded = compiled, allocator.rounded(sizes)
+        self.small, self.large = allocator.cached_blocks(True), allocator.cached_blocks(False)
+
+    def play(self, scratch: Scratch, small_only: bool = False) -> int:
+        compiled, slots = self.compiled, len(self.compiled.allocations)
+        scratch.small.load(self.small, slots)
+        if small_only:
+            return scratch.play(compiled.small_rows(self.rounded), self.rounded, slots)
+        scratch.large.load(self.large, slots)
+        return scratch.play(compiled.code, self.rounded, slots)
 
     @functools.cached_property
-    def _sizes(self) -> array[int]:
-        return array("q", zlib.decompress(self._packed))
+    def _block_sizes(self) -> array[int]:
+        self.play(scratch := Scratch())
+        return scratch.block_sizes
 
     def __getitem__(self, slot: int) -> int:
-        return self._sizes[slot]
-
-
-class _Outcome(NamedTuple):
-    small_rows: Code
-    rise: int  # of the allocated memory, at the span's peak
-    block_sizes: _Compressed
+        return self._block_sizes[slot]
 
 
 class RepeatedSpans:
     """Runs spans on an executor, to the same effect as its own `run`."""
 
     def __init__(self, executor: TraceExecutor) -> None:
-        self.hits = 0
-        self._executor = executor
-        self._state = (0, 0)  # of the large pools, in which these outcomes were seen
-        self._outcomes: dict[tuple[CompiledTrace, bytes], _Outcome] = {}
+        self.played = self.hits = 0  # spans on the scratch copy, and those with no large request
+        self._executor, self._scratch = executor, Scratch()
+        self._large: CachedBlocks | None = None
+        # With the large pool as in `_large`, how far the allocated memory rose in each span.
+        self._rises: dict[tuple[CompiledTrace, bytes], int] = {}
 
     def run(self, compiled: CompiledTrace, sizes: Sizes) -> None:
         """Run the span that the executor has loaded."""
-        executor = self._executor
-        if len(compiled.allocations) < MIN_ALLOCATIONS or not self._applies(compiled, sizes):
-            executor.run(sizes)
-            return
-        allocator = executor.allocators[0]
-        state = executor.large_changes, allocator.resizes
-        if state != self._state or len(self._outcomes) >= MAX_OUTCOMES:
-            self._state, self._outcomes = state, {}
-        key = compiled, array("q", sizes).tobytes()
-        if outcome := self._outcomes.get(key):
-            self._repeat(allocator, outcome, sizes)
-        elif outcome := self._observe(allocator, compiled, sizes):
-            self._outcomes[key] = outcome
-
-    def _applies(self, compiled: CompiledTrace, sizes: Sizes) -> bool:
         allocators = self._executor.allocators
-        if len(allocators) != 1 or allocators[0].settings.garbage_collection_threshold:
-            return False  # The collector goes by when each cached block was last used.
-        return compiled.is_self_contained and not is_small(max(sizes))
+        is_worth_it = len(compiled.allocations) >= MIN_ALLOCATIONS and len(allocators) == 1
+        applies = is_worth_it and compiled.is_self_contained and allocators[0].is_best_fit
+        if not (applies and self._play(_Span(compiled, sizes, allocators[0]), allocators[0])):
+            self._executor.run(sizes)
 
-    def _observe(
-        self, allocator: Allocator, compiled: CompiledTrace, sizes: Sizes
-    ) -> _Outcome | None:
-        """Run the whole span, and return its outcome if it leaves the large pools as they were."""
-        executor, start, peak = self._executor, allocator.allocated, allocator.peak_allocated
-        allocator.peak_allocated = start
-        try:
-            executor.run(sizes)
-            rise = allocator.peak_allocated - start
-        finally:
-            allocator.peak_allocated = max(allocator.peak_allocated, peak)
-        leaves_large = any(not is_small(sizes[column]) for column in compiled.surviving_columns)
-        if leaves_large or allocator.resizes != self._state[1]:
-            return None
-        return _Outcome(compiled.small_rows(sizes), rise, _Compressed(executor.block_sizes))
-
-    def _repeat(self, allocator: Allocator, outcome: _Outcome, sizes: Sizes) -> None:
-        executor, start, peak = self._executor, allocator.allocated, allocator.peak_allocated
-        allocator.may_grow = False
-        try:
-            executor.run(sizes, outcome.small_rows)
-        except MustGrow:  # That may fail or empty the cache, so the large blocks must be there.
-            allocator.may_grow = True
-            executor.undo()
-            allocator.peak_allocated = peak
-            executor.run(sizes)
-            return
-        allocator.may_grow = True
-        allocator.peak_allocated = max(peak, start + outcome.rise)
-        executor.block_sizes = outcome.block_sizes  # type: ignore[assignment]
-        self.hits += 1
+    def _play(self, span: _Span, allocator: Allocator) -> bool:
+        """Return False, with nothing changed, if the cache cannot serve the span."""
+        executor, scratch, start = self._executor, self._scratch, allocator.allocated
+        if not span.large.is_like(self._large) or len(self._rises) >= MAX_KNOWN:
+            self._large, self._rises = span.large, {}
+        key = span.compiled, span.rounded.tobytes()
+        is_known = key in self._rises
+        rise = span.play(scratch, small_only=is_known)
+        if rise < 0:
+            return False
+        scratch.small.commit(allocator, span.small, executor.slots)
+        if is_known:
+            rise = self._rises[key]
+        elif not scratch.large.commit(allocator, span.large, executor.slots):
+            self._rises[key] = rise
+        allocator.peak_allocated = max(allocator.peak_allocated, start + rise)
+        executor.skip_to_end(span)  # type: ignore[arg-type]
+        self.played, self.hits = self.played + 1, self.hits + is_known
+        return True
