@@ -17,6 +17,7 @@ import torch
 
 T = TypeVar("T")
 PLAIN = (str, bytes, int, float, type(None), enum.Enum, type, torch.dtype, torch.device, torch.Size)
+_NO_CONTAINERS = (torch.Tensor, *PLAIN)
 DROP = object()  # Given to `replace_leaves` in place of a value, it removes that value's key.
 
 
@@ -90,7 +91,10 @@ def _leaves(value: Any, is_leaf: IsLeaf, path: Path, above: tuple[int, ...]) -> 
         yield Leaf(path, value)
         return
     for key, child in children:
-        yield from _leaves(child, is_leaf, (*path, key), (*above, id(value)))
+        if type(child) is torch.Tensor:
+            yield Leaf((*path, key), child)
+        else:
+            yield from _leaves(child, is_leaf, (*path, key), (*above, id(value)))
 
 
 def _replace(
@@ -109,7 +113,7 @@ def _replace(
 def _map(
     value: Any, change: Callable[[Any], object], kind: type, strict: bool, done: dict[int, Any]
 ) -> Any:
-    if isinstance(value, PLAIN):
+    if type(value) is not kind and isinstance(value, PLAIN):
         return value
     if id(value) not in done:
         done[id(value)] = value  # in case it contains itself
@@ -125,7 +129,9 @@ def _map(
 
 def _children(value: Any) -> list[tuple[Hashable, Any]] | None:
     """What a container holds, by key. None means that the value is no container."""
-    if isinstance(value, (*PLAIN, torch.Tensor)):
+    if type(value) is dict:
+        return list(value.items())
+    if isinstance(value, _NO_CONTAINERS):
         return None
     if isinstance(value, (list, tuple)):
         return [(Index(index), item) for index, item in enumerate(value)]
@@ -147,6 +153,8 @@ def _children(value: Any) -> list[tuple[Hashable, Any]] | None:
 def _copy_with(like: Any, children: list[tuple[Hashable, Any]]) -> Any:
     """A container of the same type as `like`, that holds these children in place of its own."""
     kind: Any = type(like)
+    if kind is dict:
+        return dict(children)
     items = {k: item for k, item in children if not isinstance(k, _Attribute)}
     attributes = dict(getattr(like, "__dict__", {}))
     if isinstance(like, tuple):

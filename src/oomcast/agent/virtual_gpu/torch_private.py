@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from torch.distributed import Backend, ProcessGroup, Store, Work
 
 _C = torch._C
+_CPU = torch.device("cpu")
+_FAKE = _C._TorchDispatchModeKey.FAKE
 
 # Patching `torch._C`, the module of functions that are written in C++.
 
@@ -64,7 +66,7 @@ def native_size(storage: torch.UntypedStorage) -> int:
 def storage_at(address: int, size: int) -> torch.UntypedStorage:
     """A CPU storage over `size` bytes at this address. It does not own them."""
     return _C._construct_storage_from_data_pointer(  # type: ignore[return-value]
-        address, torch.device("cpu"), size
+        address, _CPU, size
     )
 
 
@@ -145,7 +147,7 @@ def has_function_mode(mode: torch.overrides.TorchFunctionMode) -> bool:
 
 def in_fake_tensor_mode() -> bool:
     """Whether PyTorch's own `FakeTensorMode` is on. Its tensors are not ours, and cost nothing."""
-    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+    return _C._get_dispatch_mode(_FAKE) is not None
 
 
 def has_further_modes() -> bool:

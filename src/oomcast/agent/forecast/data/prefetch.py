@@ -142,7 +142,7 @@ class Prefetcher:
     def _keep(self, tensor: torch.Tensor) -> torch.Tensor:
         self._bytes += tensor.numel() * tensor.element_size()
         # A tensor from a loader's worker is in shared memory, and holds a file descriptor open.
-        return tensor.clone() if not tensor.is_cuda and tensor.is_shared() else tensor
+        return tensor.clone() if tensor.is_shared() and not tensor.is_cuda else tensor
 
 
 def _settings_of(makers: list[object], depth: int = 3) -> dict[tuple[int, str], object]:

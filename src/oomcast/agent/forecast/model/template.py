@@ -17,6 +17,7 @@ MIN_SAMPLES = 3  # before a template predicts any batch that was not executed
 # A prediction is exact if the sizes with no formula are overestimated by at most this, in all.
 MAX_SLACK = 2**20
 SizeFormula = Callable[[Vector], int]
+_ColumnKey = tuple[Vector, object, tuple[Vector, ...]]  # a `Column`, with its function's code
 
 
 class Sample(NamedTuple):
@@ -53,14 +54,13 @@ class Template:
         self.trace = samples[-1].trace
         self._sample_index = {sample.point: index for index, sample in enumerate(samples)}
         self._slack: dict[tuple[Point, Point], int] = {}
-        numbered: dict[tuple[object, ...], int] = {}
+        numbered: dict[_ColumnKey, int] = {}
         self._columns: list[Column] = []
         self._column_of_slot = []
-        for column in self._read_columns():
-            code = getattr(column.function, "__code__", None)
-            number = numbered.setdefault((column.sizes, code, column.arguments), len(numbered))
+        for key, function in self._read_columns():
+            number = numbered.setdefault(key, len(numbered))
             if number == len(self._columns):
-                self._columns.append(column)
+                self._columns.append(Column(key[0], function, key[2]))
             self._column_of_slot.append(number)
 
     @functools.cached_property
@@ -106,15 +106,16 @@ class Template:
         ]
         return array("q", sizes)
 
-    def _read_columns(self) -> Iterable[Column]:
+    def _read_columns(self) -> Iterable[tuple[_ColumnKey, Callable[..., int] | None]]:
+        """Yield what tells each slot's column from the others, and the function of its size."""
         traces = [sample.trace for sample in self._samples]
-        for allocations in zip(*(trace.allocations for trace in traces), strict=True):
-            sizes = tuple([allocation.size for allocation in allocations])
-            if formula := allocations[0].formula:
-                arguments = (a.formula[1] for a in allocations if a.formula)
-                yield Column(sizes, formula[0], tuple(zip(*arguments, strict=True)))
+        for slot, sizes in enumerate(zip(*(trace.sizes() for trace in traces), strict=True)):
+            if formula := traces[0].allocations[slot].formula:
+                formulas = (trace.allocations[slot].formula for trace in traces)
+                arguments = tuple(zip(*(each[1] for each in formulas if each), strict=True))
+                yield (sizes, getattr(formula[0], "__code__", None), arguments), formula[0]
             else:
-                yield Column(sizes)
+                yield (sizes, None, ()), None
 
     @functools.cached_property
     def _fitter(self) -> Fitter:

@@ -154,6 +154,7 @@ class _RoleTemplates:
         self._examples: dict[int, AllocationTrace] = {}  # by skeleton
         self._templates: dict[tuple[object, int], Template] = {}  # by family and skeleton
         self._comparable: dict[tuple[object, bool], list[Point]] = {}  # by family, aligned
+        self._covered: dict[Point, bool] = {}
 
     def add(self, point: Point, trace: AllocationTrace) -> None:
         self.traces[point] = self._examples[trace.skeleton] = trace
@@ -161,8 +162,17 @@ class _RoleTemplates:
         self.freed_keys.update(event.key for event in trace.cross_events)
         self._templates.clear()
         self._comparable.clear()
+        self._covered.clear()
 
     def covers(self, point: Point) -> bool:
+        covered = self._covered.get(point)
+        if covered is None:
+            if len(self._covered) >= MAX_CACHED:
+                self._covered.clear()
+            covered = self._covered[point] = self._is_exact(point)
+        return covered
+
+    def _is_exact(self, point: Point) -> bool:
         if point in self.traces:
             return True
         pair = self._neighbours(point)

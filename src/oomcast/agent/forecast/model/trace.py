@@ -135,7 +135,8 @@ class TraceBuilder:
         `per_batch` says that a span like this runs for every batch. `adopted` maps each placeholder
         tensor of a skipped span to the key of the real survivor that it stands in for.
         """
-        trace, slots = AllocationTrace(), dict[Allocation, int]()
+        trace = AllocationTrace()
+        slots: dict[Allocation, int] = {}
         freed: list[int] = []
         for code, subject in events:
             if code == journal.FREE and subject in slots:
@@ -144,9 +145,11 @@ class TraceBuilder:
             if freed and code != journal.FREE:
                 _append_frees(trace, freed)
             if code == journal.ALLOCATE:
-                slots[subject] = len(trace.allocations)
-                trace.events.append((ALLOCATE_SLOT, slots[subject], None))
+                slot = slots[subject] = len(trace.allocations)
+                trace.events.append((ALLOCATE_SLOT, slot, None))
                 trace.allocations.append(subject)
+                if subject.gpu >= self.gpus:
+                    self.gpus = subject.gpu + 1
             elif code == journal.FREE:
                 self._free_survivor(trace, subject, per_batch)
             elif code == journal.RECORD_STREAM:
@@ -260,7 +263,6 @@ class TraceBuilder:
                 self.version += 1
             self._key_of[allocation] = key
             trace.survivors.append((slot, key))
-        self.gpus = max([self.gpus, *(gpu + 1 for gpu in {a.gpu for a in trace.allocations})])
 
     def interned(self, trace: AllocationTrace) -> AllocationTrace:
         """Return an equal trace that is already kept, or else keep this one.
@@ -277,16 +279,13 @@ def _append_frees(trace: AllocationTrace, freed: list[int]) -> None:
     Their order makes no difference to the allocator, but it may depend on a hash table, and would
     then give equal spans different skeletons.
     """
-    trace.events += [(FREE_SLOT, slot, None) for slot in sorted(freed)]
+    freed.sort()
+    for slot in freed:
+        trace.events.append((FREE_SLOT, slot, None))
     freed.clear()
 
 
 def _skeleton(trace: AllocationTrace) -> int:
     """Hash everything about a trace but its sizes and its cross-span events."""
-    return hash((tuple(trace.events), tuple(trace.survivors), *_outline(trace.allocations)))
-
-
-def _outline(allocations: list[Allocation]) -> Iterable[tuple[object, ...]]:
-    for allocation in allocations:
-        arity = len(allocation.formula[1]) if allocation.formula else None
-        yield allocation.op, allocation.gpu, allocation.stream, arity
+    outline = [(a.op, a.gpu, a.stream, a.formula and len(a.formula[1])) for a in trace.allocations]
+    return hash((tuple(trace.events), tuple(trace.survivors), *outline))

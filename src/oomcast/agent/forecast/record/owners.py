@@ -9,6 +9,7 @@ import torch
 
 from oomcast.agent import patching
 from oomcast.agent.observe.steps import Listener, tracker
+from oomcast.agent.virtual_gpu import torch_private
 from oomcast.agent.virtual_gpu.journal import Allocation, Journal
 from oomcast.agent.virtual_gpu.stubs.transformers import loaded
 from oomcast.agent.virtual_gpu.tensor import storage_info
@@ -108,8 +109,16 @@ class ModelRegistry(Listener):
         """Every model that the job has called or loaded."""
         return [*self.roots, *loaded]
 
+    def count(self) -> int:
+        """The length of `known()`."""
+        return len(self.roots) + len(loaded)
+
     def label(self) -> None:
         """Name the owner of every weight, gradient and optimizer state that is alive now."""
+        with torch_private.without_function_mode():
+            self._label()
+
+    def _label(self) -> None:
         for optimizer in self._optimizers:
             held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             # The fp32 master copies keep this label.
@@ -117,9 +126,12 @@ class ModelRegistry(Listener):
             _mark((parameter.grad for parameter in held), "gradients")
         for model in self.known():
             for module in model.modules():
-                packed = hasattr(module, "qweight")
-                _mark(module._buffers.values(), "weights" if packed else "buffers")
-                for parameter in (p for p in module._parameters.values() if p is not None):
+                if module._buffers:
+                    packed = hasattr(module, "qweight")
+                    _mark(module._buffers.values(), "weights" if packed else "buffers")
+                for parameter in module._parameters.values():
+                    if parameter is None:
+                        continue
                     state = getattr(parameter, "quant_state", None)
                     # The gradient goes first: in a skipped step it aliases the weight.
                     if parameter.is_leaf:
@@ -137,12 +149,12 @@ class ModelRegistry(Listener):
 
 def _mark(values: Iterable[object], kind: Kind) -> None:
     for value in values:
-        if isinstance(value, Mapping):
-            _mark(value.values(), kind)
-        elif isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor):
             info = storage_info.info_of(getattr(value, "_local_tensor", value))
             if info is not None and info.allocation is not None:
                 info.allocation.kind = kind
+        elif value is not None and isinstance(value, Mapping):
+            _mark(value.values(), kind)
 
 
 models = ModelRegistry()

@@ -75,6 +75,8 @@ class MicroBatchScheduler(Listener):
         self._chooser: MicroBatchRole | None = None  # the last role that did
         self._total_micro_batches: int | None = None
         self._uses_deepspeed = False
+        # With several ranks or DeepSpeed, a step's first and last micro-batch need each other.
+        self._distributed = False
         self._why_not_skip: str | None = None
         self._trained: list[weakref.ref[torch.Tensor]] = []
         self._reviewed: tuple[int, bool] = (0, True)
@@ -130,14 +132,6 @@ class MicroBatchScheduler(Listener):
         return self.age < steps or self._why_execute_all is not None
 
     @property
-    def _distributed(self) -> bool:
-        """Whether the job has several ranks or uses DeepSpeed.
-
-        A step's first and last micro-batch then do work that the other one depends on.
-        """
-        return self._uses_deepspeed or self.recorder.world > 1
-
-    @property
     def _why_execute_all(self) -> str | None:
         if not self.recorder.may_skip:
             return "every step was asked for"
@@ -173,8 +167,9 @@ class MicroBatchScheduler(Listener):
         """
         if self._last is None:  # What came before training does not count against the time budget.
             self.recorder.began = time.monotonic()
+        self._distributed = self._uses_deepspeed or self.recorder.world > 1
         self.verifier.micro_batch_begins(own, self.slot, self.accumulation, self.warming)
-        role = self._role(self.slot, last, variant)._replace(reuses=kept is not None)
+        role = self._role(self.slot, last, variant, reuses=kept is not None)
         self._chooser = self._chooser if role.reuses else role
         indices = self.add_to_schedule(own)
         if isinstance(own, PrefetchedBatch) and self.recorder.may_skip and not self.irregular:
@@ -246,13 +241,13 @@ class MicroBatchScheduler(Listener):
         return self.current.prefetcher.after(self.current.number)[:left]
 
     def _role(
-        self, slot: int, last: bool | None = None, variant: Hashable = None
+        self, slot: int, last: bool | None = None, variant: Hashable = None, reuses: bool = False
     ) -> MicroBatchRole:
         last = slot + 1 == self.accumulation if last is None else last
         # A loop written by hand may do anything in its last pass, such as clear the gradients.
         differs = self._distributed or (slot > 0 and not self.recorder.tracker.in_trainer)
         regime, trainable = self.recorder.regime, self.verifier.trainable.variant
-        return MicroBatchRole(regime, slot == 0, last and differs, variant, trainable)
+        return MicroBatchRole(regime, slot == 0, last and differs, variant, trainable, reuses)
 
     def _is_past_one_time_work(self, role: MicroBatchRole) -> bool:
         """Whether this micro-batch comes after the job's one-time allocations.

@@ -57,6 +57,7 @@ class TraitRecorder(Interceptor):
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._written: set[TraitId] = set()
+        self._rows_judged_at: object = None  # That walks the whole model, so once a step will do.
 
     def record(self, traits: Iterable[TraitId]) -> None:
         new = [trait for trait in dict.fromkeys(traits) if trait not in self._written]
@@ -77,7 +78,9 @@ class TraitRecorder(Interceptor):
         with _marking_fused_losses(trainer.bare_model), trainer.hooking_backward(backward):
             result = proceed(step.batch)
         self.record(_loss_traits(trainer, count, stock == [True]))
-        self.record(_row_traits(trainer.bare_model))
+        if self._rows_judged_at != (step_number := (id(trainer), trainer.steps_done)):
+            self._rows_judged_at = step_number
+            self.record(_row_traits(trainer.bare_model))
         return result
 
 
@@ -89,9 +92,9 @@ class _AfterFirstStep(Listener):
         self._seen = 0
 
     def step_ended(self, step: int, batches: list[BatchInfo]) -> None:
-        if len(known := models.known()) != self._seen:
-            self._seen = len(known)
-            for model in known:
+        if models.count() != self._seen:
+            self._seen = models.count()
+            for model in models.known():
                 self._recorder.record(attention_traits(model))
                 self._recorder.record(["batch_norm"] if batch_statistics(model) else [])
 
@@ -108,9 +111,10 @@ def _marking_fused_losses(model: torch.nn.Module) -> contextlib.ExitStack:
 
     stack = contextlib.ExitStack()
     for module in model.modules():
+        if "lm_head" not in module._modules:
+            continue
         forward = inspect.unwrap(vars(module).get("forward", type(module).forward))
-        home = getattr(forward, "__module__", None) or ""
-        if "lm_head" in dict(module.named_children()) and home.startswith((*FUSED_LOSSES, "trl.")):
+        if (getattr(forward, "__module__", None) or "").startswith((*FUSED_LOSSES, "trl.")):
             stack.enter_context(module.register_forward_hook(mark, with_kwargs=True))
     return stack
 

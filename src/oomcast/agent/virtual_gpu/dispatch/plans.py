@@ -17,6 +17,7 @@ from oomcast.agent.virtual_gpu.torch_private import Arguments, OpOverload
 
 MAX_PLANS = 50_000
 _META = torch.device("meta")
+_OPTIONS = frozenset((bool, float, torch.dtype, torch.device, torch.layout))
 Tensor = torch.Tensor  # Looked up for every argument of every operator.
 
 
@@ -80,7 +81,7 @@ def _signature(values: Sequence[Any]) -> tuple[object, ...]:
             parts.append((value.shape, value.stride(), value.dtype))
         elif kind is list or kind is tuple:
             parts.append(_signature(value))
-        elif isinstance(value, torch_private.NativeGenerator):
+        elif kind not in _OPTIONS and isinstance(value, torch_private.NativeGenerator):
             parts.append(None)
         else:
             parts.append((kind, value))  # 1, 1.0 and True promote differently

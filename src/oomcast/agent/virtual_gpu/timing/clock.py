@@ -73,11 +73,32 @@ class Clock:
 
     def play(self, ticks: list[Tick]) -> None:
         """Launch and run again what `log` has noted."""
-        for tick in ticks:
+        if self._transfers or self.overriding:
+            for tick in ticks:
+                if isinstance(tick, int):
+                    self._launch(tick)
+                else:
+                    self.compute(*tick)
+            return
+        if self.log is not None:
+            self.log += ticks
+        host, counted, ends, parts = self.host, self._counted, self._ends, self._parts
+        for tick in ticks:  # This is `_launch` and `compute`, where nothing else is going on.
             if isinstance(tick, int):
-                self._launch(tick)
-            else:
-                self.compute(*tick)
+                host += tick
+                continue
+            queue, part, duration = tick
+            start = ends.get(queue, 0)
+            start = host if host > start else start
+            end = ends[queue] = start + duration
+            if start > counted:
+                parts["launching"] += start - counted
+                counted = start
+            if end > counted:
+                parts[part] += end - counted
+                counted = end
+        self._launching += host - self.host
+        self.host, self._counted = host, counted
 
     def _log_other(self) -> None:
         if self.log is not None:
