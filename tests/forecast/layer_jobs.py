@@ -97,6 +97,25 @@ def deep(folder, family="llama", lora=False, reentrant=None, mixed=False, change
         json.dump(seen, file)
 
 
+def vision_tower(folder, trained):
+    """Each layer reads the lengths of its windows, and three of them attend to whole images."""
+    seen = follow_the_gpu()
+    module = importlib.import_module("transformers.models.qwen2_5_vl.modeling_qwen2_5_vl")
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_heads": 2, "out_hidden_size": 64}
+    config = module.Qwen2_5_VLVisionConfig(depth=LAYERS, fullatt_block_indexes=[3, 7, 11], **sizes)
+    model = module.Qwen2_5_VisionTransformerPretrainedModel._from_config(config).cuda().bfloat16()
+    model.requires_grad_(trained).merger.requires_grad_()
+    optimizer = torch.optim.AdamW(model.merger.parameters())
+    for grids in ([[1, 8, 12]], [[1, 20, 16], [1, 4, 4]], [[1, 10, 18]]):
+        patches = torch.zeros(sum(height * width for _, height, width in grids), 1176).cuda()
+        model(patches, torch.tensor(grids).cuda()).pooler_output.sum().backward()
+        optimizer.step()
+        model.zero_grad()
+    seen["left"] = torch.cuda.memory_allocated()
+    with open(f"{folder}/seen.json", "w") as file:
+        json.dump(seen, file)
+
+
 def alter(change, layers, kept):
     middle = layers[LAYERS // 2]
     if change == "a hook keeps outputs":

@@ -7,10 +7,10 @@ from oomcast.common.capture.changes import Revisit
 MIDDLE = 9  # of 12 layers: all but the first, and both ends of the others
 
 
-def compared(forecast, **options):
+def compared(forecast, job="deep", **options):
     """Returns the forecast that may play layers, once it has been seen to equal the plain one."""
-    ours = forecast("deep", **options)
-    plain = forecast("deep", {"revisit": Revisit(every_layer=True)}, **options)
+    ours = forecast(job, **options)
+    plain = forecast(job, {"revisit": Revisit(every_layer=True)}, **options)
     assert plain.seen["played"] == 0 and len(plain.seen["events"]) > 2000
     assert ours.seen["events"] == plain.seen["events"]
     assert ours.seen["times"] == plain.seen["times"]
@@ -51,6 +51,13 @@ def test_each_kind_of_layer_is_played_from_its_own_kind(forecast, options):
     ours = compared(forecast, **options)
 
     assert ours.launches == 1 and ours.seen["played"]
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_layers_that_wait_for_the_gpu_are_played_with_their_waits(forecast, trained):
+    ours = compared(forecast, "vision_tower", trained=trained)
+
+    assert ours.launches == 1 and ours.seen["played"] >= 2 * 5
 
 
 @pytest.mark.parametrize(

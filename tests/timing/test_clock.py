@@ -115,3 +115,21 @@ def test_a_gpu_has_its_own_rates_or_a_relatives_or_none():
     assert own == larger and own.measured
     assert smaller.bf16 == pytest.approx(own.bf16 * 76 / 128) and not smaller.measured
     assert speeds.speed_of(find_gpu("L4")) is None
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_playing_a_log_takes_as_long_as_what_was_logged(seed):
+    draw, plain, playing = random.Random(seed), Clock(), Clock()
+    for clock in (plain, playing):
+        run(clock, seed * LAUNCH)
+        if seed % 2:
+            clock.transfer([SIDE], "offload", 30 * LAUNCH)
+    plain.log = []
+    for _ in range(100):
+        run(plain, draw.randrange(3 * LAUNCH), queue=draw.choice([MAIN, SIDE]))
+        if draw.random() < 0.2:
+            plain.wait_for(draw.choice([MAIN, SIDE]))
+
+    playing.play(plain.log)
+
+    assert playing.host == plain.host and playing.drain() == plain.drain()

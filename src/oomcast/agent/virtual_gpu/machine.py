@@ -13,7 +13,7 @@ import torch
 from oomcast.agent import language, standby
 from oomcast.agent.virtual_gpu import journal as events
 from oomcast.agent.virtual_gpu.journal import Allocation, Journal, Site, format_site
-from oomcast.agent.virtual_gpu.timing.clock import Clock
+from oomcast.agent.virtual_gpu.timing.clock import Clock, Queue
 from oomcast.agent.virtual_gpu.timing.rates import Rates
 from oomcast.common.allocator import Allocator, OutOfMemory, Settings, settings_text
 from oomcast.common.allocator.blocks import Block
@@ -188,6 +188,15 @@ class Machine:
         """
         self.refuse_if_failed()
         self.clock.synchronize(until)
+        self._note_wait(since)
+
+    def wait_for(self, queue: Queue) -> None:
+        """Note that the host waited for one stream."""
+        self.refuse_if_failed()
+        self.clock.wait_for(queue)
+        self._note_wait(None)
+
+    def _note_wait(self, since: int | None) -> None:
         if self._shared:  # With a single stream, waiting changes nothing.
             later = 0 if since is None else self.shared_frees - since
             self.journal.events.append((events.SYNCHRONIZE, later or None))

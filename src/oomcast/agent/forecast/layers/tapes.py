@@ -209,7 +209,7 @@ class WatchedCall:
         """Make a tape of what has happened since `_begin`."""
         ticks = (machine.clock.log or [])[self._began[1] :]
         if None in ticks:
-            raise NotComparable("it waits for the GPU, or copies to or from it")
+            raise NotComparable("it copies to or from the GPU, or waits for all of it")
         events: list[Request | int] = []
         for code, made in machine.journal.events[self._began[0] :]:
             if code == ALLOCATE:

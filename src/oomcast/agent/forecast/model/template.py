@@ -85,9 +85,8 @@ class Template:
         """Whether the sizes that have no formula hardly differ between these two samples."""
         if (below, above) not in self._slack:
             low, high = self._sample_index[below], self._sample_index[above]
-            uses = collections.Counter(self._column_of_slot)
             self._slack[below, above] = sum(
-                abs(column.sizes[high] - column.sizes[low]) * uses[number]
+                abs(column.sizes[high] - column.sizes[low]) * self._uses[number]
                 for number, column in enumerate(self._columns)
                 if self._formulas[number] is None
             )
@@ -116,6 +115,11 @@ class Template:
                 yield (sizes, getattr(formula[0], "__code__", None), arguments), formula[0]
             else:
                 yield (sizes, None, ()), None
+
+    @functools.cached_property
+    def _uses(self) -> collections.Counter[int]:
+        """How many slots each column has."""
+        return collections.Counter(self._column_of_slot)
 
     @functools.cached_property
     def _fitter(self) -> Fitter:

@@ -56,7 +56,7 @@ class Stream:
         return False
 
     def synchronize(self) -> None:
-        machine.synchronize(until=machine.clock.end_of(_queue(self)))
+        machine.wait_for(_queue(self))
 
     @staticmethod
     def priority_range() -> tuple[int, int]:

@@ -6,6 +6,7 @@ a kernel keeps for each query, such as the log-sum-exp of its scores.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -141,7 +142,12 @@ def _workspace(rows: int, length: int, size: int, spilled_keys: int) -> int:
 
 def _like(tensor: torch.Tensor) -> Layout:
     """The layout that `torch.empty_like` would give."""
-    twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+    return _layout_like(tensor.shape, tensor.stride(), tensor.dtype)
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout_like(shape: torch.Size, stride: tuple[int, ...], dtype: torch.dtype) -> Layout:
+    twin = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
     return Layout.of(torch.empty_like(twin))
 
 

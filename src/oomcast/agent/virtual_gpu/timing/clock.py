@@ -10,7 +10,8 @@ from typing import NamedTuple
 from oomcast.common.terms import TIME_PARTS, TimePart
 
 Queue = tuple[int, int]  # a GPU and one of its streams
-Tick = int | tuple[Queue, TimePart, int]  # the host's time for a launch, or a kernel that runs
+# The host's time for a launch, or a kernel that runs, or (with no part) a wait for a stream.
+Tick = int | tuple[Queue, TimePart | None, int]
 
 # What the host takes for one operator, with the Python, the views and the dispatch around it.
 # Optimum's GPTQ benchmark decodes Llama 2 13B at 37 ms a token for batches of 1, 2 and 4 alike, so
@@ -36,7 +37,7 @@ class Clock:
         self.host = 0
         self.burden = 1.0  # what an operator costs the host now, as a multiple of the usual
         self.overriding: TimePart | None = None  # All time counts as this part, while it is set.
-        # While this is a list, it gets each launch and each kernel, and None for anything else.
+        # While this is a list, it gets each launch, kernel and wait, and None for anything else.
         self.log: list[Tick | None] | None = None
         self._ends: dict[Queue, int] = {}  # when each stream will have done all that it was given
         self._counted = 0  # the moment up to which time has been given to a part
@@ -71,25 +72,37 @@ class Clock:
             self._wait_until(start)
         self._count(end, part)
 
+    def wait_for(self, queue: Queue) -> None:
+        """Make the host wait until a stream has done all that it was given."""
+        if self.log is not None:
+            self.log.append((queue, None, 0))
+        self.host = max(self.host, self.end_of(queue))
+
     def play(self, ticks: list[Tick]) -> None:
         """Launch and run again what `log` has noted."""
         if self._transfers or self.overriding:
             for tick in ticks:
                 if isinstance(tick, int):
                     self._launch(tick)
+                elif tick[1] is None:
+                    self.wait_for(tick[0])
                 else:
-                    self.compute(*tick)
+                    self.compute(tick[0], tick[1], tick[2])
             return
         if self.log is not None:
             self.log += ticks
         host, counted, ends, parts = self.host, self._counted, self._ends, self._parts
-        for tick in ticks:  # This is `_launch` and `compute`, where nothing else is going on.
+        waited = 0
+        for tick in ticks:  # This does the same as the loop above, with no call for each tick.
             if isinstance(tick, int):
                 host += tick
                 continue
             queue, part, duration = tick
             start = ends.get(queue, 0)
             start = host if host > start else start
+            if part is None:
+                waited, host = waited + start - host, start
+                continue
             end = ends[queue] = start + duration
             if start > counted:
                 parts["launching"] += start - counted
@@ -97,7 +110,7 @@ class Clock:
             if end > counted:
                 parts[part] += end - counted
                 counted = end
-        self._launching += host - self.host
+        self._launching += host - self.host - waited
         self.host, self._counted = host, counted
 
     def _log_other(self) -> None:

@@ -40,7 +40,7 @@ def kernel(gpu: int, cost: Cost) -> None:
 
 def wait_for(gpu: int) -> None:
     """Make the host wait for a GPU's current stream, as reading one of its tensors does."""
-    machine.synchronize(until=machine.clock.end_of(queue_of(gpu)))
+    machine.wait_for(queue_of(gpu))
 
 
 def on_host(traffic: int) -> None:
