@@ -10,7 +10,7 @@ MODULES = (
     "oomcast.common.allocator.blocks",
     "oomcast.common.allocator.core",
     "oomcast.agent.forecast.replay.executor",
-    "oomcast.agent.forecast.replay.scratch",
+    "oomcast.agent.forecast.replay.cache_copy",
 )
 DIRECTIVES = {
     "language_level": 3,

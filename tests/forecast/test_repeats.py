@@ -1,4 +1,4 @@
-"""Playing a span on a scratch copy of the cache changes nothing that a replay measures."""
+"""Playing a span on a flat copy of the cache changes nothing that a replay measures."""
 
 import random
 from array import array

@@ -159,12 +159,18 @@ def has_further_modes() -> bool:
 # Modules.
 
 
-def own_modules(module: torch.nn.Module) -> Iterable[torch.nn.Module]:
-    return [child for child in module._modules.values() if child is not None]
+def modules_of(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """A faster `module.modules()`, which makes no names."""
+    found = [module]
+    for each in found:
+        if each._modules:
+            found += [child for child in each._modules.values() if child is not None]
+    return found
 
 
 def own_weights(module: torch.nn.Module) -> Iterable[torch.Tensor]:
-    return [weight for weight in module._parameters.values() if weight is not None]
+    weights = module._parameters
+    return [weight for weight in weights.values() if weight is not None] if weights else ()
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -33,7 +33,7 @@ def describe_layer(layer: torch.nn.Module) -> int:
     The function mode must be off.
     """
     parts: list[Hashable] = []
-    for module in _modules_of(layer):
+    for module in torch_private.modules_of(layer):
         if torch_private.has_hooks(module):
             raise NotComparable("it has hooks")
         parts.append(_library_code(type(module).forward))
@@ -54,7 +54,7 @@ def describe_layer(layer: torch.nn.Module) -> int:
 
 def trained_weights(layer: torch.nn.Module) -> list[torch.Tensor]:
     """Return the weights that need gradients. The function mode must be off."""
-    weights = map(torch_private.own_weights, _modules_of(layer))
+    weights = map(torch_private.own_weights, torch_private.modules_of(layer))
     return [weight for own in weights for weight in own if weight.requires_grad]
 
 
@@ -81,14 +81,6 @@ def _shared(value: object) -> Hashable:
     if type(value) is torch.Tensor and not value.requires_grad:
         return value.data_ptr(), value.shape, value.stride(), value.dtype
     raise NotComparable(f"it takes a {type(value).__name__}, which it may change")
-
-
-def _modules_of(module: torch.nn.Module) -> list[torch.nn.Module]:
-    """A faster `module.modules()`, which makes no names."""
-    found = [module]
-    for each in found:
-        found += torch_private.own_modules(each)
-    return found
 
 
 def _library_code(function: object) -> CodeType | None:

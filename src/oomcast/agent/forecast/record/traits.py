@@ -57,7 +57,10 @@ class TraitRecorder(Interceptor):
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._written: set[TraitId] = set()
-        self._rows_judged_at: object = None  # That walks the whole model, so once a step will do.
+        self._rows_judged_at = -1  # That walks the whole model, so once a step will do.
+
+    def training_began(self, trainer: TrainerAdapter) -> None:
+        self._rows_judged_at = -1
 
     def record(self, traits: Iterable[TraitId]) -> None:
         new = [trait for trait in dict.fromkeys(traits) if trait not in self._written]
@@ -78,8 +81,8 @@ class TraitRecorder(Interceptor):
         with _marking_fused_losses(trainer.bare_model), trainer.hooking_backward(backward):
             result = proceed(step.batch)
         self.record(_loss_traits(trainer, count, stock == [True]))
-        if self._rows_judged_at != (step_number := (id(trainer), trainer.steps_done)):
-            self._rows_judged_at = step_number
+        if self._rows_judged_at != trainer.steps_done:
+            self._rows_judged_at = trainer.steps_done
             self.record(_row_traits(trainer.bare_model))
         return result
 

@@ -9,7 +9,7 @@ therefore goes through every step of the run in order, including those that were
 - compiled_trace.py: a trace flattened into integers (`CompiledTrace`).
 - executor.py: the inner loop, which feeds one of those to the allocators (`TraceExecutor`).
 - repeats.py: the shortcut for a span that cached blocks can serve (`RepeatedSpans`).
-- scratch.py: that shortcut's inner loop, on a flat copy of the cache (`Scratch`).
+- cache_copy.py: that shortcut's inner loop, on a flat copy of the cache (`CacheCopy`).
 - breakdown.py: which tensors were alive at the peak or at the failure (`StepBreakdown`).
 - margins.py: further replays under worse conditions, which show how sure the result is.
 - shares.py: further replays with other shares for a rollout engine, which show those that fit.

@@ -1,6 +1,6 @@
 """This module spares the allocator the spans that cached blocks can serve.
 
-Such a span is played on a scratch copy of the cache, and only the blocks that outlive it are then
+Such a span is played on a flat copy of the cache, and only the blocks that outlive it are then
 taken from the allocator. Most spans free all the large blocks that they take, and so leave that
 pool as they found it. If the same sizes meet the same pool again, they would get the same blocks,
 so they are left out. Small requests are always played, since the last batch's tensors lie among
@@ -10,11 +10,10 @@ them and differ from step to step.
 from __future__ import annotations
 
 import functools
-from array import array
 
+from oomcast.agent.forecast.replay.cache_copy import CacheCopy
 from oomcast.agent.forecast.replay.compiled_trace import CompiledTrace, Sizes
 from oomcast.agent.forecast.replay.executor import TraceExecutor
-from oomcast.agent.forecast.replay.scratch import Scratch
 from oomcast.common.allocator import Allocator, CachedBlocks
 
 MIN_ALLOCATIONS = 256  # in a span. A shorter one is replayed as quickly as the cache is copied.
@@ -31,18 +30,18 @@ class _Span:
         self.compiled, self.rounded = compiled, allocator.rounded(sizes)
         self.small, self.large = allocator.cached_blocks(True), allocator.cached_blocks(False)
 
-    def play(self, scratch: Scratch, small_only: bool = False) -> int:
+    def play(self, copy: CacheCopy, small_only: bool = False) -> int:
         compiled, slots = self.compiled, len(self.compiled.allocations)
-        scratch.small.load(self.small, slots)
+        copy.small.load(self.small, slots)
         if small_only:
-            return scratch.play(compiled.small_rows(self.rounded), self.rounded, slots)
-        scratch.large.load(self.large, slots)
-        return scratch.play(compiled.code, self.rounded, slots)
+            return copy.play(compiled.small_rows(self.rounded), self.rounded, slots)
+        copy.large.load(self.large, slots)
+        return copy.play(compiled.code, self.rounded, slots)
 
     @functools.cached_property
-    def _block_sizes(self) -> array[int]:
-        self.play(scratch := Scratch())
-        return scratch.block_sizes
+    def _block_sizes(self) -> Sizes:
+        self.play(copy := CacheCopy())
+        return copy.block_sizes
 
     def __getitem__(self, slot: int) -> int:
         return self._block_sizes[slot]
@@ -52,8 +51,8 @@ class RepeatedSpans:
     """Runs spans on an executor, to the same effect as its own `run`."""
 
     def __init__(self, executor: TraceExecutor) -> None:
-        self.played = self.hits = 0  # spans on the scratch copy, and those with no large request
-        self._executor, self._scratch = executor, Scratch()
+        self.played = self.hits = 0  # spans on the copy, and those with no large request
+        self._executor, self._copy = executor, CacheCopy()
         self._large: CachedBlocks | None = None
         # With the large pool as in `_large`, how far the allocated memory rose in each span.
         self._rises: dict[tuple[CompiledTrace, bytes], int] = {}
@@ -68,18 +67,18 @@ class RepeatedSpans:
 
     def _play(self, span: _Span, allocator: Allocator) -> bool:
         """Return False, with nothing changed, if the cache cannot serve the span."""
-        executor, scratch, start = self._executor, self._scratch, allocator.allocated
+        executor, copy, start = self._executor, self._copy, allocator.allocated
         if not span.large.is_like(self._large) or len(self._rises) >= MAX_KNOWN:
             self._large, self._rises = span.large, {}
         key = span.compiled, span.rounded.tobytes()
         is_known = key in self._rises
-        rise = span.play(scratch, small_only=is_known)
+        rise = span.play(copy, small_only=is_known)
         if rise < 0:
             return False
-        scratch.small.commit(allocator, span.small, executor.slots)
+        copy.small.commit(allocator, span.small, executor.slots)
         if is_known:
             rise = self._rises[key]
-        elif not scratch.large.commit(allocator, span.large, executor.slots):
+        elif not copy.large.commit(allocator, span.large, executor.slots):
             self._rises[key] = rise
         allocator.peak_allocated = max(allocator.peak_allocated, start + rise)
         executor.skip_to_end(span)  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ cdef unsigned char[::1] BIN_OF, EXPONENT_OF
 
 
 @cython.final
-cdef class ScratchPool:
+cdef class PoolCopy:
     cdef int64[::1] _size, _address, _unmapped
     cdef int[::1] _bin, _before, _after, _smaller, _larger, _slot, _firsts
     cdef int64 _shift, _min_spare, _max_split, _max_waste, _used, _filled, _spare
@@ -43,14 +43,14 @@ cdef class ScratchPool:
 
 
 @cython.final
-cdef class Scratch:
-    cdef public ScratchPool small, large
+cdef class CacheCopy:
+    cdef public PoolCopy small, large
     cdef public object block_sizes
     cdef object _nodes
 
     @cython.locals(
         code=cython.int[::1], sizes=int64[::1], block_sizes=int64[::1], nodes=cython.int[::1],
-        small=ScratchPool, large=ScratchPool, level=int64, rise=int64, at=Py_ssize_t,
+        small=PoolCopy, large=PoolCopy, level=int64, rise=int64, at=Py_ssize_t,
         row=Py_ssize_t, slot=int64, size=int64, node=int64,
     )
     cpdef int64 play(self, rows, rounded, int64 slots)

@@ -1,25 +1,32 @@
-"""This module plays a span on a scratch copy of the cache, which is quicker than the allocator.
+"""This module plays a span on a flat copy of the cache, which is quicker than the allocator.
 
 Most spans are served wholly from cached blocks, and free only what they took. Of all the
 allocator's decisions they need three: take the best fit, split it, and merge what is freed. Those
-are made here on flat arrays. If some request is not served, the copy is simply dropped.
+are made here, on arrays. If some request is not served, the copy is simply dropped.
 
-It is plain Python. Where a C compiler exists, `scratch.pxd` gives it C types and it is compiled.
+It is plain Python. Where a C compiler exists, `cache_copy.pxd` gives it C types and it is compiled.
 """
 
 from __future__ import annotations
 
 import math
 from array import array
+from collections.abc import MutableSequence
 
 from oomcast.agent.forecast.model import trace
 from oomcast.agent.forecast.replay import compiled_trace
 from oomcast.common.allocator import blocks, core
 
-# These are assigned, not imported, so that `scratch.pxd` can make them C variables.
+# These are assigned, not imported, so that `cache_copy.pxd` can make them C variables.
 ALLOCATE_SLOT = trace.ALLOCATE_SLOT
 WIDTH = compiled_trace.WIDTH
 MAX_SMALL = core.MAX_SMALL
+
+
+def _numbers(kind: str, values: list[int], times: int = 1) -> MutableSequence[int]:
+    """Return these values repeated. Compiled code needs an array, and Python reads a list faster."""
+    return (values if __file__.endswith(".py") else array(kind, values)) * times
+
 
 END = 0  # the node that closes the ring of free nodes. Returned by `take`, it means "none fits".
 WALL = 1  # the first node. One like it follows each free block, so that no two of those merge.
@@ -27,12 +34,12 @@ BUSY = -1  # in place of a node's bin
 END_BIN = 62
 ONE = 1  # As a C literal it would have only 32 bits.
 MAX_UNITS = 2**14 - 1  # A size is binned in units of 512 bytes, or of 1 MiB in the large pool.
-BIN_OF = array("B", [int(4 * math.log2(units + 1)) for units in range(MAX_UNITS + 1)])
+BIN_OF = _numbers("B", [int(4 * math.log2(units + 1)) for units in range(MAX_UNITS + 1)])
 # The powers of two below 2**66 all leave different remainders by 67.
-EXPONENT_OF = array("B", [[2**n % 67 for n in range(66)].index(r or 1) for r in range(67)])
+EXPONENT_OF = _numbers("B", [[2**n % 67 for n in range(66)].index(r or 1) for r in range(67)])
 
 
-class ScratchPool:
+class PoolCopy:
     """A copy of one pool's free blocks. A block is a node: an index into each of these arrays.
 
     As in `Pool`, nodes are linked to their neighbours in memory, and the free ones also in the
@@ -41,11 +48,11 @@ class ScratchPool:
 
     def __init__(self, small: bool) -> None:
         self._shift = 9 if small else 20
-        self._firsts = array("i", [END]) * (END_BIN + 1)
+        self._firsts = _numbers("i", [END], END_BIN + 1)
         self._make_room(0)
 
     def _make_room(self, nodes: int) -> None:
-        sizes, indices = array("q", [0]) * nodes, array("i", [0]) * nodes
+        sizes, indices = _numbers("q", [0], nodes), _numbers("i", [0], nodes)
         self._size, self._address, self._bin = sizes[:], sizes[:], indices[:]
         self._before, self._after = indices[:], indices[:]
         self._smaller, self._larger = indices[:], indices[:]
@@ -58,7 +65,7 @@ class ScratchPool:
         self._min_spare, self._expandable = cache.min_spare, cache.expandable
         self._max_split, self._max_waste = cache.max_split, cache.max_waste
         self._used = WALL + 1 + 2 * (len(layout) // 3)
-        if len(self._size) < self._used + 2 * requests:
+        if len(self._size) < self._used + requests:
             self._make_room(2 * (self._used + requests))
         self._size[END], self._bin[END], self._bin[WALL] = 2**62, END_BIN, BUSY
         self._smaller[END] = self._larger[END] = self._after[END] = END
@@ -177,17 +184,17 @@ class ScratchPool:
         return node
 
 
-class Scratch:
+class CacheCopy:
     """Copies of the two pools of the default stream, on which to play a self-contained span."""
 
     def __init__(self) -> None:
-        self.small, self.large = ScratchPool(True), ScratchPool(False)
-        self.block_sizes, self._nodes = array("q"), array("i")  # by slot
+        self.small, self.large = PoolCopy(True), PoolCopy(False)
+        self.block_sizes, self._nodes = _numbers("q", []), _numbers("i", [])  # by slot
 
     def play(self, rows: compiled_trace.Code, rounded: compiled_trace.Sizes, slots: int) -> int:
         """Return how far the allocated memory rises, or -1 if some request is not served."""
         if len(self._nodes) < slots:
-            self.block_sizes, self._nodes = array("q", [0]) * slots, array("i", [0]) * slots
+            self.block_sizes, self._nodes = _numbers("q", [0], slots), _numbers("i", [0], slots)
         # Cython types only locals, so everything that the loop reads is copied into one.
         code, sizes, block_sizes, nodes = rows, rounded, self.block_sizes, self._nodes
         small, large = self.small, self.large
