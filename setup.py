@@ -1,6 +1,8 @@
 """Compiles the allocator and the replay loop where that is possible. They also run as they are."""
 
 import os
+import sys
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -19,6 +21,19 @@ DIRECTIVES = {
     "initializedcheck": False,
     "wraparound": False,
 }
+# A job may run on another Python than oomcast, so the build is for the stable ABI where that has
+# what Cython needs. `launch/bootstrap.py` hides such a build from a Python that cannot load it.
+STABLE_ABI = sys.version_info >= (3, 11) and not sysconfig.get_config_var("Py_GIL_DISABLED")
+LIMITED_API = {"py_limited_api": True, "define_macros": [("Py_LIMITED_API", "0x030B0000")]}
+
+
+def extension(name: str) -> Extension:
+    stem = f"src/{name.replace('.', '/')}"
+    if not STABLE_ABI:
+        return Extension(name, [f"{stem}.py"])
+    # In a checkout, an earlier build for this very Python would be imported in its place.
+    Path(stem + sysconfig.get_config_var("EXT_SUFFIX")).unlink(missing_ok=True)
+    return Extension(name, [f"{stem}.py"], **LIMITED_API)
 
 
 def extensions() -> list[Extension]:
@@ -28,12 +43,12 @@ def extensions() -> list[Extension]:
         return []
     if os.environ.get("OOMCAST_PURE_PYTHON"):
         return []
-    sources = [Extension(name, [f"src/{name.replace('.', '/')}.py"]) for name in MODULES]
+    sources = list(map(extension, MODULES))
     compiled = cythonize(
         sources, build_dir="build", include_path=["src"], compiler_directives=DIRECTIVES, quiet=True
     )
-    for extension in compiled:
-        extension.optional = True  # no compiler is no error
+    for each in compiled:
+        each.optional = True  # no compiler is no error
     return compiled
 
 
@@ -48,4 +63,8 @@ class AllOrNothing(build_ext):
                 path.unlink(missing_ok=True)
 
 
-setup(ext_modules=extensions(), cmdclass={"build_ext": AllOrNothing})
+setup(
+    ext_modules=extensions(),
+    cmdclass={"build_ext": AllOrNothing},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}} if STABLE_ABI else {},
+)

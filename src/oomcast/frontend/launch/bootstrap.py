@@ -57,12 +57,31 @@ def _mark_process():  # type: () -> None
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(mark))
 
 
+def _hide_stable_abi(package):  # type: (str) -> None
+    """Have our modules run from their source, unless they were compiled for this very Python."""
+    from importlib import machinery
+
+    loaders = (
+        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES[:1]),
+        (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
+    )
+
+    def finder_for(folder):  # type: (str) -> machinery.FileFinder
+        if not folder.startswith(package + os.sep):
+            raise ImportError(folder)
+        return machinery.FileFinder(folder, *loaders)
+
+    sys.path_hooks.insert(0, finder_for)
+
+
 def _import_our_package():  # type: () -> None
     """Import oomcast by its real path, so that tracebacks outlive the scratch folder."""
     from importlib.util import module_from_spec, spec_from_file_location
 
-    entry = os.path.join(os.path.realpath(os.path.join(SITE, "oomcast")), "__init__.py")
-    spec = spec_from_file_location("oomcast", entry)
+    folder = os.path.realpath(os.path.join(SITE, "oomcast"))
+    if tuple(sys.version_info) < (3, 11) or "t" in sys.abiflags:  # See setup.py.
+        _hide_stable_abi(folder)
+    spec = spec_from_file_location("oomcast", os.path.join(folder, "__init__.py"))
     assert spec and spec.loader
     sys.modules["oomcast"] = package = module_from_spec(spec)
     spec.loader.exec_module(package)

@@ -24,7 +24,7 @@ MAX_SMALL = core.MAX_SMALL
 
 
 def _numbers(kind: str, values: list[int], times: int = 1) -> MutableSequence[int]:
-    """Return these values repeated. Compiled code needs an array, and Python reads a list faster."""
+    """Repeat these values. Compiled code needs an array, and Python reads a list faster."""
     return (values if __file__.endswith(".py") else array(kind, values)) * times
 
 
