@@ -106,7 +106,7 @@ def report(cases: list[Case], folder: Path) -> Iterator[bool]:
         cost, imports, answer = measure(case, folder)
         coverage, multiple = answer["coverage"], cost.cpu / imports
         steps = f"{coverage['steps']:,} ({coverage['executed']})"
-        times = f"{cost.cpu:.0f} | {imports:.1f} | {multiple:.1f} | {case.mark or ''}"
+        times = f"{cost.cpu:.0f} | {imports:.1f} | {multiple:.2f} | {case.mark or ''}"
         print(f"| {case.name} | {steps} | {times} | {cost.ram:.2f} |", flush=True)
         yield coverage["steps"] == coverage["total_steps"] and multiple <= (case.mark or multiple)
         yield "three fixes" not in case.name or len(answer["fixes"]) == 3
