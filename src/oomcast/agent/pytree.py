@@ -113,7 +113,7 @@ def _replace(
 def _map(
     value: Any, change: Callable[[Any], object], kind: type, strict: bool, done: dict[int, Any]
 ) -> Any:
-    if type(value) is not kind and isinstance(value, PLAIN):
+    if isinstance(value, PLAIN):
         return value
     if id(value) not in done:
         done[id(value)] = value  # in case it contains itself

@@ -80,38 +80,13 @@ class Clock:
 
     def play(self, ticks: list[Tick]) -> None:
         """Launch and run again what `log` has noted."""
-        if self._transfers or self.overriding:
-            for tick in ticks:
-                if isinstance(tick, int):
-                    self._launch(tick)
-                elif tick[1] is None:
-                    self.wait_for(tick[0])
-                else:
-                    self.compute(tick[0], tick[1], tick[2])
-            return
-        if self.log is not None:
-            self.log += ticks
-        host, counted, ends, parts = self.host, self._counted, self._ends, self._parts
-        waited = 0
-        for tick in ticks:  # This does the same as the loop above, with no call for each tick.
+        for tick in ticks:
             if isinstance(tick, int):
-                host += tick
-                continue
-            queue, part, duration = tick
-            start = ends.get(queue, 0)
-            start = host if host > start else start
-            if part is None:
-                waited, host = waited + start - host, start
-                continue
-            end = ends[queue] = start + duration
-            if start > counted:
-                parts["launching"] += start - counted
-                counted = start
-            if end > counted:
-                parts[part] += end - counted
-                counted = end
-        self._launching += host - self.host - waited
-        self.host, self._counted = host, counted
+                self._launch(tick)
+            elif tick[1] is None:
+                self.wait_for(tick[0])
+            else:
+                self.compute(tick[0], tick[1], tick[2])
 
     def _log_other(self) -> None:
         if self.log is not None:
