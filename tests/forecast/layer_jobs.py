@@ -1,5 +1,6 @@
 """A job with a deep model, which writes down all that reaches the journal and the clock."""
 
+import copy
 import gc
 import importlib
 import json
@@ -61,14 +62,29 @@ def follow_the_gpu():
     return seen
 
 
-def deep(folder, family="llama", lora=False, reentrant=None, mixed=False, change=None, **settings):
-    """Takes two steps of two micro-batches. A `change` comes with the third micro-batch."""
+def deep(
+    folder,
+    family="llama",
+    lora=False,
+    reentrant=None,
+    mixed=False,
+    change=None,
+    odd=None,
+    **settings,
+):
+    """Takes two steps of two micro-batches. A `change` comes with the third micro-batch.
+
+    The `odd` layer does other work, which none of its own settings shows.
+    """
     seen = follow_the_gpu()
     config = transformers.AutoConfig.for_model(
         family, **SIZES | FAMILIES.get(family, {}) | settings
     )
     model = transformers.AutoModelForCausalLM.from_config(config).cuda().train()
     layers = next(each for each in model.modules() if isinstance(each, torch.nn.ModuleList))
+    if odd is not None:
+        layers[odd].self_attn.config = copy.copy(config)
+        layers[odd].self_attn.config._attn_implementation = "eager"
     if not mixed:
         model.bfloat16()
     if reentrant is not None:

@@ -3,13 +3,14 @@
 import pytest
 
 from oomcast.common.capture.changes import Revisit
+from oomcast.common.capture.job import AlikeLayers
 
 MIDDLE = 9  # of 12 layers: all but the first, and both ends of the others
 
 
-def compared(forecast, job="deep", **options):
+def compared(forecast, job="deep", request=(), **options):
     """Returns the forecast that may play layers, once it has been seen to equal the plain one."""
-    ours = forecast(job, **options)
+    ours = forecast(job, request, **options)
     plain = forecast(job, {"revisit": Revisit(every_layer=True)}, **options)
     assert plain.seen["played"] == 0 and len(plain.seen["events"]) > 2000
     assert ours.seen["events"] == plain.seen["events"]
@@ -92,5 +93,36 @@ def test_a_change_that_shows_before_a_pass_needs_no_second_launch(forecast, chan
 )
 def test_a_change_that_shows_too_late_has_the_job_launched_again(forecast, options):
     ours = compared(forecast, **options)
+
+    assert ours.launches == 2 and ours.seen["played"] == 0
+
+
+@pytest.fixture(scope="module")
+def alike(forecast):
+    """What the first forecast hands to its trials. One of its layers goes by its own index."""
+    return forecast("deep", odd=5).last(AlikeLayers).lists
+
+
+def test_a_layer_that_differs_only_in_what_it_does_is_not_handed_on_as_alike(alike):
+    assert alike == {"12 x LlamaDecoderLayer": [[1, 2, 3, 4, 6, 7, 8, 9, 10, 11]]}
+
+
+@pytest.mark.parametrize(
+    ("fix", "played"),
+    [
+        ({"reentrant": False}, 7 + 3 * 8),  # The first pass also executes the last layer but one.
+        ({"reentrant": True, "lora": True, "mixed": True}, 2 * (7 + 3 * 8)),
+        ({"lora": True}, 3 * 8),  # Without checkpoints, what the layers save has to be learned.
+    ],
+    ids=str,
+)
+def test_a_trial_plays_layers_from_its_first_pass_on(forecast, alike, fix, played):
+    ours = compared(forecast, request={"alike_layers": alike}, odd=5, **fix)
+
+    assert (ours.launches, ours.seen["played"]) == (1, played)
+
+
+def test_a_trial_whose_layers_are_no_longer_alike_is_launched_again(forecast, alike):
+    ours = compared(forecast, request={"alike_layers": alike}, odd=10, reentrant=False)
 
     assert ours.launches == 2 and ours.seen["played"] == 0

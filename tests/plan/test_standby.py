@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 
+from oomcast.common.capture.changes import Revisit
 from oomcast.common.capture.job import Ended, Setup
 from oomcast.common.capture.memory import Step
 from oomcast.common.capture.request import Request
@@ -51,6 +52,23 @@ arguments = TrainingArguments(
 sizes = dict(hidden_size=128, intermediate_size=512, num_hidden_layers=2, num_attention_heads=2)
 trainer = Trainer(LlamaForCausalLM(LlamaConfig(**sizes)), arguments, collate, train_dataset=rows)
 trainer.train(trainer_utils.get_last_checkpoint("out"))
+"""
+# From its second step on, playing its middle layers would leave out half of their backward pass.
+TWO_PASSES = """
+from transformers.pytorch_utils import Conv1D
+class Model(torch.nn.Module):
+    def forward(self, hidden):
+        for layer in self.layers:
+            hidden = layer(hidden)
+        return hidden.sum()
+model = Model()
+model.layers = torch.nn.ModuleList(Conv1D(512, 512) for _ in range(8)).cuda()
+optimizer = torch.optim.SGD(model.parameters())
+for step in range(3):
+    batch = torch.ones(64, 512, device="cuda")
+    sum(model(batch) for _ in range(2 if step else 1)).backward()
+    optimizer.step()
+    optimizer.zero_grad()
 """
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux keeps a copy.")
@@ -154,6 +172,14 @@ def test_a_script_that_trains_in_a_child_is_started_afresh(forecast_once, tmp_pa
     trial = job.changed(EXPANDABLE).forecast(None)
 
     assert trial.setup.allocator == EXPANDABLE["allocator"] and not is_from_copy(trial)
+
+
+def test_a_trial_whose_played_layers_are_in_doubt_ends_with_all_executed(forecast_once):
+    job = forecast_once(TWO_PASSES)
+
+    trial = job.changed(EXPANDABLE).forecast(None)
+
+    assert is_from_copy(trial) and trial.capture.all(Revisit) == []
 
 
 def test_another_gpu_is_started_afresh_and_leaves_the_copy(forecast_once):

@@ -20,7 +20,7 @@ HERE = Path(__file__).parent
 UNRELEASED = {
     "DebugLine", "Process", "Trait", "Work", "Change", "Recovery", "Revisit", "OldStack",
     "EngineBudget", "ShareRange", "Unsupported", "RunTime", "Tuning", "GpuComparison",
-    "WithExpandableSegments",
+    "WithExpandableSegments", "AlikeLayers",
 }  # fmt: skip
 CAPTURES = sorted(HERE.glob("*/*.jsonl"))
 SENTENCES = {

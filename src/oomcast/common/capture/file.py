@@ -27,6 +27,7 @@ RECORDS: dict[str, type] = {
     "Process": job.Process,
     "Setup": job.Setup,
     "Work": job.Work,
+    "AlikeLayers": job.AlikeLayers,
     "Note": job.Note,
     "Crash": job.Crash,
     "OldStack": job.OldStack,

@@ -101,6 +101,13 @@ class Crash:
 
 
 @dataclass
+class AlikeLayers:
+    """The layers that did just the same as each other whenever a dry run executed them all."""
+
+    lists: dict[str, list[list[int]]]  # by a name such as "32 x LlamaDecoderLayer": positions
+
+
+@dataclass
 class Work:
     """What kind of work a process did in a dry run. The last one counts."""
 

@@ -34,6 +34,7 @@ class Request:
     # A fix's forecast gets more time, until it has got as far as the one that failed.
     cover_step: int = 0  # the step that it must cover
     read_step: int = 0  # the step whose batches it must at least have read ahead
+    alike_layers: dict[str, list[list[int]]] = field(default_factory=dict)  # see `AlikeLayers`
     installs_flash_attn: bool = False  # the fix says to install it, or to upgrade an old one
     screen: bool = False  # judge on the worst batches alone, without replaying every step
     every_step: bool = False  # execute each step, and replay none from a template

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 # The agent reads these fields of its request only after the copy is made.
 _READ_LATE = (
     "overrides", "guard", "screen", "cover_step", "read_step", "follows_recovery",
-    "revisit",
+    "revisit", "alike_layers",
 )  # fmt: skip
 _OF_THE_LAUNCH = ("capture", "scratch", "standby")
 _READ_EARLY = ("zero", "offload", "engine_")  # overrides whose patches must precede the imports

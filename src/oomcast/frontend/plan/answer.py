@@ -14,7 +14,7 @@ from pathlib import Path
 
 from oomcast.common.capture.advice import Asked, Finding
 from oomcast.common.capture.file import Writer
-from oomcast.common.capture.job import Note, OldStack, Unsupported
+from oomcast.common.capture.job import AlikeLayers, Note, OldStack, Unsupported
 from oomcast.common.capture.request import Request
 from oomcast.common.catalog import unsupported
 from oomcast.common.catalog.gpus import GpuSpec, find_gpu
@@ -126,6 +126,8 @@ def _answer(question: Question, listener: Listener, standby: Standby) -> Result:
         keep(*(Note("futile", remedy) for remedy in futile_remedies(job_facts(result), failure)))
     listener.verdict(result)
     job = replace(job, versions=result.setup.versions, known_bug=result.crash, leaves_copy=False)
+    if not result.jobs and (alike := whole.last(AlikeLayers)):
+        job = job.with_request(alike_layers=alike.lists)
     for find in _searches(question, result, targets):
         for record in find(job, result, attempt):
             keep(record)

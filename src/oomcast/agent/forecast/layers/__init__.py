@@ -8,5 +8,6 @@ frees and kernels are played from a tape, so the journal and the clock end up as
 - tapes.py: what one call of a layer did, in forward and in backward (`WatchedCall`).
 - playback.py: a call that plays tapes in place of running the layer (`PlayedCall`).
 - passes.py: one pass through the layers. It chooses between the two, and checks the result.
+- inheritance.py: the groups that the trial of a fix takes from the job's first forecast.
 - reuse.py: finds the job's layers, and keeps what has been learned (`LayerReuse`). Start here.
 """

@@ -11,6 +11,7 @@ import functools
 import re
 from collections.abc import Hashable, Iterable
 from types import CodeType, FunctionType, MethodType
+from typing import NamedTuple
 
 import torch
 
@@ -25,6 +26,16 @@ _is_position = functools.cache(re.compile("idx|index|layer_(id|num)").search)
 
 class NotComparable(Exception):
     """A layer or a call may do more than its allocations show. The message says why."""
+
+
+class Mode(NamedTuple):
+    """What a call depends on besides its layer and its arguments."""
+
+    records_graph: bool
+    is_inference: bool
+    in_backward: bool  # A reentrant checkpoint recomputes it.
+    is_checkpointed: bool  # by one that is not reentrant, which holds its input and nothing else
+    autocast: torch.dtype | None
 
 
 def describe_layer(layer: torch.nn.Module) -> int:

@@ -23,11 +23,16 @@ class Group(NamedTuple):
     last: int
     kept: frozenset[int]  # as in `Backward`
 
+    @property
+    def positions(self) -> list[int]:
+        return [self.first, *self.middle, self.last]
+
 
 @dataclass
 class _Calls:
     """The calls of one group's layers in one pass."""
 
+    kept: frozenset[int]  # what the played calls hold for backward
     source: WatchedCall | None = None  # whose forward tape is played
     last: WatchedCall | None = None
     played: list[PlayedCall] = field(default_factory=list)
@@ -55,11 +60,9 @@ class Pass:
         self.groups = groups
         self.positions: set[int] = set()  # of the layers that have been called
         self._is_unchanged = is_unchanged
-        self._watched: list[WatchedCall] = []
-        self._calls = {group: _Calls() for group in groups or ()}
-        self._group_of = {
-            at: group for group in self._calls for at in (group.first, *group.middle, group.last)
-        }
+        self._watched: list[WatchedCall] = []  # of the layers that are in no group
+        self._calls = {group: _Calls(group.kept) for group in groups or ()}
+        self._group_of = {at: group for group in self._calls for at in group.positions}
 
     @property
     def played(self) -> int:
@@ -70,11 +73,9 @@ class Pass:
     ) -> object:
         self.positions.add(layer.position)
         watched, group = WatchedCall(layer, arguments), self._group_of.get(layer.position)
-        if self.groups is None:
+        if group is None:
             self._watched.append(watched)
             return watched.run(execute, hidden)
-        if group is None:
-            return execute()
         calls = self._calls[group]
         if calls.source and calls.source.frees_others and not calls.played:
             calls.source = None
@@ -82,7 +83,9 @@ class Pass:
         if layer.position == group.last:
             calls.last = watched
         elif source and source.forward and not calls.last and source.arguments == arguments:
-            played = PlayedCall(layer, source.forward, group.kept, calls.backward)
+            if source.backward and not calls.played:  # A checkpoint has run that pass already.
+                calls.kept = source.backward.kept
+            played = PlayedCall(layer, source.forward, calls.kept, calls.backward)
             calls.played.append(played)
             if calls.witness:
                 return played.run(hidden)
@@ -94,14 +97,14 @@ class Pass:
 
     def doubt(self) -> str | None:
         """Say why the layers that were played may not have done what executing them would."""
-        for group, calls in self._calls.items():
+        for calls in self._calls.values():
             if not calls.played:
                 continue
             source, last, witness = calls.source, calls.last, calls.witness
             assert source is not None and witness is not None
             if not (last and last.is_complete and all(call.is_complete for call in calls.played)):
                 return (last and last.obstacle) or "the pass did not go through them all"
-            if not _agree(source, last) or (last.backward and last.backward.kept != group.kept):
+            if not _agree(source, last) or (last.backward and last.backward.kept != calls.kept):
                 return "the first and the last of them differ"
             if not _agree(witness, last):
                 return "playing one differs from executing one"
@@ -123,6 +126,18 @@ class Pass:
                 else:
                     alike.append([call])
         return list(_groups(alike))
+
+    def extended(self, descriptions: tuple[Hashable, ...]) -> Iterator[Group]:
+        """Yield the groups, each with the list's final layer if that did just what its own did."""
+        final = self._watched[-1] if self._watched else None
+        for group, calls in self._calls.items():
+            if final and calls.last and final.is_complete and not final.frees_others:
+                position = final.layer.position
+                follows = (position > group.last) == (group.last > group.first)
+                is_alike = descriptions[position] == descriptions[group.last]
+                if follows and is_alike and _agree(calls.last, final):
+                    group = Group(group.first, group.middle | {group.last}, position, group.kept)
+            yield group
 
     def obstacles(self) -> set[str]:
         return {call.obstacle for call in self._watched if call.obstacle}

@@ -9,8 +9,9 @@ from collections.abc import Callable, Hashable, Iterator
 import torch
 
 from oomcast.agent import patching
-from oomcast.agent.forecast.layers import likeness
-from oomcast.agent.forecast.layers.likeness import NotComparable
+from oomcast.agent.forecast.layers import inheritance, likeness
+from oomcast.agent.forecast.layers.inheritance import Alike
+from oomcast.agent.forecast.layers.likeness import Mode, NotComparable
 from oomcast.agent.forecast.layers.passes import MIN_GROUP, Group, Pass
 from oomcast.agent.forecast.layers.tapes import Layer
 from oomcast.agent.forecast.record.owners import models
@@ -20,6 +21,7 @@ from oomcast.agent.virtual_gpu.kernels import autocast
 from oomcast.agent.virtual_gpu.machine import machine
 from oomcast.agent.virtual_gpu.thread_state import tls
 from oomcast.common import debug
+from oomcast.common.capture.job import AlikeLayers
 
 MAX_VAIN_SPANS = 4  # in a row in which no layer was played, after which a list is left alone
 Call = Callable[..., object]
@@ -27,13 +29,17 @@ Descriptions = tuple[Hashable, ...]  # of each layer of a list
 
 
 class _Stack:
-    """One list of layers, and what is known of it in each mode (see `LayerReuse._mode`)."""
+    """One list of layers, and what is known of it in each mode."""
 
-    def __init__(self, layers: torch.nn.ModuleList) -> None:
+    def __init__(self, layers: torch.nn.ModuleList, inherited: dict[str, Alike]) -> None:
         self.layers = [weakref.ref(layer) for layer in layers]
-        self.groups: dict[tuple[Hashable, Descriptions], list[Group]] = {}  # by mode
+        self.name = f"{len(layers)} x {type(layers[0]).__name__}"
+        self.groups: dict[tuple[Mode, Descriptions], list[Group]] = {}
+        self.alike: Alike | None = None  # in every pass that executed them all
+        self.inherited = inherited.get(self.name, [])
+        self.modes: set[Mode] = set()  # in which a pass has ended
         self.vain_spans = 0
-        self.latest: dict[Hashable, _OpenPass] = {}  # by mode
+        self.latest: dict[Mode, _OpenPass] = {}
         self.passes: list[_OpenPass] = []  # of the span under way
         self.cast_in: dict[int, int] = {}  # by position, the autocast block that has its casts
         self.obstacles: set[str] = set()  # why some layers of this span could not be compared
@@ -52,12 +58,15 @@ class _Stack:
 class _OpenPass:
     """A pass, with the descriptions of its layers. A first call may change those, once."""
 
-    def __init__(self, stack: _Stack, mode: Hashable) -> None:
+    def __init__(self, stack: _Stack, mode: Mode) -> None:
         self.mode = mode
         self.descriptions = list(map(stack.describe, range(len(stack.layers))))
+        groups = stack.groups.get((mode, tuple(self.descriptions)))
+        self.inherits = mode not in stack.modes
+        if self.inherits:
+            groups = inheritance.groups_for(stack.inherited, self.descriptions, mode) or None
         self.run = Pass(
-            stack.groups.get((mode, tuple(self.descriptions))),
-            lambda position: stack.describe(position) == self.descriptions[position],
+            groups, lambda position: stack.describe(position) == self.descriptions[position]
         )
 
 
@@ -71,12 +80,18 @@ class LayerReuse:
         self.failed = False
         self._recorder = recorder
         self._stacks: list[_Stack] = []
-        asked = recorder.request.revisit  # After a launch that executes every step, none follows.
-        is_plain = asked.every_layer or asked.every_step or asked.raises_oom
-        self._is_on = recorder.may_skip and not is_plain
+        self._has_given_up = False
         self._called: list[Layer] = []  # in the span under way
         self._in_layer = self._has_played = False
         self._saving_hooks: list[object] = []  # the `saved_tensors_hooks` that have been entered
+
+    @property
+    def _is_on(self) -> bool:
+        """The request is read each time, since a copy of this process may be given another one."""
+        asked = self._recorder.request.revisit
+        # After a launch that executes every step, none follows.
+        is_plain = asked.every_layer or asked.every_step or asked.raises_oom
+        return self._recorder.may_skip and not (is_plain or self._has_given_up)
 
     def install(self) -> None:
         if not self._is_on:
@@ -95,12 +110,19 @@ class LayerReuse:
             del self._saving_hooks[-1:]
             return original(*args)
 
+    def record(self) -> AlikeLayers | None:
+        """Return what the trials of fixes may take from this forecast."""
+        lists: dict[str, Alike] = {}
+        for stack in self._stacks:  # Two models of one kind, such as a teacher, share a name.
+            lists[stack.name] = inheritance.narrowed(lists.get(stack.name), stack.alike or [])
+        return AlikeLayers(lists) if self._is_on and any(lists.values()) else None
+
     def _find_stacks(self, root: torch.nn.Module) -> None:
         for layers in _lists_in(root):
             weights = [id(weight) for layer in layers for weight in layer.parameters()]
             is_known = any(stack.layers[0]() is layers[0] for stack in self._stacks)
             if weights and len(set(weights)) == len(weights) and not is_known:
-                self._stacks.append(stack := _Stack(layers))
+                self._stacks.append(stack := _Stack(layers, self._recorder.request.alike_layers))
                 for position, layer in enumerate(layers):
                     models.around[id(layer)] = functools.partial(self._call, stack, position)
 
@@ -151,22 +173,22 @@ class LayerReuse:
             current.descriptions[position] = stack.describe(position)
         return result
 
-    def _mode(self) -> Hashable | None:
-        """Return what a call depends on besides its layer and its arguments.
+    def _mode(self) -> Mode | None:
+        """Return the mode of a call that is made now, or None if that is not ours to play.
 
-        None means that the call is not ours to play. A checkpoint's recomputation is one, if the
-        checkpoint is not reentrant: that belongs to the tape of the layer's backward pass.
+        A checkpoint's recomputation is such a call, if the checkpoint is not reentrant: that
+        belongs to the tape of the layer's backward pass.
         """
         hooks = self._saving_hooks
         if len(hooks) > 1 or not all(map(torch_private.is_checkpoint_hook, hooks)):
             return None
         if torch_private.has_global_hooks() or torch_private.has_further_modes():
             return None
-        precision = torch.is_autocast_enabled() and autocast.dtype()
+        precision = autocast.dtype() if torch.is_autocast_enabled() else None
         grad_modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        return *grad_modes, tls.backward, precision, len(hooks)
+        return Mode(*grad_modes, tls.backward, bool(hooks), precision)
 
-    def _pass_for(self, stack: _Stack, mode: Hashable, position: int) -> _OpenPass:
+    def _pass_for(self, stack: _Stack, mode: Mode, position: int) -> _OpenPass:
         current = stack.latest.get(mode)
         if current is None or position in current.run.positions:
             current = stack.latest[mode] = _OpenPass(stack, mode)
@@ -182,10 +204,14 @@ class LayerReuse:
         for stack in self._stacks:
             passes, stack.passes, stack.latest = stack.passes, [], {}
             for each in passes:
+                stack.modes.add(each.mode)
                 if each.run.groups is None:
                     self._learn(stack, each)
                 elif doubt := each.run.doubt():
                     self._give_up(doubt, True)
+                elif each.inherits and each.run.played:
+                    descriptions = tuple(each.descriptions)
+                    stack.groups[each.mode, descriptions] = list(each.run.extended(descriptions))
             if any(each.run.played for each in passes):
                 self._has_played, stack.vain_spans = True, 0
             elif passes or stack.obstacles:
@@ -198,6 +224,7 @@ class LayerReuse:
         descriptions = tuple(done.descriptions)
         if groups := done.run.learn(descriptions):
             stack.groups[done.mode, descriptions] = groups
+        stack.alike = inheritance.narrowed(stack.alike, (group.positions for group in groups))
         stack.obstacles |= done.run.obstacles()
         spared = sum(len(group.middle) for group in groups)
         debug.log(
@@ -206,7 +233,7 @@ class LayerReuse:
 
     def _give_up(self, reason: str, failed: bool) -> None:
         debug.log("schedule", f"every layer must be executed, because {reason}")
-        self._is_on, self.failed = False, self.failed or failed
+        self._has_given_up, self.failed = True, self.failed or failed
 
 
 def _lists_in(module: torch.nn.Module) -> Iterator[torch.nn.ModuleList]:

@@ -240,6 +240,7 @@ class ReplayController:
         records = [record for replay in replays for record in self._records(replay)]
         self._add_margins(replays[0], [record for record in records if isinstance(record, Usage)])
         records += self._with_expandable_segments(replays)
+        records += filter(None, [self._layers.record()])
         if speed_of(machine.gpu_spec):
             records += filter(None, [run_time(recorder.schedule, recorder.times)])
         if engine.started:
