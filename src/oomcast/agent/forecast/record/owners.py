@@ -125,7 +125,7 @@ class ModelRegistry(Listener):
             _mark([*held, *optimizer.state.values()], "optimizer")
             _mark((parameter.grad for parameter in held), "gradients")
         for model in self.known():
-            for module in model.modules():
+            for module in torch_private.modules_of(model):
                 if module._buffers:
                     packed = hasattr(module, "qweight")
                     _mark(module._buffers.values(), "weights" if packed else "buffers")
@@ -150,7 +150,8 @@ class ModelRegistry(Listener):
 def _mark(values: Iterable[object], kind: Kind) -> None:
     for value in values:
         if isinstance(value, torch.Tensor):
-            info = storage_info.info_of(getattr(value, "_local_tensor", value))
+            local = getattr(value, "_local_tensor", value)
+            info = storage_info.peek(local) or storage_info.info_of(local)
             if info is not None and info.allocation is not None:
                 info.allocation.kind = kind
         elif value is not None and isinstance(value, Mapping):

@@ -204,8 +204,8 @@ class TrainerForecast(Interceptor):
         return self._calls.call(name, lambda *_, **__: proceed(batch), arguments, step.kwargs, own)
 
     def count_flops(self, proceed: Callable[[], int], trainer: TrainerAdapter) -> int:
-        """Count 0 FLOPs for a skipped micro-batch, since the real count walks every parameter."""
-        return 0 if self._skipped else proceed()
+        """Count the FLOPs of the first micro-batch alone, since that walks every parameter."""
+        return 0 if self._recorder.may_skip and self._scheduler.micro_batches > 1 else proceed()
 
     def routine(self, proceed: Callable[[], T], trainer: TrainerAdapter, routine: Routine) -> T:
         """Execute the first evaluations and checkpoints, and reuse their records for the rest."""

@@ -75,8 +75,8 @@ class _Search:
 
 def _parts_of(module: object) -> list[object]:
     """Return a module's children and its forward hooks."""
-    names = ("_modules", "_forward_hooks", "_forward_pre_hooks")
-    return [part for name in names for part in vars(module).get(name, {}).values()]
+    tables = map(vars(module).get, ("_modules", "_forward_hooks", "_forward_pre_hooks"))
+    return [part for table in tables if table for part in table.values()]
 
 
 def _variables_of(holder: object) -> Iterable[tuple[object, object]]:
@@ -94,16 +94,23 @@ def _variables_of(holder: object) -> Iterable[tuple[object, object]]:
     kind = holder if type(holder) is type else type(holder)
     if type(holder) is types.ModuleType:
         return list(vars(holder).items()) if frames.is_users_module(holder) else ()
-    if kind in (types.SimpleNamespace, argparse.Namespace) or _is_users_class(kind):
+    if kind in (types.SimpleNamespace, argparse.Namespace) or _is_users(kind.__module__):
         return [*getattr(holder, "__dict__", {}).items(), ("", type(holder))]
     return ()
 
 
-def _is_users_class(kind: type) -> bool:
-    return frames.is_users_module(sys.modules.get(kind.__module__))
+@functools.cache
+def _is_users(module: str) -> bool:
+    return frames.is_users_module(sys.modules.get(module))
 
 
 def _user_modules() -> list[types.ModuleType]:
+    return _user_modules_among(len(sys.modules))
+
+
+@functools.lru_cache(1)
+def _user_modules_among(count: int) -> list[types.ModuleType]:
+    """There are thousands of modules, so they are looked at again only if their count changes."""
     modules = [each for each in list(sys.modules.values()) if type(each) is types.ModuleType]
     return [module for module in modules if frames.is_users_module(module)]
 

@@ -7,7 +7,7 @@ import functools
 import linecache
 import re
 import sys
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 from oomcast.agent import frames
@@ -28,7 +28,7 @@ def enclosing_handler() -> str | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         file = frame.f_code.co_filename
-        for guarded in _guarded_blocks(file):
+        for guarded in _guarded_blocks(file) if _may_catch(frame.f_code) else ():
             if frame.f_lineno in guarded.lines:
                 return frames.site(file, guarded.handler)
         frame = frame.f_back
@@ -36,9 +36,17 @@ def enclosing_handler() -> str | None:
 
 
 @functools.cache
+def _may_catch(code: CodeType) -> bool:
+    """Whether a function's file is worth parsing. That takes long for one such as `Trainer`'s."""
+    if frames.is_ours(code.co_filename) or frames.is_torch(code.co_filename):
+        return False
+    last = max((line or 0 for _, _, line in code.co_lines()), default=0)
+    lines = linecache.getlines(code.co_filename)[max(code.co_firstlineno - 1, 0) : last]
+    return not lines or any("except" in line or "suppress" in line for line in lines)
+
+
+@functools.cache
 def _guarded_blocks(file: str) -> list[_Guarded]:
-    if frames.is_ours(file) or frames.is_torch(file):
-        return []
     may_handle = frames.is_users(file) or any(map(_SPEAKS_OF_OOM.search, linecache.getlines(file)))
     if not may_handle or (source := source_of(file)) is None:
         return []
