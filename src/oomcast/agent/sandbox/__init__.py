@@ -12,6 +12,7 @@ the kernel offers no barrier at all, this half is the only protection, and the u
 - native_libraries.py: does the same for libraries that open files from C, C++ or Rust.
 - arrow_files.py: and for pyarrow's datasets, which write and delete whole folders.
 - shell.py: `rm`, `mv`, `cp` and others, for shell scripts on a machine with no overlay.
+- frame_modules.py: spares `inspect` a search that is slow through that view.
 - sparse_files.py: saves fake tensors without taking disk space.
 - uploads.py: turns off uploads to the Hub and to experiment trackers.
 - launchers.py: makes torchrun, accelerate and deepspeed start only rank 0, on this machine.
@@ -19,7 +20,7 @@ the kernel offers no barrier at all, this half is the only protection, and the u
 
 from __future__ import annotations
 
-from oomcast.agent.sandbox import launchers, redirect, sparse_files, uploads
+from oomcast.agent.sandbox import frame_modules, launchers, redirect, sparse_files, uploads
 from oomcast.common.capture.file import Writer
 from oomcast.common.capture.request import Request
 
@@ -27,6 +28,7 @@ from oomcast.common.capture.request import Request
 def install(request: Request, writer: Writer) -> None:
     """Set up the dry run. Every Python process of the job calls this before its first line."""
     redirect.install(request.scratch)
+    frame_modules.install()
     uploads.turn_off()
     if request.gpu_spec and not request.compute:  # Real arithmetic needs real files and every rank.
         sparse_files.install()

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,6 +28,10 @@ MAX_TIMELINE_POINTS = 300
 KindOf = Callable[[Allocation], Kind]
 Source = tuple[Role, Point]  # what a span was predicted for
 LiveBlock = tuple[int, Allocation]  # a block's size, and the request that it serves
+# One allocation or free: its span, its row there, its size (negative for a free) and its request.
+# A stage may have a million, so these are plain tuples.
+Change = tuple[int, int, int, Allocation]
+_SIGNS = {ALLOCATE_SLOT: 1, FREE_SLOT: -1}
 
 
 class ReplayedSpan(NamedTuple):
@@ -36,15 +42,6 @@ class ReplayedSpan(NamedTuple):
     freed_survivors: list[tuple[int, int, Allocation]]  # row, size, survivor
     batch: int  # its index in the schedule
     source: Source | None  # None unless it was predicted from a template
-
-
-class Change(NamedTuple):
-    """One allocation or free in a replayed stage, at a row of one of its spans."""
-
-    span: int
-    row: int
-    size: int  # negative for a free
-    allocation: Allocation
 
 
 @dataclass
@@ -90,57 +87,56 @@ class StepBreakdown:
                     self._alive_before[span.block_sizes[slot], made] -= 1
             freed = span.freed_survivors
             self._alive_before.update((size, made) for _, size, made in freed if made.gpu == gpu)
-        self._all_changes = list(self._changes())
+        self._all_changes: list[Change] = []
+        for number, span in enumerate(replayed_step.spans):
+            self._all_changes += self._changes(number, span)
+        # How far the allocated memory has risen after each of them.
+        self._levels = list(itertools.accumulate(map(operator.itemgetter(2), self._all_changes)))
 
     def peak(self) -> Moment:
         """Return the moment at which the most memory was allocated."""
-        level, top, end = 0, 0, 0
-        for index, change in enumerate(self._all_changes):
-            level += change.size
-            if level > top or (level == top and not end):
-                top, end = level, index + 1
+        top = max(self._levels, default=-1)
+        end = self._levels.index(top) + 1 if top >= 0 else 0
         return self._moment(
             end, self._all_changes[end - 1] if end else None, self._replayed_step.reserved
         )
 
     def phase_peaks(self) -> dict[str, int]:
         """Return the most that is allocated in each phase, in the order in which they come."""
-        level, peaks = sum(self._by_kind(self._alive_before).values()), dict[str, int]()
-        for change in self._all_changes:
-            level += change.size
-            if change.size > 0:
-                phase = change.allocation.phase
-                peaks[phase] = max(peaks.get(phase, 0), level)
+        start, peaks = sum(self._by_kind(self._alive_before).values()), dict[str, int]()
+        for (_, _, size, allocation), level in zip(self._all_changes, self._levels, strict=True):
+            if size > 0:
+                peaks[allocation.phase] = max(peaks.get(allocation.phase, 0), start + level)
         return peaks
 
     def before(self, span: int, row: int, reserved: int) -> tuple[Moment, TensorInfo]:
         """Return the moment just before the allocation at this span and row, and its tensor."""
         end = next(i for i, change in enumerate(self._all_changes) if change[:2] == (span, row))
-        change = self._all_changes[end]
-        return self._moment(end, change, reserved), self.describe(change.size, change.allocation)
+        _, _, size, allocation = change = self._all_changes[end]
+        return self._moment(end, change, reserved), self.describe(size, allocation)
 
     def timeline(self, gpu: int) -> Timeline:
         """Return the memory of each kind of tensor over the course of the stage.
 
         Each point is the highest of the stretch that it stands for, so that no peak is lost.
         """
-        kinds = self._by_kind(self._alive_before)
-        stride = max(1, math.ceil(len(self._all_changes) / MAX_TIMELINE_POINTS))
-        level = 0
-        points: list[tuple[int, str, dict[str, int]]] = []
-        phase = next((c.allocation.phase for c in self._all_changes if c.size > 0), "setup")
-        for index, (_, _, size, allocation) in enumerate(self._all_changes):
-            kinds[self._kind_of(allocation)] += size
-            level += size
-            if size > 0:
-                phase = allocation.phase
-            if index % stride == 0:
-                points.append((level, phase, dict(kinds)))
-            elif level > points[-1][0]:
-                points[-1] = (level, phase, dict(kinds))
-        series = {kind: [point[2].get(kind, 0) for point in points] for kind in kinds}
+        changes, kind_of = self._all_changes, self._kind_of
+        kinds = collections.defaultdict(int, self._by_kind(self._alive_before))
+        stride = max(1, math.ceil(len(changes) / MAX_TIMELINE_POINTS))
+        points: list[tuple[str, dict[str, int]]] = []
+        phase = next((made.phase for _, _, size, made in changes if size > 0), "setup")
+        for start in range(0, len(changes), stride):
+            levels = self._levels[start : start + stride]
+            highest = levels.index(max(levels))
+            for index, (_, _, size, allocation) in enumerate(changes[start : start + stride]):
+                kinds[kind_of(allocation)] += size
+                if size > 0:
+                    phase = allocation.phase
+                if index == highest:
+                    points.append((phase, dict(kinds)))
+        series = {kind: [point[1].get(kind, 0) for point in points] for kind in kinds}
         series = {kind: values for kind, values in series.items() if any(values)}
-        return Timeline(gpu, self._replayed_step.step, series, [point[1] for point in points])
+        return Timeline(gpu, self._replayed_step.step, series, [point[0] for point in points])
 
     def describe(self, size: int, allocation: Allocation) -> TensorInfo:
         """Describe the tensor in a block of `size` bytes, with its shape if that is known."""
@@ -148,19 +144,20 @@ class StepBreakdown:
         own_shape = allocation.size <= size <= allocation.size * 1.25 + 2**20
         return describe(allocation, self._kind_of, None if own_shape else size)
 
-    def _changes(self) -> Iterator[Change]:
-        """Yield this GPU's allocations and frees in order."""
-        for number, span in enumerate(self._replayed_step.spans):
-            allocations, code = self._origins(span), span.compiled.code
-            changes = [
-                Change(number, row, -size, origin) for row, size, origin in span.freed_survivors
-            ]
-            for row, (action, slot) in enumerate(zip(code[::WIDTH], code[1::WIDTH], strict=True)):
-                if action in (ALLOCATE_SLOT, FREE_SLOT) and (size := span.block_sizes[slot]):
-                    sign = 1 if action == ALLOCATE_SLOT else -1
-                    changes.append(Change(number, row, sign * size, allocations[slot]))
-            changes.sort(key=lambda change: change.row)
-            yield from (change for change in changes if change.allocation.gpu == self._gpu)
+    def _changes(self, number: int, span: ReplayedSpan) -> list[Change]:
+        """Return a span's allocations and frees on this GPU, in order."""
+        allocations, code, gpu = self._origins(span), span.compiled.code, self._gpu
+        sizes = [
+            span.block_sizes[slot] * (made.gpu == gpu) for slot, made in enumerate(allocations)
+        ]
+        freed = span.freed_survivors
+        changes = [(number, row, -size, made) for row, size, made in freed if made.gpu == gpu]
+        changes += [
+            (number, row, _SIGNS[action] * sizes[slot], allocations[slot])
+            for row, (action, slot) in enumerate(zip(code[::WIDTH], code[1::WIDTH], strict=True))
+            if action in _SIGNS and sizes[slot]
+        ]
+        return sorted(changes, key=operator.itemgetter(1))
 
     def _origins(self, span: ReplayedSpan) -> list[Allocation]:
         """Return a span's allocations by slot, with their true shapes where those are known.
@@ -190,7 +187,8 @@ class StepBreakdown:
         breakdown = dict(self._by_kind(alive).most_common())
         allocated = sum(breakdown.values())
         activity = self._replayed_step.stage.activity
-        training_phase = change.allocation.phase if change else "forward"
+        span, _, _, cause = change or (None, 0, 0, None)
+        training_phase = cause.phase if cause else "forward"
         return Moment(
             step=self._replayed_step.step,
             phase=training_phase if activity == "training" else activity,
@@ -198,11 +196,11 @@ class StepBreakdown:
             reserved=max(reserved, allocated),
             breakdown=breakdown,
             tensors=self._largest(alive),
-            batch=self._batch(change),
+            batch=self._batch(span),
         )
 
-    def _batch(self, change: Change | None) -> Batch | None:
-        index = self._replayed_step.spans[change.span].batch if change else NO_INDEX
+    def _batch(self, span: int | None) -> Batch | None:
+        index = NO_INDEX if span is None else self._replayed_step.spans[span].batch
         index = self._replayed_step.heaviest_batch if index == NO_INDEX else index
         return None if index == NO_INDEX else self._replayed_step.batches.record(index)
 
