@@ -161,10 +161,12 @@ def has_further_modes() -> bool:
 
 def modules_of(module: torch.nn.Module) -> list[torch.nn.Module]:
     """A faster `module.modules()`, which makes no names."""
-    found = [module]
+    found, seen = [module], {id(module), id(None)}
     for each in found:
-        if each._modules:
-            found += [child for child in each._modules.values() if child is not None]
+        for child in each._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)  # type: ignore[arg-type]
     return found
 
 

@@ -55,6 +55,7 @@ class _Search:
     def __init__(self, roots: Iterable[object]) -> None:
         self.integers: dict[Variable, tuple[str, int]] = {}
         self._seen: set[int] = set()
+        self._stock: set[int] = set()  # A library's modules have no variables of the user's.
         self._queue = collections.deque(("", root, 0) for root in (*roots, *_user_modules()))
         while self._queue and len(self._seen) < MAX_OBJECTS:
             self._visit(*self._queue.popleft())
@@ -64,7 +65,7 @@ class _Search:
             return
         self._seen.add(id(holder))
         if issubclass(type(holder), torch.nn.Module):
-            self._queue += [(label, part, depth) for part in _parts_of(holder)]
+            self._queue += [(label, part, depth) for part in self._parts_of(holder)]
         for key, value in _variables_of(holder):
             name = key if isinstance(key, str) and key.isidentifier() else label
             if type(value) is int:
@@ -72,11 +73,19 @@ class _Search:
             elif depth < MAX_DEPTH:
                 self._queue.append((name, value, depth + 1))
 
-
-def _parts_of(module: object) -> list[object]:
-    """Return a module's children and its forward hooks."""
-    tables = map(vars(module).get, ("_modules", "_forward_hooks", "_forward_pre_hooks"))
-    return [part for table in tables if table for part in table.values()]
+    def _parts_of(self, module: object) -> Iterator[object]:
+        """Yield a module's forward hooks, and the user's own modules and hooks within it."""
+        stock = [module]
+        for attributes in map(vars, stock):
+            if attributes.get("_forward_hooks") or attributes.get("_forward_pre_hooks"):
+                yield from attributes["_forward_hooks"].values()
+                yield from attributes["_forward_pre_hooks"].values()
+            for child in attributes.get("_modules", {}).values():
+                if _is_users(type(child).__module__):
+                    yield child
+                elif child is not None and id(child) not in self._stock:
+                    self._stock.add(id(child))
+                    stock.append(child)
 
 
 def _variables_of(holder: object) -> Iterable[tuple[object, object]]:
