@@ -14,6 +14,7 @@ from oomcast.common.capture.request import Request
 from oomcast.common.capture.timing import RunTime
 from oomcast.common.catalog.gpus import find_gpu
 from oomcast.frontend.launch.standby import Standby
+from oomcast.frontend.plan import answer
 from oomcast.frontend.plan.job import Job
 
 EXPANDABLE = {"allocator": "expandable_segments:True"}
@@ -180,6 +181,20 @@ def test_a_trial_whose_played_layers_are_in_doubt_ends_with_all_executed(forecas
     trial = job.changed(EXPANDABLE).forecast(None)
 
     assert is_from_copy(trial) and trial.capture.all(Revisit) == []
+
+
+def test_the_searches_are_told_which_layers_are_alike(tmp_path, monkeypatch):
+    (tmp_path / "job.py").write_text(START + TWO_PASSES.replace("2 if step else 1", "1"))
+    requests = []
+
+    def search(job, *_):
+        requests.append(job.request)
+        return []
+
+    monkeypatch.setattr(answer, "_searches", lambda *_: [search])
+    answer.plan(answer.Question([sys.executable, "job.py"], gpu="4090", cwd=str(tmp_path)))
+
+    assert requests[0].alike_layers == {"8 x Conv1D": [[1, 2, 3, 4, 5, 6, 7]]}
 
 
 def test_another_gpu_is_started_afresh_and_leaves_the_copy(forecast_once):

@@ -161,12 +161,12 @@ def has_further_modes() -> bool:
 
 def modules_of(module: torch.nn.Module) -> list[torch.nn.Module]:
     """A faster `module.modules()`, which makes no names."""
-    found, seen = [module], {id(module), id(None)}
+    found, seen = [module], {id(module)}
     for each in found:
         for child in each._modules.values():
-            if id(child) not in seen:
+            if child is not None and id(child) not in seen:
                 seen.add(id(child))
-                found.append(child)  # type: ignore[arg-type]
+                found.append(child)
     return found
 
 
