@@ -18,7 +18,9 @@ from oomcast.agent import frames, patching
 WHILE_IMPORTING = 200_000  # new objects between two collections; Python's own figure is 700
 # The journal's many objects would trigger full collections that a real run does not have.
 FULL_COLLECTION_EVERY = 300  # collections of the middle generation
-LARGE_IMPORTS = ("torch", "transformers.modeling_utils", "transformers.trainer", "peft", "trl")
+LARGE_IMPORTS = (
+    "torch", "transformers.modeling_utils", "transformers.trainer", "peft", "trl", "deepspeed",
+)  # fmt: skip
 _usual, _middle, _ = gc.get_threshold()
 _has_trained = _has_frozen = False
 

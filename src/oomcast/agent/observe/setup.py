@@ -182,10 +182,10 @@ def _elements(parameter: torch.Tensor) -> int:
 def _describe_weights(setup: Setup, model: torch.nn.Module) -> None:
     by_dtype: collections.Counter[torch.dtype] = collections.Counter()
     for parameter in model.parameters():
-        count = _elements(parameter)
+        count, dtype = _elements(parameter), parameter.dtype
         setup.parameters += count
         setup.trainable += count * parameter.requires_grad
-        by_dtype[parameter.dtype] += count * parameter.is_floating_point()
+        by_dtype[dtype] += count * dtype.is_floating_point
     setup.dtype = _name(max(by_dtype, key=by_dtype.__getitem__, default=""))
     for module in model.modules():
         setup.quantization = setup.quantization or QUANTIZED_LAYERS.get(type(module).__name__)
