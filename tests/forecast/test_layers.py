@@ -99,7 +99,7 @@ def test_a_change_that_shows_too_late_has_the_job_launched_again(forecast, optio
 
 @pytest.fixture(scope="module")
 def alike(forecast):
-    """What the first forecast hands to its trials. One of its layers goes by its own index."""
+    """What the first forecast hands to its trials. One layer has another attention kernel."""
     return forecast("deep", odd=5).last(AlikeLayers).lists
 
 
